@@ -1,0 +1,1 @@
+"""Reading data sets, and preparing each once for all workers."""

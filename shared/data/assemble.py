@@ -1,0 +1,86 @@
+"""From the arrays that a reader found to a data set: split, scaled and hashed."""
+
+import hashlib
+from dataclasses import replace
+
+import numpy as np
+
+from shared.config.schema import DataConfig
+from shared.data.dataset import Dataset, InputKind, Split
+from shared.data.inputs import settle_inputs
+from shared.data.samples import Samples
+from shared.data.targets import settle_targets
+from shared.data.values import blocks
+from shared.errors import InputError
+
+_SPLIT_SEED = 0
+"""Not the run's seed: every seed of a comparison must be evaluated on the same samples."""
+
+
+def assemble(samples: Samples, config: DataConfig) -> Dataset:
+    if config.holdout:
+        samples = replace(samples, parts=samples.parts[:1])
+    notes = list(samples.notes)
+    targets = settle_targets([part.targets for part in samples.parts], config, notes)
+    inputs = settle_inputs(samples, config, notes)
+    splits = [Split(*pair) for pair in zip(inputs.arrays, targets.arrays, strict=True)]
+    if len(splits) == 1:
+        splits = _split(splits[0], samples.parts[0].inputs.source, config, notes)
+    train, evaluation = splits
+    if targets.classes and len(unseen := np.setdiff1d(evaluation.targets, train.targets)):
+        notes.append(f"Class {unseen[0]} occurs in evaluation but not in training.")
+
+    offset: float | list[float] = 0.0
+    scale: float | list[float] = inputs.divisor
+    if config.normalize == "standardize":
+        offset, scale = _mean_and_deviation(train.inputs, inputs.kind)
+    return Dataset(
+        train, evaluation, inputs.kind, targets.classes, offset, scale, _hash(splits), notes
+    )
+
+
+def _split(whole: Split, source: str, config: DataConfig, notes: list[str]) -> list[Split]:
+    count = config.holdout or max(1, round(len(whole) * config.eval_fraction))
+    if count >= len(whole):
+        key = "data.holdout" if config.holdout else "data.eval_fraction"
+        raise InputError(
+            f"{source} has {len(whole):,} samples, so evaluating on {count:,} leaves none to "
+            f"train on. Lower {key}, or add samples."
+        )
+    held_out = np.arange(len(whole)) < count
+    if not config.holdout:
+        # RandomState, because NumPy promises that its stream never changes.
+        np.random.RandomState(_SPLIT_SEED).shuffle(held_out)
+        notes.append(
+            f"The data has no evaluation split, so {count:,} of its {len(whole):,} samples were "
+            "drawn for one with a fixed seed; data.eval_fraction sets the share."
+        )
+    elif count > 1 and (whole.targets[:count] == whole.targets[0]).all():
+        notes.append(
+            "Every held-out sample has the same label; without data.holdout they are mixed."
+        )
+    return [Split(whole.inputs[rows], whole.targets[rows]) for rows in (~held_out, held_out)]
+
+
+def _mean_and_deviation(
+    inputs: np.ndarray, kind: InputKind
+) -> tuple[float, float] | tuple[list[float], list[float]]:
+    features = 1 if kind == "image" else inputs.shape[-1]
+    table = inputs.reshape(-1, features)
+    mean = table.mean(axis=0, dtype=np.float64)
+    squares = sum(np.square(block - mean).sum(axis=0) for block in blocks(table))
+    # A constant feature has nothing to divide by but rounding error.
+    varies = table.min(axis=0) < table.max(axis=0)
+    deviation = np.where(varies, np.sqrt(squares / len(table)), 1.0)
+    if kind == "image":
+        return mean.item(), deviation.item()
+    return mean.tolist(), deviation.tolist()
+
+
+def _hash(splits: list[Split]) -> str:
+    digest = hashlib.sha256()
+    for array in (array for split in splits for array in (split.inputs, split.targets)):
+        digest.update(f"{array.dtype.str}{array.shape}".encode())
+        for block in blocks(array):
+            digest.update(block.tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,54 @@
+"""CIFAR's batch files. They are pickles, so they are scanned for their data and never loaded."""
+
+import io
+import pickletools
+from pathlib import Path
+
+import numpy as np
+
+from shared.data.limits import checked_size
+from shared.data.samples import Part, Rows, Samples
+from shared.errors import InputError
+
+FILES_OF_FOLDER = {
+    "cifar-10-batches-py": (*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"),
+    "cifar-100-python": ("train", "test"),
+}
+_LABEL_KEYS = ("labels", "fine_labels")
+_STORED_SHAPE = (3, 32, 32)
+
+
+def find(folder: Path) -> list[Path]:
+    """The training batches, then the test batch; nothing if `folder` is not CIFAR's."""
+    files = [folder / name for name in FILES_OF_FOLDER.get(folder.resolve().name, ())]
+    return files if any(file.is_file() for file in files) else []
+
+
+def read(files: list[Path]) -> Samples:
+    return Samples([_read_part(files[:-1]), _read_part(files[-1:])], "pictures")
+
+
+def _read_part(files: list[Path]) -> Part:
+    batches = [_read_batch(file) for file in files]
+    source = str(files[0] if len(files) == 1 else files[0].parent)
+    return Part(*(Rows(np.concatenate(arrays), source) for arrays in zip(*batches, strict=True)))
+
+
+def _read_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    """The pixels are a batch's longest string, and the labels the integers after their key."""
+    checked_size(path, (1,), path.stat().st_size)
+    pixels, key, labels = b"", "", []
+    try:
+        for opcode, value, _ in pickletools.genops(io.BytesIO(path.read_bytes())):
+            # Python 3 writes bytes as text followed by the name of this codec.
+            if isinstance(value, str | bytes) and value != "latin1":
+                string = value.encode("latin-1") if isinstance(value, str) else value
+                pixels, key = max(pixels, string, key=len), string[:20].decode("latin-1")
+            elif key in _LABEL_KEYS and opcode.name.startswith("BININT"):
+                labels.append(value)
+        images = np.frombuffer(pixels, np.uint8).reshape(len(labels), *_STORED_SHAPE)
+    except ValueError as error:
+        raise InputError(
+            f"{path} is truncated, damaged or not a CIFAR batch. Delete it and unpack it again."
+        ) from error
+    return images.transpose(0, 2, 3, 1), np.array(labels)

@@ -1,0 +1,189 @@
+"""CSV files with a label column."""
+
+import math
+import unicodedata
+from array import array
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from shared.config.schema import DataConfig
+from shared.data.csv_layout import Layout, find_layout
+from shared.data.csv_numbers import NumberReader, is_missing, number_in
+from shared.data.csv_records import Record, filled, records
+from shared.data.inputs import MNIST_PIXELS
+from shared.data.limits import checked_size
+from shared.data.samples import Part, Rows, Samples, quoted
+from shared.errors import InputError
+
+_SUMMARY_LABELS = ("total", "totals", "grand total", "sum", "mean", "average")
+_MOST_GUESSED_CLASSES = 100
+
+
+def read(files: list[Path], config: DataConfig) -> Samples:
+    """`files` is the training table, then any evaluation table."""
+    layout = find_layout(files[0], config.label)
+    notes = list(layout.notes)
+    train, label = _read_part(files[0], layout, config)
+    if config.label is None and (layout.label is None or _names(layout)[label] == "y"):
+        notes.append(f"Column {label + 1} is taken as the label; data.label chooses another.")
+    parts = [train]
+    for file in files[1:]:
+        if evaluation := _matching_layout(file, replace(layout, label=label)):
+            parts.append(_read_part(file, evaluation, config)[0])
+        else:
+            notes.append(f"{file.name} has no label column, and is not used.")
+    return Samples(parts, "table", notes)
+
+
+def _names(layout: Layout) -> list[str]:
+    return [name.casefold() for name in layout.names or []]
+
+
+def _matching_layout(path: Path, train: Layout) -> Layout | None:
+    """The evaluation table's columns in the training table's order; None if it has no labels."""
+    assert train.label is not None
+    layout = find_layout(
+        path, train.names[train.label] if train.names else None, may_lack_label=True
+    )
+    wanted, have = _names(train), _names(layout)
+    by_name = bool(wanted and have)
+    if len(layout.columns) == len(train.columns) - 1 and not (
+        by_name and wanted[train.label] in have
+    ):
+        return None
+    if len(layout.columns) != len(train.columns) or (by_name and set(wanted) != set(have)):
+        odd = (
+            quoted(sorted(set(wanted) ^ set(have))) if by_name else f"{len(layout.columns)} columns"
+        )
+        raise InputError(
+            f"{path} differs from the training table in its columns ({odd}). Save both alike."
+        )
+    if by_name and wanted != have:
+        positions = dict(zip(have, layout.columns, strict=True))
+        if len(positions) < len(have):
+            raise InputError(f"{path} repeats a column's name. Give each column its own.")
+        layout = replace(layout, columns=[positions[name] for name in wanted], names=train.names)
+    return replace(layout, label=train.label)
+
+
+def _read_part(path: Path, layout: Layout, config: DataConfig) -> tuple[Part, int]:
+    """The samples, and which column held their labels."""
+    last = len(layout.columns) - 1
+    label = last if layout.label is None else layout.label
+    if layout.label is None and layout.names and not _is_pixel_table(layout, config):
+        raise _label_unknown(path, layout)
+    positions = list(layout.columns)
+    titles = [quoted([name]) for name in layout.names or []] or [str(i + 1) for i in positions]
+    label_position, label_title = positions.pop(label), titles.pop(label)
+
+    reader = NumberReader(path, layout.separator)
+    values, lines, label_cells = array("d"), array("q"), []
+    expected = {*layout.columns, *([] if layout.row_numbers is None else [layout.row_numbers])}
+    width = max(expected) + 1
+    gaps = [position for position in range(width) if position not in expected]
+    for record in records(path):
+        if record.line >= layout.first_line:
+            _require_cells(path, record, width, gaps)
+            cells = [record.cells[position] for position in positions]
+            values.frombytes(reader.read(record.line, cells, titles).tobytes())
+            label_cells.append(record.cells[label_position])
+            lines.append(record.line)
+            checked_size(path, (len(lines), len(positions)), values.itemsize)
+    features = np.frombuffer(values).reshape(len(lines), -1)
+
+    def locate(row: int) -> str:
+        return f"{path}, row {lines[row]}"
+
+    if 2 * sum(number_in(cell) is not None for cell in label_cells) >= len(lines):
+        numbered = zip(lines, label_cells, strict=True)
+        labels = np.array([reader.read(line, [cell], [label_title])[0] for line, cell in numbered])
+    else:
+        labels = _class_names(Rows(np.array(label_cells, dtype=object), str(path), locate), config)
+    reader.finish()
+    if layout.label is None and _label_is_first(path, layout, features, labels, config):
+        label, labels, features = 0, features[:, 0], np.column_stack([features[:, 1:], labels])
+    return Part(Rows(features, str(path), locate), Rows(labels, str(path), locate)), label
+
+
+def _require_cells(path: Path, record: Record, width: int, gaps: list[int]) -> None:
+    cells = record.cells
+    if len(cells) < width or filled([*cells[width:], *(cells[gap] for gap in gaps)]):
+        raise InputError(
+            f"{path}, row {record.line} does not fit the table's {width - len(gaps)} columns: "
+            f"it fills {len(filled(cells))}. Mend or remove the row; if it is the last, the file "
+            "may be truncated."
+        )
+
+
+def _class_names(cells: Rows, config: DataConfig) -> np.ndarray:
+    """Text in the label column, less the things that would pass for one more class."""
+    names = [cell.strip() for cell in cells.values]
+    cells.refuse(
+        np.array(["\n" in cell for cell in cells.values]),
+        "runs over several lines. Close its quote.",
+    )
+    cells.refuse(
+        np.array([*map(is_missing, names)]), "is a missing label. Fill it in or drop the row."
+    )
+    if names[-1].casefold().rstrip(":") in _SUMMARY_LABELS and names.count(names[-1]) == 1:
+        raise InputError(f"{cells.place(len(names) - 1)} looks like a row of totals. Remove it.")
+    if config.task == "auto" and config.classes is None:
+        cells.refuse(
+            np.array([_is_dressed_number(name) for name in names]),
+            "looks like a quantity. Save it as a plain number, or set data.task=classification.",
+        )
+        spellings: dict[str, str] = {}
+        cells.refuse(
+            np.array([spellings.setdefault(_gist(name), name) != name for name in names]),
+            "is another label spelled a little differently. Spell them alike, "
+            "or set data.task=classification to keep both.",
+        )
+    return np.array(names)
+
+
+def _gist(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
+
+
+def _is_dressed_number(name: str) -> bool:
+    """Such as $1,200.50 or 12%."""
+    bare = name.strip("$\u20ac\u00a3\u00a5%() -").translate(
+        dict.fromkeys(map(ord, ",.' \u00a0\u202f"))
+    )
+    return bare.isdecimal() and not name.isdecimal()
+
+
+def _is_pixel_table(layout: Layout, config: DataConfig) -> bool:
+    return len(layout.columns) - 1 == (math.prod(config.shape) if config.shape else MNIST_PIXELS)
+
+
+def _label_is_first(
+    path: Path, layout: Layout, features: np.ndarray, last: np.ndarray, config: DataConfig
+) -> bool:
+    """With no name to go by, the label must stand at one end and be the only candidate."""
+    if last.dtype.kind == "U":
+        return False
+    if _is_pixel_table(layout, config):
+        if (is_first := _looks_like_classes(features[:, 0])) != _looks_like_classes(last):
+            return is_first
+    elif _looks_like_classes(last) and not _looks_like_classes(features[:, 0]):
+        return False
+    raise _label_unknown(path, layout)
+
+
+def _looks_like_classes(column: np.ndarray) -> bool:
+    values, counts = np.unique(column, return_counts=True)
+    is_dense = values[-1] < max(10, len(values) + 1)
+    in_range = np.isin(values, np.arange(_MOST_GUESSED_CLASSES)).all()
+    # A corner pixel is nearly always black.
+    return bool(in_range and is_dense and counts.max() < 0.9 * len(column))
+
+
+def _label_unknown(path: Path, layout: Layout) -> InputError:
+    header = f"Its columns are {quoted(layout.names)}" if layout.names else "It has no header"
+    return InputError(
+        f"{path} does not show which column is the label. {header}. "
+        "Set data.label to that column's name, or to its number from 1."
+    )

@@ -1,0 +1,38 @@
+"""What the names in a folder mean."""
+
+import re
+from pathlib import Path
+
+from shared.data.samples import quoted
+from shared.errors import InputError
+
+_CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
+_TRAIN_WORDS = ("train", "training")
+_EVAL_WORDS = ("test", "testing", "val", "valid", "validation", "eval")
+
+
+def visible(folder: Path) -> list[Path]:
+    """Without what operating systems and editors leave behind."""
+    entries = (entry for entry in folder.iterdir() if not entry.name.startswith((".", "~$")))
+    return sorted(entry for entry in entries if entry.name.lower() not in _CLUTTER)
+
+
+def by_split(entries: list[Path]) -> list[Path]:
+    """The entry named for training, then the one named for evaluation; as many as there are."""
+    train, evaluation = (_named(entries, words) for words in (_TRAIN_WORDS, _EVAL_WORDS))
+    if train and train == evaluation:
+        return []
+    for candidates in (train, evaluation if train else []):
+        if len(candidates) > 1:
+            raise InputError(
+                f"{candidates[0].parent} has several candidates for one split: "
+                f"{quoted(entry.name for entry in candidates)}. Move all but one away."
+            )
+    return train + evaluation if train else []
+
+
+def _named(entries: list[Path], words: tuple[str, ...]) -> list[Path]:
+    for word in words:
+        if found := [e for e in entries if word in re.split(r"[^a-z]+", e.name.lower())]:
+            return found
+    return []

@@ -1,0 +1,220 @@
+"""Deciding what the inputs are, and bringing them into one form whatever file they came from."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from shared.config.schema import DataConfig
+from shared.data.dataset import InputKind
+from shared.data.samples import Rows, Samples
+from shared.data.values import Spread, narrowest, require_numbers, require_one_shape, unscaled
+from shared.errors import InputError
+
+MNIST_PIXELS = 28 * 28
+_USUAL_CHANNELS = (1, 3, 4)
+_SMALLEST_SIDE = 8
+_SMALLEST_FLAT_IMAGE = 16 * 16
+_BRIGHT = 128
+"""Images nearly always reach this value. Letters and small counts do not."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    arrays: list[np.ndarray]
+    kind: InputKind
+    divisor: float
+    """What the stored values are divided by, unless they are standardized."""
+
+
+def settle_inputs(samples: Samples, config: DataConfig, notes: list[str]) -> Inputs:
+    parts = [part.inputs for part in samples.parts]
+    for rows in parts:
+        require_numbers(rows)
+    is_laid_out = samples.origin == "pictures" and len(config.shape or ()) != 1
+    # Image files take their size from `data.shape`, but always have a channel axis.
+    shape = (*config.shape, 1)[:3] if config.shape and is_laid_out else config.shape
+    parts = [replace(rows, values=_shaped(rows, shape)) for rows in parts]
+    require_one_shape(parts)
+    spread = Spread.of(*(rows.values for rows in parts))
+    if config.inputs != "auto":
+        kind = config.inputs
+    elif is_laid_out:
+        kind = "image"
+    else:
+        kind = _infer_kind(parts[0], spread, samples.origin == "table", config, notes)
+
+    arrays = [rows.values for rows in parts]
+    if kind == "tokens":
+        _require_tokens(parts, config)
+    if kind == "image" and not is_laid_out:
+        axes = _image_axes(parts[0], config, notes)
+        arrays = [array.reshape(-1, *axes.stored).transpose(axes.order) for array in arrays]
+    if kind == "image" or config.normalize == "pixels":
+        _require_one_scale(parts)
+        return _as_pixels(arrays, kind, spread, config, notes)
+    if (
+        kind == "vector"
+        and config.normalize == "auto"
+        and spread.plain_bytes
+        and spread.high == 255
+    ):
+        notes.append("The inputs stay in 0..255; data.normalize=pixels divides them by 255.")
+    return Inputs(narrowest(arrays), kind, 1.0)
+
+
+def _shaped(rows: Rows, shape: tuple[int, ...] | None) -> np.ndarray:
+    values = rows.values if rows.values.ndim > 1 else rows.values[:, None]
+    have = values.shape[1:]
+    if shape is None or tuple(shape) == have:
+        return values
+    long_have, long_wanted = ([n for n in lengths if n > 1] for lengths in (have, shape))
+    # Any other change of shape would scramble the values.
+    if math.prod(shape) == math.prod(have):
+        if long_have == long_wanted or len(long_have) == 1 or len(long_wanted) == 1:
+            return values.reshape(-1, *shape)
+        if len(have) == 3 and tuple(shape) == (*have[1:], have[0]):
+            return values.transpose(0, 2, 3, 1)
+    raise InputError(
+        f"data.shape={_as_key(shape)} does not fit {rows.source}, where a sample has shape "
+        f"{_as_key(have)}. Correct data.shape, or remove it."
+    )
+
+
+def _infer_kind(
+    rows: Rows, spread: Spread, is_table: bool, config: DataConfig, notes: list[str]
+) -> InputKind:
+    shape, dtype = rows.values.shape[1:], rows.values.dtype
+    could_be_pixels = spread.plain_bytes or spread.scaled_bytes
+    if len(shape) == 3:
+        return "image"
+    if len(shape) == 2:
+        return _infer_grid(rows, spread, notes)
+    if len(shape) > 3:
+        return "vector"
+    if config.shape is None and could_be_pixels:
+        if shape == (MNIST_PIXELS,):
+            return "image"
+        bright = spread.high >= _BRIGHT or (spread.scaled_bytes and not spread.binary)
+        if bright and shape[0] >= _SMALLEST_FLAT_IMAGE and (image := _square_image(shape[0])):
+            raise InputError(
+                f"{rows.source} has rows of {shape[0]:,} bytes, which may or may not be pixels. "
+                f"Set data.shape (perhaps {_as_key(image)}), or data.inputs=vector or tokens."
+            )
+    if not spread.whole or spread.low < 0:
+        return "vector"
+    # `data.shape=[784]` asks for flat pixels, which are no tokens.
+    flattened = could_be_pixels and config.shape is not None
+    if dtype.kind in "iu" and not (is_table or spread.binary or flattened):
+        notes.append("Rows of integers are read as tokens; data.inputs=vector reads quantities.")
+        return "tokens"
+    notes.append("Rows of whole numbers are read as quantities; data.inputs=tokens reads tokens.")
+    return "vector"
+
+
+def _infer_grid(rows: Rows, spread: Spread, notes: list[str]) -> InputKind:
+    """A sample with two axes is a grey image, or a sequence of feature vectors."""
+    height, width = rows.values.shape[1:]
+    is_square = height == width >= _SMALLEST_SIDE
+    has_shades = spread.plain_bytes or (spread.scaled_bytes and not spread.binary)
+    if spread.plain_bytes and spread.high < _BRIGHT and not is_square:
+        raise InputError(
+            f"{rows.source} has {height}x{width} samples of small whole numbers, which may be "
+            "images or sequences. Set data.inputs=image, vector or tokens."
+        )
+    if is_square or has_shades:
+        if not (is_square and has_shades):
+            notes.append(
+                f"Samples of {height}x{width} are read as grey images; "
+                "data.inputs=vector reads sequences."
+            )
+        return "image"
+    notes.append(
+        f"Samples are read as sequences of {height} steps with {width} features; "
+        "data.inputs=image reads images."
+    )
+    return "vector"
+
+
+@dataclass(frozen=True)
+class _Axes:
+    stored: tuple[int, ...]
+    order: tuple[int, ...] = (0, 1, 2, 3)
+
+
+def _image_axes(rows: Rows, config: DataConfig, notes: list[str]) -> _Axes:
+    shape = rows.values.shape[1:]
+    if len(shape) == 1 and (side := math.isqrt(shape[0])) ** 2 == shape[0]:
+        notes.append(
+            f"Rows of {shape[0]:,} values are read as {side}x{side} grey images; "
+            "data.shape or data.inputs=vector reads them otherwise."
+        )
+        return _Axes((side, side, 1))
+    if len(shape) == 2:
+        return _Axes((*shape, 1))
+    if len(shape) == 3:
+        first, last = shape[0] in _USUAL_CHANNELS, shape[2] in _USUAL_CHANNELS
+        if first == last and config.shape is None:
+            first, last = shape[1] == shape[2], shape[0] == shape[1]
+        if first and not last:
+            notes.append(f"Images of shape {_as_key(shape)} are read as channels first.")
+            return _Axes(shape, (0, 2, 3, 1))
+        if config.shape is not None or (last and not first):
+            return _Axes(shape)
+    raise InputError(
+        f"{rows.source} has samples of shape {_as_key(shape)}, which leaves an image's axes open. "
+        "Set data.shape=[height,width,channels], or data.inputs=vector."
+    )
+
+
+def _square_image(values: int) -> tuple[int, int, int] | None:
+    shapes = ((side := math.isqrt(values // channels), side, channels) for channels in (1, 3))
+    return next((shape for shape in shapes if math.prod(shape) == values), None)
+
+
+def _as_pixels(
+    arrays: list[np.ndarray], kind: InputKind, spread: Spread, config: DataConfig, notes: list[str]
+) -> Inputs:
+    if spread.scaled_bytes:
+        return Inputs([unscaled(array) for array in arrays], kind, 255.0)
+    if spread.plain_bytes:
+        return Inputs(narrowest(arrays), kind, 1.0 if config.normalize == "none" else 255.0)
+    extent = f"{spread.low:.4g}..{spread.high:.4g}"
+    if config.normalize == "pixels":
+        raise InputError(
+            f"data.normalize=pixels needs bytes, but the inputs are other numbers in {extent}. "
+            "Set data.normalize=none or standardize."
+        )
+    if config.normalize == "auto" and not 0 <= spread.low <= spread.high <= 1:
+        notes.append(
+            f"The pixels are not bytes, and stay in {extent}; "
+            "data.normalize=standardize rescales them."
+        )
+    return Inputs(narrowest(arrays), kind, 1.0)
+
+
+def _require_one_scale(parts: list[Rows]) -> None:
+    by_brightness = sorted(parts, key=lambda rows: float(rows.values.max()))
+    dim, bright = by_brightness[0], by_brightness[-1]
+    if 0 < dim.values.max() <= 1 and float(bright.values.max()) >= _BRIGHT:
+        raise InputError(
+            f"The pixels of {dim.source} go up to 1, but those of {bright.source} go up to "
+            f"{bright.values.max()}. Scale both or neither."
+        )
+
+
+def _require_tokens(parts: list[Rows], config: DataConfig) -> None:
+    if config.normalize not in ("auto", "none"):
+        raise InputError(
+            f"data.normalize={config.normalize} does not apply to the tokens of {parts[0].source}. "
+            "Remove it, or set data.inputs=vector."
+        )
+    for rows in parts:
+        rows.refuse(
+            (rows.values < 0) | (rows.values >= np.int64(2**31)) | (rows.values % 1 != 0),
+            "is not a token, a whole number in 0..2147483647. Mend it, or set data.inputs=vector.",
+        )
+
+
+def _as_key(shape: tuple[int, ...]) -> str:
+    return f"[{','.join(map(str, shape))}]"

@@ -1,0 +1,88 @@
+"""Facts about the numbers in arrays, found a block at a time so that memory stays flat."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from shared.data.samples import Rows
+from shared.errors import InputError
+
+_BLOCK_VALUES = 2**20
+
+
+def blocks(*arrays: np.ndarray) -> Iterator[np.ndarray]:
+    for array in arrays:
+        rows = max(1, _BLOCK_VALUES // array[0].size)
+        yield from (array[start : start + rows] for start in range(0, len(array), rows))
+
+
+def require_numbers(rows: Rows) -> None:
+    if rows.values.dtype.kind not in "buif":
+        raise InputError(
+            f"{rows.source} holds values of type {rows.values.dtype}. Save it as real numbers."
+        )
+    if rows.values.dtype.kind == "f":
+        rows.refuse(~np.isfinite(rows.values), "is NaN or infinite. Fill it in or drop the row.")
+
+
+def require_one_shape(all_rows: Sequence[Rows]) -> None:
+    first, last = all_rows[0], all_rows[-1]
+    if first.values.shape[1:] != last.values.shape[1:]:
+        raise InputError(
+            f"A row of {first.source} has shape {first.values.shape[1:]}, but a row of "
+            f"{last.source} has {last.values.shape[1:]}. Save both in the same way."
+        )
+
+
+@dataclass(frozen=True)
+class Spread:
+    low: float
+    high: float
+    whole: bool
+    scaled_bytes: bool
+    """Every value is a byte divided by 255."""
+
+    @classmethod
+    def of(cls, *arrays: np.ndarray) -> "Spread":
+        low = min(float(array.min()) for array in arrays)
+        high = max(float(array.max()) for array in arrays)
+        floats = [array for array in arrays if array.dtype.kind == "f"]
+        whole = all((block == np.rint(block)).all() for block in blocks(*floats))
+        scaled = low >= 0 and high <= 1 and all(map(_is_scaled_bytes, blocks(*floats)))
+        return cls(low, high, whole, scaled)
+
+    @property
+    def plain_bytes(self) -> bool:
+        """Only zeros and ones do not count: they are black and white, already scaled."""
+        return self.whole and self.low >= 0 and 1 < self.high <= 255
+
+    @property
+    def binary(self) -> bool:
+        return self.whole and self.scaled_bytes
+
+
+def _is_scaled_bytes(block: np.ndarray) -> bool:
+    # Wide enough for the rounding of the float type, and for text with six decimals.
+    tolerance = 255 * max(1e-6, float(np.finfo(block.dtype).eps) / 2)
+    levels = block.astype(np.float64) * 255
+    return bool(np.abs(levels - np.rint(levels)).max() <= tolerance)
+
+
+def unscaled(array: np.ndarray) -> np.ndarray:
+    """The bytes that were divided by 255 to give `array`."""
+    return np.concatenate(
+        [np.rint(block.astype(np.float32) * 255).astype(np.uint8) for block in blocks(array)]
+    )
+
+
+def narrowest(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """In the smallest type that loses nothing, so that equal values are equal bytes to hash."""
+    spread = Spread.of(*arrays)
+    for integer in (np.uint8, np.int32, np.int64) if spread.whole else ():
+        if np.iinfo(integer).min <= spread.low and spread.high <= np.iinfo(integer).max:
+            return [array.astype(integer, copy=False) for array in arrays]
+    with np.errstate(over="ignore"):
+        fits = all((block.astype(np.float32) == block).all() for block in blocks(*arrays))
+    # Adding zero turns -0.0 into 0.0.
+    return [np.add(array, 0, dtype=np.float32 if fits else np.float64) for array in arrays]

@@ -1,0 +1,91 @@
+import gzip
+import socket
+import struct
+from importlib.resources import files
+
+import numpy as np
+import pytest
+
+from shared.config.schema import DataConfig
+from shared.data.dataset import Dataset
+from shared.data.idx import FILE_NAMES
+from shared.data.prepare import prepare
+from shared.errors import InputError
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    """A cache of the test's own, and a mirror on a loopback port where nothing listens."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("TWINRUN_CACHE", str(folder))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("TWINRUN_DATA_MIRROR", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def digits():
+    """Four training digits and two test digits of each class, in the order of their classes."""
+    with np.load(files("shared.data") / "sample" / "mnist_sample.npz") as sample:
+        arrays = {}
+        for split, count in (("train", 4), ("test", 2)):
+            labels = sample[f"y_{split}"]
+            rows = np.concatenate([np.flatnonzero(labels == d)[:count] for d in range(10)])
+            arrays |= {f"x_{split}": sample[f"x_{split}"][rows], f"y_{split}": labels[rows]}
+    return arrays
+
+
+@pytest.fixture(scope="session")
+def load():
+    def load(path=None, **keys):
+        return Dataset.open(prepare(DataConfig(path=path and str(path), **keys)))
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def refusal(load):
+    def refusal(path=None, **keys):
+        with pytest.raises(InputError) as caught:
+            load(path, **keys)
+        assert len(str(caught.value).splitlines()) <= 2
+        return str(caught.value)
+
+    return refusal
+
+
+@pytest.fixture
+def npz(tmp_path):
+    def npz(**arrays):
+        np.savez(tmp_path / "data.npz", **arrays)
+        return tmp_path / "data.npz"
+
+    return npz
+
+
+@pytest.fixture(scope="session")
+def write_idx():
+    def write_idx(folder, arrays, names=FILE_NAMES):
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, array in zip(names, arrays.values(), strict=False):
+            content = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape)
+            content += array.tobytes()
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(gzip.compress(content) if name.endswith("gz") else content)
+        return folder
+
+    return write_idx
+
+
+@pytest.fixture(scope="session")
+def assert_is_digits(digits):
+    def assert_is_digits(dataset):
+        assert (dataset.kind, dataset.classes) == ("image", 10)
+        for split, name in ((dataset.train, "train"), (dataset.eval, "test")):
+            inputs, targets = dataset.take(split, np.arange(len(split)), "float64")
+            np.testing.assert_array_equal(inputs, digits[f"x_{name}"][..., None] / 255, strict=True)
+            np.testing.assert_array_equal(targets, digits[f"y_{name}"].astype(int), strict=True)
+
+    return assert_is_digits

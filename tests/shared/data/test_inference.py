@@ -1,0 +1,151 @@
+"""What is inferred about inputs and targets, and what is left to the user."""
+
+import numpy as np
+import pytest
+
+ROWS = 60
+CLASSES = np.arange(ROWS) % 3
+
+
+def integers(high, *shape, dtype=np.int64):
+    return np.random.default_rng(0).integers(0, high, (ROWS, *shape)).astype(dtype)
+
+
+def floats(*shape):
+    return np.random.default_rng(0).normal(size=(ROWS, *shape))
+
+
+def trained_on(dataset):
+    return dataset.take(dataset.train, np.arange(len(dataset.train)), "float64")
+
+
+@pytest.mark.parametrize(
+    ("inputs", "keys", "kind", "shape", "note"),
+    [
+        (integers(5000, 12), {}, "tokens", (12,), "data.inputs=vector"),
+        (integers(20, 256, dtype=np.uint8), {}, "tokens", (256,), "data.inputs=vector"),
+        (integers(5000, 784), {}, "tokens", (784,), "data.inputs=vector"),
+        (integers(50, 12), {"inputs": "vector"}, "vector", (12,), ""),
+        (integers(50, 12) - 5, {}, "vector", (12,), ""),
+        (integers(2, 12), {}, "vector", (12,), "data.inputs=tokens"),
+        (floats(), {}, "vector", (1,), ""),
+        (floats(20, 3), {}, "vector", (20, 3), "data.inputs=image"),
+        (np.eye(4)[integers(4, 30)], {}, "vector", (30, 4), "data.inputs=image"),
+        (floats(28, 28), {}, "image", (28, 28, 1), "data.inputs=vector"),
+        (floats(28, 28), {"inputs": "vector"}, "vector", (28, 28), ""),
+        (floats(6, 6, 13), {}, "image", (6, 6, 13), "not bytes"),
+        (integers(256, 28, 28), {"shape": (784,)}, "vector", (784,), "data.normalize=pixels"),
+    ],
+)
+def test_inputs_that_are_not_bytes_of_images_arrive_unchanged(
+    load, npz, inputs, keys, kind, shape, note
+):
+    dataset = load(npz(x=inputs, y=CLASSES), holdout=3, **keys)
+    assert dataset.kind == kind
+    np.testing.assert_array_equal(trained_on(dataset)[0], inputs[3:].reshape(-1, *shape))
+    assert note in " ".join(dataset.notes)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "keys", "message"),
+    [
+        (integers(256, 1024), {}, "data.shape (perhaps [32,32,1])"),
+        (integers(9, 20, 3), {}, "images or sequences"),
+        (floats(5, 6, 7), {}, "data.shape=[height,width,channels]"),
+        (floats(10), {"inputs": "image"}, "data.shape=[height,width,channels]"),
+        (floats(4, 6), {"shape": (6, 4, 1)}, "does not fit"),
+        (floats(4), {"inputs": "tokens"}, "row 1 (index 0)"),
+        (integers(50, 4), {"normalize": "standardize"}, "data.inputs=vector"),
+        (floats(4), {"normalize": "pixels"}, "needs bytes"),
+    ],
+)
+def test_inputs_that_need_a_decision(refusal, npz, inputs, keys, message):
+    assert message in refusal(npz(x=inputs, y=CLASSES), **keys)
+
+
+@pytest.mark.parametrize("divisor", [1, 255])
+def test_normalize_none_and_pixels(load, npz, divisor):
+    pixels = integers(256, 8, 8)
+    path = npz(x=pixels / divisor, y=CLASSES)
+    as_saved = trained_on(load(path, holdout=3, normalize="none"))[0]
+    np.testing.assert_array_equal(as_saved, pixels[3:, ..., None] / divisor)
+    flat = trained_on(load(path, holdout=3, normalize="pixels", shape=(64,)))[0]
+    np.testing.assert_array_equal(flat, pixels[3:].reshape(-1, 64) / 255)
+
+
+def test_images_are_standardized_by_the_training_rows_alone(load, npz):
+    pixels = integers(256, 8, 8, 3)
+    pixels[:10] = 255
+    dataset = load(npz(x=pixels, y=CLASSES), holdout=10, normalize="standardize")
+    assert (dataset.offset, dataset.scale) == pytest.approx((pixels[10:].mean(), pixels[10:].std()))
+
+
+def test_vectors_are_standardized_per_feature(load, npz):
+    inputs = floats(5, 3) * [1, 100, 0] + [0, 1e9, 0.1]
+    got = trained_on(load(npz(x=inputs, y=CLASSES), holdout=3, normalize="standardize"))[0]
+    np.testing.assert_allclose(got.mean(axis=(0, 1)), 0, atol=1e-6)
+    np.testing.assert_allclose(got.std(axis=(0, 1)), [1, 1, 0], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("targets", "keys"),
+    [
+        (floats(), {}),
+        (floats(1), {}),
+        (floats(2).astype(np.float32), {}),
+        (integers(900_000), {}),
+        (CLASSES[:, None], {"task": "regression"}),
+    ],
+)
+def test_regression_targets_keep_their_shape(load, npz, targets, keys):
+    dataset = load(npz(x=floats(2), y=targets), holdout=3, **keys)
+    assert dataset.classes is None
+    np.testing.assert_array_equal(trained_on(dataset)[1], targets[3:].astype(float), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("targets", "keys", "classes"),
+    [
+        (CLASSES + 1, {}, 4),
+        (CLASSES * 4, {}, 9),
+        (CLASSES, {"classes": 10}, 10),
+        (np.arange(ROWS) % 30, {}, 30),
+        (CLASSES * 50, {"task": "classification"}, 101),
+    ],
+)
+def test_class_numbers_are_never_changed(load, npz, targets, keys, classes):
+    dataset = load(npz(x=floats(2), y=targets), holdout=3, **keys)
+    assert dataset.classes == classes
+    np.testing.assert_array_equal(dataset.train.targets, targets[3:])
+
+
+@pytest.mark.parametrize(
+    "targets",
+    [
+        CLASSES * 50,
+        np.arange(ROWS) + 18,
+        CLASSES % 2 * 2 - 1,
+        integers(2, 5),
+        np.eye(3)[CLASSES] * 0.7 + 0.1,
+    ],
+    ids=["sparse", "ages", "signs", "multi-label", "soft"],
+)
+def test_targets_that_need_a_decision(refusal, npz, targets):
+    assert "data.task=regression" in refusal(npz(x=floats(2), y=targets))
+
+
+def test_a_drawn_split_is_fixed_disjoint_and_announced(load, npz):
+    dataset = load(npz(x=np.arange(ROWS) + 0.5, y=CLASSES), eval_fraction=0.1)
+    held_out, trained = (split.inputs[:, 0].astype(int) for split in (dataset.eval, dataset.train))
+    assert (
+        held_out.tolist() == np.flatnonzero(np.random.RandomState(0).permutation(ROWS) < 6).tolist()
+    )
+    assert sorted([*held_out, *trained]) == list(range(ROWS))
+    np.testing.assert_array_equal(dataset.eval.targets, CLASSES[held_out])
+    assert "6 of its 60 samples were drawn" in dataset.notes[0]
+
+
+def test_a_holdout_takes_the_place_of_the_test_split(load, npz, digits):
+    dataset = load(npz(**digits), holdout=5)
+    np.testing.assert_array_equal(dataset.eval.inputs[..., 0], digits["x_train"][:5])
+    np.testing.assert_array_equal(dataset.train.inputs[..., 0], digits["x_train"][5:])
