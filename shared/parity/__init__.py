@@ -1,0 +1,1 @@
+"""Comparing two frameworks step by step, and explaining a difference."""

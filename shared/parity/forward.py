@@ -1,0 +1,233 @@
+"""The forward pass: the batch, each layer's output, and the output in evaluation mode."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from shared.description import Flow, Tensors
+from shared.interfaces import Observation
+from shared.parity.losses import sigmoid, softmax
+from shared.parity.measures import Cause, Measure, Stage, best_factor, distance, magnitude
+from shared.parity.sides import ReferenceStep, Sides, same_constant
+from shared.plan import Batch
+
+Link = Callable[[np.ndarray], np.ndarray]
+
+_EPSILON_KINDS = {"batch_norm": "BatchNorm", "layer_norm": "LayerNorm", "group_norm": "GroupNorm"}
+_NOT_IN_THE_FORWARD_PASS = ("epsilon", "momentum", "variance", "padding_idx", "trained biases")
+_SETTING_FIXES = {
+    "padding": "Keras's `same` puts any extra at the bottom and right. Pad so with F.pad, and give "
+    "the convolution padding=0.",
+    "masks zero": "Keras skips the padding tokens. Drop mask_zero, or mask them in PyTorch too.",
+}
+
+
+def _unchanged(values: np.ndarray) -> np.ndarray:
+    return values
+
+
+class Forward:
+    def __init__(
+        self, sides: Sides, step: ReferenceStep, seen: Observation, classify: bool
+    ) -> None:
+        self._sides, self._step, self._seen = sides, step, seen
+        self._links = self._closest_links() if classify else (_unchanged, _unchanged)
+        self.not_compared: list[str] = []
+        self.output = self._ends("forward", "output", seen.output)
+        self.layers = list(self._layers())
+
+    def batch(self, batch: Batch) -> Iterator[Measure]:
+        for name, ours in (("inputs", batch.inputs), ("targets", batch.targets)):
+            theirs = self._step.values[name]
+            apart = distance(theirs, ours) if theirs.shape == ours.shape else 1 + magnitude(theirs)
+            yield Measure(self._step.number, "batch", "batch", name, apart, 0.0, magnitude(theirs))
+
+    def evaluation(self, outputs: np.ndarray) -> Measure:
+        return self._ends("evaluation", "evaluation", outputs)
+
+    def causes(self) -> list[Cause]:
+        """Of the first difference. Later ones may be its consequences."""
+        first = next(measure for measure in [*self.layers, self.output] if measure.differs)
+        theirs, ours = self._sides.theirs.layer(first.layer), self._sides.ours.layer(first.layer)
+        if not (theirs and ours):
+            flows = self._sides.theirs.output, self._sides.ours.output
+            return self._on_the_way("the output", *flows, "output", {"output": self._seen.output})
+        name = f"{first.layer}/{first.tensor.replace('output', 'input')}"
+        if name in self._seen.values and self._input_agrees(name):
+            causes = self._in_layer(first.layer)
+            padded_before = self._seen.values[name].size != self._step.values[name].size
+            return [c for c in causes if c.kind != "padding" or not padded_before] or causes
+        found = self._on_the_way(first.layer, theirs.input, ours.input, name, self._seen.values)
+        return found or (self._in_layer(first.layer) if name not in self._seen.values else [])
+
+    def _layers(self) -> Iterator[Measure]:
+        for layer in self._sides.theirs.layers:
+            names = [name for name in self._seen.values if name.startswith(f"{layer.name}/output")]
+            compared = False
+            for name in (name for name in names if name in self._step.values):
+                theirs, ours = self._step.values[name], self._seen.values[name]
+                if theirs.size != ours.size:
+                    continue  # As when one side crops, or keeps a whole sequence, a step later.
+                measure = self._measure("forward", layer.name, name, theirs, ours)
+                if measure.differs and not self.output.differs and self._reordered(name, ours):
+                    continue
+                compared = True
+                yield measure
+            if not compared and layer.kind != "weight":
+                self.not_compared.append(layer.name)
+
+    def _measure(
+        self, stage: Stage, layer: str, name: str, theirs: np.ndarray, ours: np.ndarray
+    ) -> Measure:
+        size, tensor = magnitude(theirs), name.rpartition("/")[2].replace("evaluation", "output")
+        apart = distance(theirs, ours) if theirs.size == ours.size else 1 + size
+        return Measure(self._step.number, stage, layer, tensor, apart, self._tolerance(name), size)
+
+    def _tolerance(self, name: str) -> float:
+        noise = self._step.facts["noise"][name]
+        return self._sides.rounding.tolerance(noise, magnitude(self._step.values[name]))
+
+    def _ends(self, stage: Stage, name: str, ours: np.ndarray) -> Measure:
+        theirs = self._step.values[name].reshape(len(self._step.values[name]), -1)
+        their_link, our_link = self._links
+        return self._measure(stage, "model", name, their_link(theirs), our_link(ours))
+
+    def _closest_links(self) -> tuple[Link, Link]:
+        """One classifier may give probabilities and the other logits. The loss then decides."""
+        theirs, ours = self._step.values["output"], self._seen.output
+        theirs = theirs.reshape(len(theirs), -1)
+        options: list[tuple[Link, Link]] = [(_unchanged, _unchanged)]
+        if theirs.size != ours.size:
+            return options[0]
+        links: list[Link] = [sigmoid] if theirs.shape[1] == 1 else [softmax, _log_softmax, sigmoid]
+        options += [pair for link in links for pair in ((_unchanged, link), (link, _unchanged))]
+        ours = ours.reshape(theirs.shape)
+        return min(options, key=lambda pair: distance(pair[0](theirs), pair[1](ours)))
+
+    def _reordered(self, name: str, ours: np.ndarray) -> bool:
+        theirs = np.sort(self._step.values[name], axis=None)
+        tolerance = self._tolerance(name)
+        return theirs.size == ours.size and distance(theirs, np.sort(ours, axis=None)) <= tolerance
+
+    def _input_agrees(self, name: str) -> bool:
+        """But for zeros that one side has added as padding."""
+        theirs, ours, tolerance = (
+            self._step.values[name],
+            self._seen.values[name],
+            self._tolerance(name),
+        )
+        if theirs.size != ours.size:
+            theirs, ours = theirs[theirs != 0], ours[ours != 0]
+        return theirs.size == ours.size and distance(theirs, ours) <= tolerance
+
+    def _in_layer(self, layer: str) -> list[Cause]:
+        return [
+            Cause(
+                name.replace(" ", "_"),
+                f"the setting '{name}' of {layer} is {self._sides.both(*values)}",
+                _SETTING_FIXES.get(name, f"Give {layer} the same {name} on both sides."),
+            )
+            for name, values in self._sides.differing_settings(layer).items()
+            if name not in _NOT_IN_THE_FORWARD_PASS
+        ]
+
+    def _on_the_way(
+        self, place: str, theirs: Flow, ours: Flow, name: str, values: Tensors
+    ) -> list[Cause]:
+        """Of a difference that arises between the layers with weights."""
+        both = self._sides.both
+        if theirs.sources != ours.sources:
+            feeds = (" + ".join(flow.sources) or "the input" for flow in (theirs, ours))
+            fix = "Connect the layers alike; look for a missing or an extra residual connection."
+            return [Cause("connections", f"{place} is connected to {both(*feeds)}", fix)]
+        if name in values and (found := self._moved_or_scaled(place, name, values[name])):
+            return [found]
+        if set(theirs.operations) != set(ours.operations):
+            return [_operations(self._sides, place, theirs.operations, ours.operations)]
+        return []
+
+    def _moved_or_scaled(self, place: str, name: str, ours: np.ndarray) -> Cause | None:
+        theirs = self._step.values[name]
+        if theirs.size != ours.size:
+            return None
+        if self._reordered(name, ours):
+            words = f"{place} gets the same values in another order, from a flatten or a reshape"
+            fix = (
+                "Keras reshapes in H, W, C order: reshape so, then permute to C, H, W. If Keras "
+                "moves axes too and the port mirrors it, name the module in model.keep_order."
+            )
+            return Cause("order", words, fix)
+        if (factor := best_factor(ours.ravel(), theirs.ravel(), self._tolerance(name))) is None:
+            return None
+        words = f"the input of {place} is scaled by {factor:.6g} in {self._sides.our_name}"
+        return Cause("scale", words, "Scale it alike on both sides.")
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
+
+
+def _operations(sides: Sides, place: str, theirs: tuple[str, ...], ours: tuple[str, ...]) -> Cause:
+    only = [[each for each in a if each not in b] for a, b in ((theirs, ours), (ours, theirs))]
+    text = sides.both(*(", ".join(side) or "absent" for side in only))
+    if "counting the padding" in text:
+        words = f"average pooling before {place} counts the padding on one side only: {text}"
+        return Cause("pooling_padding", words, "Pass count_include_pad=False.")
+    kind = "pooling" if any(word in text for word in ("pooling", "mean", "max ")) else "activation"
+    return Cause(
+        kind, f"the {kind} before {place} is {text}", f"Use the same {kind} on both sides."
+    )
+
+
+def declared_causes(sides: Sides) -> list[Cause]:
+    """Settings that are sure to change a forward pass, wherever they stand."""
+    return [*epsilon_differences(sides).values(), *_dropout_causes(sides)]
+
+
+def epsilon_differences(sides: Sides) -> dict[tuple[str, ...], Cause]:
+    """By the layers that share the difference."""
+    alike: dict[tuple[str, float, float], list[str]] = {}
+    for layer in sides.theirs.layers:
+        if values := sides.differing_settings(layer.name).get("epsilon"):
+            alike.setdefault((_EPSILON_KINDS[layer.kind], *values), []).append(layer.name)
+    return {
+        tuple(layers): Cause(
+            f"{kind.lower()}_epsilon",
+            f"{kind} epsilon is {sides.both(theirs, ours)} ({', '.join(layers)})",
+            f"Give {kind} eps={theirs:g}.",
+        )
+        for (kind, theirs, ours), layers in alike.items()
+    }
+
+
+def _dropout_causes(sides: Sides) -> Iterator[Cause]:
+    theirs, ours = (
+        {site.name: site for site in d.dropouts if not site.fusable}
+        for d in (sides.theirs, sides.ours)
+    )
+    for name in theirs | ours:
+        if name not in theirs or name not in ours:
+            having = sides.their_name if name in theirs else sides.our_name
+            fix = "Put dropout in the same places, and pass it the training flag."
+            yield Cause("dropout_missing", f"only {having} has {name}", fix)
+        elif not same_constant(theirs[name].rate, ours[name].rate):
+            words = f"the rate of {name} is {sides.both(theirs[name].rate, ours[name].rate)}"
+            yield Cause("dropout_rate", words, "Both frameworks take the share that is dropped.")
+        elif theirs[name].size != ours[name].size:
+            words = f"{name} draws {sides.both(theirs[name].size, ours[name].size)} values a sample"
+            fix = "Put it on the same side of any pooling. Dropout2d is Keras's SpatialDropout2D."
+            yield Cause("dropout_place", words, fix)
+
+
+def evaluation_causes(sides: Sides) -> list[Cause]:
+    return [
+        Cause(
+            "dropout_in_evaluation",
+            f"dropout is left on in evaluation in {name} "
+            f"({', '.join(model.dropout_in_evaluation)})",
+            "Pass the training flag on: F.dropout(x, p, training=self.training).",
+        )
+        for name, model in ((sides.their_name, sides.theirs), (sides.our_name, sides.ours))
+        if model.dropout_in_evaluation
+    ]

@@ -1,0 +1,98 @@
+"""The reference's side of a check: trains, and writes down each step with its rounding noise.
+
+The noise is measured here, so that no fault of the other side can widen its own tolerance.
+"""
+
+import dataclasses
+import json
+from typing import Any
+
+import numpy as np
+
+from shared.description import STATISTICS, Tensors
+from shared.errors import RunError
+from shared.files import write_text
+from shared.initializers import Spreads
+from shared.interfaces import Group, Intercept, Observation, PendingTotals, Replica, Setup
+from shared.job import Job
+from shared.parity.measures import nudged
+from shared.parity.stepping import CheckedSide
+from shared.plan import Batch
+from shared.run_folder import save_tensors
+from shared.training import all_hold_the_same
+
+
+class Recording(CheckedSide):
+    def __init__(
+        self, job: Job, setup: Setup, replica: Replica, group: Group, own_spreads: Spreads
+    ) -> None:
+        super().__init__(job, setup, replica, group)
+        self.intercept: Intercept | None = self._on_gradients
+        self._own_spreads = own_spreads
+        self._keeps_files = job.place(group.rank).keeps_files and job.is_process(group.rank)
+        self._step = 0
+        self._facts: dict[str, Any] = {}
+        self._local_gradients: Tensors = {}
+        self._nudged_gradients: Tensors = {}
+        self._save_once("weights", replica.weights())
+
+    def begin(self, step: int) -> Batch:
+        self._step, batch, weights = step, self.batch(step), self.replica.weights()
+        # A lone worker's gradients are those of the step itself, which saves a backward pass.
+        in_parts = self.group.size > 1 or len(batch.passes()) > 1
+        seen, values = self._pass(batch, weights, gradients=in_parts)
+        moved = nudged(weights, self.rounding.nudge, step)
+        seen_nudged, values_nudged = self._pass(batch, moved, gradients=True)
+        self.replica.set_weights(weights)
+        noise = {name: self.rounding.noise(values[name], values_nudged[name]) for name in values}
+        statistics = {name: noise[name] for name in noise if name.endswith(STATISTICS)}
+        self._facts = {
+            "noise": noise | self.worst_of_all_workers(statistics),
+            "optimizer": self.replica.optimizer_settings(step),
+        }
+        self._local_gradients, self._nudged_gradients = seen.gradients, seen_nudged.gradients
+        local = {f"local/{name}": value for name, value in seen.gradients.items()}
+        given = {"inputs": batch.inputs, "targets": batch.targets}
+        save_tensors(self.tensor_path(step, f"rank-{self.group.rank}"), values | local | given)
+        return batch
+
+    def end(self, batch: Batch, totals: PendingTotals) -> bool:
+        self._save_once("weights", self.replica.weights())
+        self._save_once("state", self.replica.optimizer_state())
+        facts = self._facts | {"totals": dataclasses.asdict(totals())}
+        write_text(self.facts_path(batch.step), json.dumps(facts))  # NaN must stay NaN here.
+        return batch.step < self.steps[-1]
+
+    def finish(self) -> dict[str, Any]:
+        if not all_hold_the_same(self.replica.weights(), self.group):
+            raise RunError("The reference's workers ended with different weights.")
+        facts = {
+            "framework": self.setup.config.framework,
+            "description": dataclasses.asdict(self.replica.description),
+            "spreads": self._own_spreads,
+            "tf32": self.replica.uses_tf32(),
+            "rates": self.planned_rates().tolist(),
+        }
+        write_text(self.facts_path(0), json.dumps(facts))
+        return {"code_sha256": self.setup.factories.hashes(), "transport": self.group.transport}
+
+    def _pass(self, batch: Batch, weights: Tensors, gradients: bool) -> tuple[Observation, Tensors]:
+        self.replica.set_weights(weights)
+        evaluation = self.replica.predict(self.eval_inputs)
+        seen = self.replica.observe(batch, gradients=gradients)
+        after = self.replica.weights()
+        statistics = {name: after[name] for name in after if name.endswith(STATISTICS)}
+        ends = {"output": seen.output, "loss": np.array([seen.loss]), "evaluation": evaluation}
+        return seen, seen.values | statistics | ends
+
+    def _on_gradients(self, gradients: Tensors) -> Tensors:
+        local = self._local_gradients or gradients
+        noise = {n: self.rounding.noise(local[n], self._nudged_gradients[n]) for n in gradients}
+        self._facts["gradient_noise"] = self.worst_of_all_workers(noise)
+        self._local_gradients = self._nudged_gradients = {}
+        self._save_once("gradients", gradients)
+        return {name: value * self.stress(self._step) for name, value in gradients.items()}
+
+    def _save_once(self, what: str, tensors: Tensors) -> None:
+        if self._keeps_files:
+            save_tensors(self.tensor_path(self._step, what), tensors)

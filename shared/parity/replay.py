@@ -1,0 +1,224 @@
+"""The tested side of a check: repeats each of the reference's steps from the reference's weights.
+
+Starting afresh at each step is what keeps chaos out: no rounding error lives long enough to grow.
+The optimizer's state is never copied; it is the tested optimizer's own work.
+"""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+
+from shared.description import Description, Tensors
+from shared.files import read_json
+from shared.initializers import spreads
+from shared.interfaces import Group, Intercept, Observation, PendingTotals, Replica, Setup, Totals
+from shared.job import Job
+from shared.pairing import require_paired
+from shared.parity import forward, inspections, kinks, latent
+from shared.parity.evidence import Evidence
+from shared.parity.forward import Forward
+from shared.parity.gradients import Gradients
+from shared.parity.losses import loss_causes
+from shared.parity.measures import Cause, Measure
+from shared.parity.schedules import Schedules
+from shared.parity.sides import ReferenceStep, Sides
+from shared.parity.statistics import RunningStatistics, bessel_terms
+from shared.parity.stepping import CheckedSide, TensorFile
+from shared.parity.updates import Updates
+from shared.parity.verdict import judge
+from shared.plan import Batch
+from shared.training import all_hold_the_same
+
+
+class Replay(CheckedSide):
+    _step: ReferenceStep
+    _forward: Forward
+    _gradients: Gradients
+    _forward_differs: bool
+    _loss_differs: bool
+    """On any worker, in this step."""
+
+    def __init__(self, job: Job, setup: Setup, replica: Replica, group: Group) -> None:
+        super().__init__(job, setup, replica, group)
+        self.intercept: Intercept | None = self._on_gradients
+        reference, config = read_json(self.facts_path(0)), setup.config
+        theirs = Description.from_json(reference["description"])
+        require_paired({reference["framework"]: theirs, config.framework: replica.description})
+        self._sides = Sides(
+            their_name=reference["framework"],
+            our_name=config.framework,
+            theirs=theirs,
+            ours=replica.description,
+            rounding=self.rounding,
+            workers=group.size,
+            accepted=config.parity.accept,
+        )
+        self._their_rates = np.array(reference["rates"])
+        self._evidence, self._updates = Evidence(config.parity.accept), Updates(self._sides)
+        self._update_measures: list[Measure] = []
+        self._evidence.warnings += inspections.warnings(
+            self._sides, config, reference, spreads(replica.weights()), replica.uses_tf32()
+        )
+        for layers, cause in forward.epsilon_differences(self._sides).items():
+            if not self._evidence.unaccepted([cause]):
+                # It would change all that follows, so it is undone for the length of the check.
+                for layer in layers:
+                    replica.set_epsilon(layer, self._sides.setting(layer, "epsilon")[0])
+
+    def begin(self, step: int) -> Batch:
+        self._step, batch = self._open(step), self.batch(step)
+        weights = dict(self._step.before)
+        self.replica.set_weights(weights)
+        evaluation = self.replica.predict(self.eval_inputs)
+        seen = self.replica.observe(batch, gradients=False)
+        self.replica.set_weights(weights)
+        self._compare_passes(batch, seen, evaluation)
+        return batch
+
+    def end(self, batch: Batch, totals: PendingTotals) -> bool:
+        step, after = self._step, self.replica.weights()
+        self._update_measures += self._updates.compare(step, after, self.replica.optimizer_state())
+        self._evidence.workers_disagree |= not all_hold_the_same(after, self.group)
+        self._compare_statistics(after, batch.share)
+        self._compare_gradients(batch)
+        self._compare_totals(Totals(**step.facts["totals"]), totals())
+        return batch.step < self.steps[-1]
+
+    def finish(self) -> dict[str, Any]:
+        evidence, updates = self._evidence, self._updates
+        schedules = Schedules.of(self._sides, self._their_rates, self.planned_rates())
+        updates_differ = evidence.enter(self._update_measures, lambda: updates.causes(schedules))
+        evidence.accepted += updates.accepted
+        self._compare_schedules(schedules, updates_differ)
+        self._compare_declared(updates_differ)
+        return judge(self._sides, self.group.gather(evidence)) | {
+            "code_sha256": self.setup.factories.hashes(),
+            "transport": self.group.transport,
+        }
+
+    def _compare_schedules(self, schedules: Schedules, updates_differ: bool) -> None:
+        evidence, length = self._evidence, self.run_length
+        measure, causes = schedules.compare(self._updates.momentum_causes())
+        if measure.differs and measure.step > length:
+            late = f"After the config's {length:,} steps, {causes[0].words}."
+            if schedules.ends_by(length):
+                evidence.warnings.append(late)
+            else:
+                evidence.doubts.append(f"{late} Set train.epochs to the length of your real run.")
+        elif not measure.differs or measure.step > len(self.steps):
+            evidence.enter([measure], lambda: causes)
+        elif not updates_differ:
+            evidence.doubts.append(
+                "The optimizers' schedules differ within the checked steps and yet their updates "
+                "do not, so the rest of the run could not be compared."
+            )
+        optimizer = self.setup.config.optimizer
+        if (optimizer.tf or optimizer.torch) and not measure.differs:
+            evidence.notes["schedule"] = f"The rates agree over {schedules.ours.shape[1]:,} steps."
+
+    def _compare_declared(self, updates_differ: bool) -> None:
+        evidence, last = self._evidence, self.steps[-1]
+        found = [
+            *latent.certain(self._sides),
+            *([] if updates_differ else self._updates.decay_causes()),
+        ]
+        measures = (Measure(last, "settings", layer, cause.kind, 1, 0, 1) for layer, cause in found)
+        evidence.enter(measures, lambda: [cause for _, cause in found])
+        settings = {
+            n: own | self._step.facts["optimizer"].get(n, {})
+            for n, own in self.replica.optimizer_settings(last).items()
+        }
+        for cause in evidence.unaccepted(latent.uncheckable(self._sides, settings)):
+            evidence.doubts.append(
+                f"All else agrees, but {cause.words}, which a few steps cannot check. If the port "
+                f"does the same, say so with parity.accept=[{cause.kind}]."
+            )
+
+    def _open(self, step: int) -> ReferenceStep:
+        def file(what: str, at: int = step) -> TensorFile:
+            return TensorFile(self.tensor_path(at, what))
+
+        return ReferenceStep(
+            number=step,
+            facts=read_json(self.facts_path(step)),
+            values=file(f"rank-{self.group.rank}"),
+            before=file("weights", step - 1),
+            gradients=file("gradients"),
+            after=file("weights"),
+            state=file("state"),
+        )
+
+    def _anywhere(self, flag: bool) -> bool:
+        return any(self.group.gather(flag))
+
+    def _compare_passes(self, batch: Batch, seen: Observation, evaluation: np.ndarray) -> None:
+        sides, enter = self._sides, self._evidence.enter
+        self._forward = passes = Forward(sides, self._step, seen, bool(self.setup.data.classes))
+        self._evidence.not_compared = passes.not_compared
+        shards = self.group.gather(hashlib.sha256(batch.inputs.tobytes()).digest())
+        fed_wrongly = enter(passes.batch(batch), lambda: _batch_causes(sides, shards))
+
+        def forward_causes() -> list[Cause]:
+            return [] if fed_wrongly else forward.declared_causes(sides) + passes.causes()
+
+        differs = enter([*passes.layers, passes.output], forward_causes, downstream=fed_wrongly)
+        self._forward_differs = downstream = self._anywhere(differs or fed_wrongly)
+        theirs = self._step.values["output"], float(self._step.values["loss"][0])
+        ours = seen.output, seen.loss
+        differs = enter(
+            [self._loss("loss", theirs[1], ours[1])],
+            lambda: [] if fed_wrongly else loss_causes(sides, batch.targets, theirs, ours),
+            downstream=downstream,
+        )
+        self._loss_differs = self._anywhere(differs) or downstream
+        evaluated = [passes.evaluation(evaluation)]
+        enter(evaluated, lambda: forward.evaluation_causes(sides), downstream=downstream)
+
+    def _loss(self, name: str, theirs: float, ours: float) -> Measure:
+        noise = self._step.facts["noise"]["loss"] + self._step.facts["noise"]["output"]
+        tolerance, apart = self.rounding.tolerance(noise, abs(theirs)), abs(theirs - ours)
+        return Measure(self._step.number, "loss", "loss", name, apart, tolerance, abs(theirs))
+
+    def _compare_totals(self, theirs: Totals, ours: Totals) -> None:
+        measure = self._loss("global loss", theirs.loss, ours.loss)
+        self._evidence.enter([measure], downstream=self._loss_differs)
+        if not np.isclose(theirs.penalty, ours.penalty, rtol=1e-4, atol=0):
+            self._evidence.notes["penalty"] = (
+                "The reported losses differ by a penalty, which is "
+                f"{self._sides.both(theirs.penalty, ours.penalty)}: weight decay is not part of a "
+                "loss. The losses were compared without it."
+            )
+
+    def _on_gradients(self, gradients: Tensors) -> Tensors:
+        settings = self.replica.optimizer_settings(self._step.number)
+        decays = self._updates.decays(self._step, settings)
+        self._gradients = Gradients(self._sides, self._step, gradients, decays)
+        chosen = self._gradients.for_optimizer(self.stress(self._step.number))
+        self._updates.expect(chosen, settings, self._gradients.moved_to_optimizer)
+        return chosen
+
+    def _compare_gradients(self, batch: Batch) -> None:
+        measures = self._gradients.measures
+        differs = not self._loss_differs and any(each.differs for each in measures)
+        causes = self._gradients.causes(batch.share) if differs else []
+        if self._anywhere(differs and not causes):
+            jumps = kinks.jumps(self.replica, batch, dict(self._step.before), self._forward.layers)
+            jumps = self.worst_of_all_workers(jumps)
+            measures = measures if causes else kinks.allowing(measures, jumps)
+        self._evidence.enter(measures, lambda: causes, downstream=self._loss_differs)
+
+    def _compare_statistics(self, after: Tensors, share: float) -> None:
+        terms = self.group.gather(bessel_terms(self._sides, self._step, share))
+        bessel = {name: np.sum([each[name] for each in terms], axis=0) for name in terms[0]}
+        layers = [RunningStatistics(self._sides, self._step, n, after, bessel[n]) for n in bessel]
+        causes = self._evidence.unaccepted(cause for layer in layers for cause in layer.causes())
+        measures = (measure for layer in layers for measure in layer.measures())
+        self._evidence.enter(measures, lambda: causes, downstream=self._forward_differs)
+
+
+def _batch_causes(sides: Sides, shards: list[bytes]) -> list[Cause]:
+    if len(shards) == 1 or len(set(shards)) > 1:
+        return []
+    words = f"the workers are all fed the same shard of data in {sides.our_name}"
+    return [Cause("same_shard", words, "Give each worker its own slice of the global batch.")]

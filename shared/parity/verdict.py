@@ -1,0 +1,176 @@
+"""From every worker's evidence to one verdict."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from shared.pairing import ambiguity_note
+from shared.parity.evidence import Evidence
+from shared.parity.measures import STAGES, Cause, Measure, Stage
+from shared.parity.sides import Sides
+
+_BLUNT = 0.1
+"""A tolerance above this share of a tensor's size could hide anything."""
+_UNKNOWN_FIXES: dict[Stage, str] = {
+    "forward": "Compare the code of that layer, and of what lies between it and the one before.",
+    "loss": "The models' outputs agree, so compare the code of the losses.",
+    "gradient": "The forward pass agrees, so look at the backward pass from that layer on.",
+    "update": "The optimizers were given the same gradients, so compare their code.",
+    "evaluation": "Training mode agrees, so look at what the models do with the training flag.",
+}
+
+
+def judge(sides: Sides, workers: list[Evidence]) -> dict[str, Any]:
+    measures, first = _worst(workers), workers[0]
+    differing = [measure for measure in measures if measure.differs]
+    doubts = [] if differing else [*first.doubts, *_doubts(measures, workers)]
+    accepted = dict.fromkeys(cause for worker in workers for cause in worker.accepted)
+    return {
+        "verdict": "fail" if differing else "inconclusive" if doubts else "pass",
+        "divergence": _divergence(sides, differing, workers) if differing else None,
+        "reason": " ".join(doubts) or None,
+        "accepted": [{"name": cause.kind, "difference": cause.words} for cause in accepted],
+        "warnings": first.warnings + ([] if differing else list(_unseen(sides, measures))),
+        "notes": [*sides.theirs.notes, *sides.ours.notes, *_notes(first, measures)],
+        "worst_ratio": max(measure.ratio for measure in measures),
+        "measures": [dataclasses.asdict(each) | {"ratio": each.ratio} for each in measures],
+        "layers": [
+            {"name": layer.name, "own_names": [layer.own_name, partner.own_name]}
+            | {"settings": [layer.settings, partner.settings]}
+            for layer in sides.theirs.layers
+            if (partner := sides.ours.layer(layer.name))
+        ],
+    }
+
+
+def _worst(workers: list[Evidence]) -> list[Measure]:
+    """Each tensor's worst over the workers, in the order in which training meets them."""
+    worst: dict[tuple[int, Stage, str, str], Measure] = {}
+    for each in (measure for worker in workers for measure in worker.measures):
+        key = each.step, each.stage, each.layer, each.tensor
+        worst[key] = max(worst.get(key, each), each, key=lambda measure: measure.ratio)
+    return sorted(worst.values(), key=lambda measure: (measure.step, STAGES.index(measure.stage)))
+
+
+def _divergence(sides: Sides, differing: list[Measure], workers: list[Evidence]) -> dict[str, Any]:
+    first = differing[0]
+    causes = list(dict.fromkeys(_causes(differing, workers)))
+    unexplained = any(cause.kind in ("unknown", "connections", "activation") for cause in causes)
+    unexplained |= any(x.interchangeable for x in sides.theirs.layers if x.name == first.layer)
+    models = {sides.their_name: sides.theirs, sides.our_name: sides.ours}
+    return {
+        "framework": sides.our_name,
+        "step": first.step,
+        "stage": first.stage,
+        "layer": first.layer,
+        "own_names": {
+            n: x.own_name for n, model in models.items() if (x := model.layer(first.layer))
+        },
+        "tensor": first.tensor,
+        "difference": first.difference,
+        "tolerance": first.tolerance,
+        "amount": _amount(first),
+        "cause": "; ".join(dict.fromkeys(cause.words for cause in causes)),
+        "fix": " ".join(dict.fromkeys(cause.fix for cause in causes if cause.fix)),
+        "causes": [dataclasses.asdict(cause) for cause in causes],
+        "pairing": ambiguity_note(models) if unexplained and first.stage == "forward" else None,
+    }
+
+
+def _amount(measure: Measure) -> str:
+    if measure.stage == "settings":
+        return "too little to measure in these steps, but the settings differ"
+    return f"{measure.difference:.2g}, against a tolerance of {measure.tolerance:.2g}"
+
+
+def _causes(differing: list[Measure], workers: list[Evidence]) -> Iterator[Cause]:
+    if not (first := differing[0]).finite:
+        words = f"NaN or infinity in the {first.stage} stage of {first.layer}"
+        yield Cause("not_finite", words, "Lower the rate, or look for a division by zero.")
+        return
+    begun = [stage for stage in STAGES if any(stage in worker.causes for worker in workers)]
+    found = {s: [cause for w in workers for cause in w.causes.get(s, [])] for s in begun}
+    for stage in begun or [first.stage]:
+        if found.get(stage):
+            yield from found[stage]
+        else:
+            place = next((each for each in differing if each.stage == stage), first)
+            words = f"unknown (in the {stage} stage, at {place.layer})"
+            yield Cause("unknown", words, _UNKNOWN_FIXES.get(stage, ""))
+
+
+def _doubts(measures: list[Measure], workers: list[Evidence]) -> Iterator[str]:
+    """Reasons why agreement proves nothing."""
+
+    def blunt(measure: Measure, size: float | None = None) -> bool:
+        return measure.tolerance > _BLUNT * (measure.size if size is None else size)
+
+    outputs = [each for each in measures if each.stage in ("forward", "evaluation") and each.size]
+    if random := next(filter(blunt, outputs), None):
+        yield (
+            f"The reference does not repeat its own {random.stage} pass at {random.layer}. "
+            "Take out random layers other than dropout, and dropout that stays on in evaluation."
+        )
+        return
+    gradients = [each for each in measures if each.stage == "gradient"]
+    largest = max((each.size for each in gradients), default=0.0)
+    moved = any(each.stage == "update" and each.size and not blunt(each) for each in measures)
+    if not (largest and moved):
+        yield "Nothing was learned: the gradients or the updates are zero. Check the rate and data."
+        return
+    if vague := [
+        n
+        for n, every in _by_tensor(gradients)
+        if all(e.at_kink or blunt(e, largest) for e in every)
+    ]:
+        yield (
+            f"The gradient of {vague[0]} was too sensitive to rounding to be compared at any "
+            "step. Try more steps or a smaller batch."
+        )
+    if any(worker.workers_disagree for worker in workers):
+        yield "The tested side's workers hold slightly different weights after an update."
+
+
+def _unseen(sides: Sides, measures: list[Measure]) -> Iterator[str]:
+    gradients = _by_tensor(each for each in measures if each.stage == "gradient")
+    if idle := [name for name, every in gradients if not any(each.size for each in every)]:
+        yield f"{', '.join(idle)} had no gradient at any step, so little was checked there."
+    waived = {f"batchnorm_{name}": name for name in ("epsilon", "momentum", "variance")}
+    waived |= {"layernorm_epsilon": "epsilon"}
+    ignored = {
+        "padding",
+        "backwards",
+        "own dropout",
+        *(waived.get(kind) for kind in sides.accepted),
+    }
+    for layer in sides.theirs.layers:
+        for name, values in sides.differing_settings(layer.name).items():
+            if name not in ignored:
+                yield (
+                    f"The setting '{name}' of {layer.name} is {sides.both(*values)}, which made "
+                    "no measurable difference in these steps."
+                )
+
+
+def _notes(evidence: Evidence, measures: list[Measure]) -> Iterator[str]:
+    yield from evidence.notes.values()
+    if evidence.not_compared:
+        yield (
+            f"The outputs of {', '.join(evidence.not_compared)} have another form on each side, "
+            "so they were compared only through the layers that follow."
+        )
+    if kinks := sorted({each.step for each in measures if each.at_kink}):
+        yield (
+            f"At step {', '.join(map(str, kinks))}, rounding put a value on either side of a kink, "
+            "such as a ReLU's. The gradients' tolerance there is the measured jump."
+        )
+    if not any(each.stage == "state" for each in measures):
+        yield "There was no optimizer state to compare; the updates stand for it."
+
+
+def _by_tensor(measures: Iterable[Measure]) -> Iterable[tuple[str, list[Measure]]]:
+    grouped = defaultdict(list)
+    for measure in measures:
+        grouped[f"{measure.layer}/{measure.tensor}"].append(measure)
+    return grouped.items()
