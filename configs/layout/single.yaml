@@ -1,0 +1,3 @@
+# One worker, with all the cores.
+layout:
+  workers: 1

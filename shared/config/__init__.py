@@ -1,0 +1,1 @@
+"""YAML and `key=value` in, a typed and checked `Config` out."""

@@ -1,0 +1,295 @@
+"""Every key, with its type, its range and its default."""
+
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Literal
+
+from shared.config.ranges import Count, Fraction, NonNegative, Positive, Range
+from shared.errors import InputError
+
+Framework = Literal["tf", "torch", "lightning", "torch_ddp", "tf_mirrored", "tf_ps", "torch_ps"]
+Side = Literal["tf", "torch"]
+Precision = Literal["float32", "float64", "bfloat16"]
+Difference = Literal[
+    "batchnorm_epsilon",
+    "batchnorm_momentum",
+    "batchnorm_variance",
+    "layernorm_epsilon",
+    "optimizer_epsilon",
+    "optimizer_decay_rates",
+    "sgd_momentum",
+    "lstm_bias",
+    "weight_constraint",
+    "weight_averaging",
+]
+"""The differences that `parity.accept` can name."""
+
+
+def side_of(framework: Framework) -> Side:
+    """Which model and which interpreter a framework uses."""
+    return "tf" if framework.startswith("tf") else "torch"
+
+
+def is_asynchronous(framework: Framework) -> bool:
+    return framework in ("tf_ps", "torch_ps")
+
+
+def uses_horovod(framework: Framework, workers: int) -> bool:
+    return workers > 1 and framework in ("tf", "torch")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PerSide:
+    tf: str | None = None
+    torch: str | None = None
+
+    def on(self, side: Side) -> str | None:
+        return self.tf if side == "tf" else self.torch
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayoutConfig:
+    workers: Annotated[int, Range(1, 4096)] = 1
+    """Replicas that train together. Under a launcher it comes from there."""
+    servers: Annotated[int, Range(1, 256)] = 1
+    """Parameter servers, for `tf_ps` and `torch_ps`."""
+    hosts: str | None = None
+    """`a:2,b:2`, or a hostfile. One of them is this host."""
+    ssh_port: Annotated[int, Range(1, 65535)] | None = None
+    ssh_config: str | None = None
+    """A file for `ssh -F`."""
+    interface: str | None = None
+    """Names or subnets, with commas; each host takes the first that it has."""
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    share_gpus: bool = False
+    """Workers may share a card. They then reduce over Gloo."""
+    gpu_memory_mb: Count | None = None
+    """For `tf_mirrored`: cut the replicas from one card, with this much memory each."""
+    log_placement: bool = False
+    """TensorFlow logs the device of each operation."""
+    compression: Literal["none", "fp16"] = "none"
+    """Of the gradients, while they travel."""
+    timeout_seconds: Annotated[float, Range(1, 10**6)] = 600.0
+    """How long a step, a stopped worker or a silent host may hold up the job."""
+    threads: Count | None = None
+    """Per worker. Unset: `OMP_NUM_THREADS`, else the host's cores shared out."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    name: str | None = None
+    """`mnist`, `fashion_mnist`, `mnist_sample`, or a torchvision classification set."""
+    path: str | None = None
+    """A file or folder to read in place of `name`."""
+    task: Literal["auto", "classification", "regression"] = "auto"
+    inputs: Literal["auto", "image", "vector", "tokens"] = "auto"
+    shape: tuple[Count, ...] | None = None
+    """One sample's shape, for flat rows: `[28,28,1]`."""
+    label: str | None = None
+    """A CSV's label column: its name, or its number from 1."""
+    classes: Annotated[int, Range(2, 1_000_000)] | None = None
+    """How many there are; a label beyond them is refused. Unset: as the labels show."""
+    normalize: Literal["auto", "none", "pixels", "standardize"] = "auto"
+    """`auto` brings an image's bytes into 0..1, `pixels` those of a vector too."""
+    holdout: Count | None = None
+    """Evaluate on this many samples from the head of the training set, and train on the rest."""
+    eval_fraction: Annotated[float, Range(0, 1, open_low=True, open_high=True)] = 0.1
+    """The share drawn for evaluation from data that has no such split."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(PerSide):
+    """`tf` and `torch` are factories, `file.py:function` or `module:function`."""
+
+    args: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments for both factories."""
+    init: Literal["seeded", "normal", "keras", "own"] = "seeded"
+    """Weights made from the seed, as Keras's or standard normal; the Keras model's; or each own."""
+    pairs: dict[str, str] = field(default_factory=dict)
+    """Keras layer name to PyTorch module name, for layers that do not pair by themselves."""
+    keep_order: tuple[str, ...] = ()
+    """PyTorch modules whose input is in Keras's order already, as Keras moves axes too."""
+
+    @property
+    def built_in(self) -> bool:
+        return all(
+            (each or "").startswith(("tf_impl.", "torch_impl.")) for each in (self.tf, self.torch)
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossConfig(PerSide):
+    """A factory in `tf` or `torch` takes the place of the other keys on that side."""
+
+    name: Literal["auto", "cross_entropy", "squared_error", "absolute_error"] = "auto"
+    label_smoothing: Fraction = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerConfig(PerSide):
+    """A factory in `tf` or `torch` takes the place of the other keys on that side.
+
+    The keys mean what they mean in Keras, and an unset one has Keras's default.
+    """
+
+    name: Literal["adam", "adamw", "adadelta", "rmsprop", "sgd"] = "adam"
+    lr: NonNegative = 0.001
+    scale_with_workers: bool = False
+    warmup_epochs: NonNegative = 0.0
+    """The rate climbs from `lr` to `lr * workers` over this many epochs."""
+    beta_1: Fraction | None = None
+    beta_2: Fraction | None = None
+    rho: Fraction | None = None
+    epsilon: Positive | None = None
+    momentum: Fraction | None = None
+    nesterov: bool | None = None
+    weight_decay: NonNegative | None = None
+    clipnorm: Positive | None = None
+    global_clipnorm: Positive | None = None
+    clipvalue: Positive | None = None
+
+    def __post_init__(self) -> None:
+        for key in self.options:
+            if key not in _OPTIONS_OF[self.name] + _COMMON_OPTIONS:
+                raise InputError(
+                    f"optimizer.{key} does not apply to {self.name}. "
+                    "Remove it, or change optimizer.name."
+                )
+        if len(clips := [key for key in self.options if "clip" in key]) > 1:
+            raise InputError(f"optimizer.{' and '.join(clips)} are both set. Keep one.")
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keys that are set, as keyword arguments for a Keras optimizer."""
+        keys = dict.fromkeys(sum(_OPTIONS_OF.values(), ()) + _COMMON_OPTIONS)
+        return {key: getattr(self, key) for key in keys if getattr(self, key) is not None}
+
+
+_COMMON_OPTIONS = ("weight_decay", "clipnorm", "global_clipnorm", "clipvalue")
+_OPTIONS_OF: dict[str, tuple[str, ...]] = {
+    "adam": ("beta_1", "beta_2", "epsilon"),
+    "adamw": ("beta_1", "beta_2", "epsilon"),
+    "adadelta": ("rho", "epsilon"),
+    "rmsprop": ("rho", "epsilon", "momentum"),
+    "sgd": ("momentum", "nesterov"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    batch_size: Count = 32
+    """Per worker and backward pass."""
+    backward_passes: Annotated[int, Range(1, 1024)] = 1
+    """Batches whose gradients a worker adds up before a step."""
+    epochs: Count = 1
+    steps_per_epoch: Count | None = None
+    """Set: epochs are cut from an endless reshuffled stream. Unset: an epoch is one pass."""
+    workers_divide: Literal["nothing", "steps", "epochs"] = "nothing"
+    """More workers get `steps_per_epoch // workers` steps, or `ceil(epochs / workers)` epochs."""
+    max_steps: Count | None = None
+    """Stop after this step. For `check`, the number of steps compared."""
+    checkpoint_every: Count | None = None
+    """In steps. Unset: at the end of each epoch."""
+    checkpoint_seconds: Positive | None = None
+    """A checkpoint also whenever the last one is this old."""
+    log_weights_every: Count | None = None
+    """In steps: tensors of a single value go into `metrics.jsonl`."""
+    schedule_workers: Count | None = None
+    """The worker count that scales the rate and divides the run, if not the layout's."""
+
+    def __post_init__(self) -> None:
+        if self.workers_divide == "steps" and self.steps_per_epoch is None:
+            raise InputError(
+                "train.workers_divide=steps needs train.steps_per_epoch. "
+                "Set that, or train.workers_divide=nothing."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig:
+    max_samples: Count | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParityConfig:
+    accept: tuple[Difference, ...] = ()
+    """Differences that `check` lists and does not fail on."""
+    margin: Positive | None = None
+    """In points of accuracy (default 0.5), or for regression in percent of the loss (5)."""
+    floor: Annotated[float, Range(0, 1)] | None = None
+    """The mean accuracy, 0..1, that every framework must reach."""
+    baseline: str | None = None
+    """An earlier `run` or `compare` folder; no framework may fall a margin below it."""
+    target: Annotated[float, Range(0, 1)] | None = None
+    """Steps and seconds to this accuracy are reported. Unset: `floor`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchConfig:
+    workers: tuple[Count, ...] | None = None
+    """Unset: `layout.workers`; likewise the next two."""
+    batch_sizes: tuple[Count, ...] | None = None
+    precisions: tuple[Precision, ...] | None = None
+    repeats: Annotated[int, Range(1, 100)] = 5
+    warmup_seconds: NonNegative = 1.0
+    seconds: Positive = 3.0
+    """The length of the window that is timed."""
+    check: bool = True
+    """Run the parity check for each layout and batch size."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    name: str = "experiment"
+    framework: Framework = "tf"
+    frameworks: tuple[Framework, ...] | None = None
+    """The first is the reference. Unset: `[tf,torch,lightning]`, or `[tf,torch]` for `check`."""
+    precision: Precision = "float32"
+    tf32: bool = False
+    """On a GPU, for matrix products and convolutions on both sides."""
+    compile: bool = False
+    """XLA, or `torch.compile`."""
+    semantics: Literal["keras", "native"] = "keras"
+    """`native` gives PyTorch its own optimizers, BatchNorm and initial weights."""
+    dropout: Literal["shared", "native"] = "shared"
+    """`native` lets each framework draw its own masks."""
+    seed: Annotated[int, Range(0, 2**31 - 1)] = 0
+    seeds: Annotated[int, Range(1, 1000)] = 1
+    out: str | None = None
+    overwrite: bool = False
+    resume: str | None = None
+    restarts: Annotated[int, Range(0, 1000)] = 0
+    """How often a run that loses a worker goes on from its checkpoint."""
+    timeline: bool = False
+    tensorboard: bool = False
+    ps_hosts: tuple[str, ...] | None = None
+    """With the next three, starts one task of a parameter-server job by hand."""
+    worker_hosts: tuple[str, ...] | None = None
+    job_name: Literal["ps", "worker"] | None = None
+    task_index: Annotated[int, Range(0, 4095)] | None = None
+    layout: LayoutConfig = field(default_factory=LayoutConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    parity: ParityConfig = field(default_factory=ParityConfig)
+    bench: BenchConfig = field(default_factory=BenchConfig)
+    python: PerSide = field(default_factory=PerSide)
+    """Each side's interpreter. Unset: this one."""
+
+    def __post_init__(self) -> None:
+        names = self.frameworks
+        if names is not None and (len(names) < 2 or len(set(names)) < len(names)):
+            raise InputError(
+                f"frameworks=[{','.join(names)}] must name two or more different frameworks, "
+                "such as frameworks=[tf,torch]."
+            )
+
+    @property
+    def dtype(self) -> Precision:
+        """Of weights and data. Mixed bfloat16 keeps them in float32."""
+        return "float32" if self.precision == "bfloat16" else self.precision
+
+    def on(self, framework: Framework, **layout: Any) -> "Config":
+        return replace(self, framework=framework, layout=replace(self.layout, **layout))

@@ -1,0 +1,39 @@
+"""The errors that a user sees, and the exit status of each."""
+
+from enum import IntEnum
+
+
+class ExitStatus(IntEnum):
+    OK = 0
+    PARITY_FAILED = 1
+    BAD_INPUT = 2
+    RUN_FAILED = 3
+    INCONCLUSIVE = 4
+
+
+class TwinrunError(Exception):
+    """Its message is all that a user needs: the cause, then the fix."""
+
+    status = ExitStatus.RUN_FAILED
+
+
+class InputError(TwinrunError):
+    """Bad input or set-up."""
+
+    status = ExitStatus.BAD_INPUT
+
+
+class RunError(TwinrunError):
+    """A run began and could not finish."""
+
+
+class WorkerLostError(RunError):
+    """A worker died, raised or stalled, so a restart may get further."""
+
+
+class StoppedError(TwinrunError):
+    """A signal ended the run, so the command must not go on to another."""
+
+
+class Float64UnavailableError(InputError):
+    """The model does not compute in float64 throughout."""
