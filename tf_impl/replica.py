@@ -1,0 +1,159 @@
+"""One worker's Keras model, loss and optimizer, in the neutral form."""
+
+from collections import Counter
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from shared.description import STATISTICS, Tensors
+from shared.factories import first_use
+from shared.files import replacing
+from shared.interfaces import Intercept, Observation, Setup, State
+from shared.plan import Batch
+from tf_impl import catalog, optimizer_state, profiling
+from tf_impl.building import build_model
+from tf_impl.feeding import HostFeed
+from tf_impl.graphs import compiled
+from tf_impl.objective import Fed, Objective
+from tf_impl.tracing import trace
+from tf_impl.updater import Updater, assignments, neutral, state_of
+
+
+class KerasReplica:
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.model = setup, build_model(setup)
+        self.feeds_itself = setup.data_on_device
+        self.copy = 0
+        """Which copy of a mirrored variable is read."""
+        self._own_tf32 = tf.config.experimental.tensor_float_32_execution_enabled()
+        if setup.on_gpu:
+            tf.config.experimental.enable_tensor_float_32_execution(setup.config.tf32)
+        inputs, _ = setup.probe()
+        hint = f"It was given {inputs.dtype} of shape {inputs.shape}; data.shape changes that."
+        with first_use("The Keras model's first call", setup.config.precision, hint):
+            if not all(layer.built for _, layer in catalog.known_layers(self.model)):
+                self.model(inputs, training=False)
+            traced = trace(self.model, inputs, setup.config.model.pairs)
+        self.description, self._ends = traced.description, traced.ends
+        self.updater = Updater(setup, traced.weights)
+        trained = list(self.updater.trained.values())
+        self.objective = Objective(setup, self.model, self.description, trained)
+        self.statistics = [v for n, (v, _) in traced.weights.items() if n.endswith(STATISTICS)]
+        self.seeds = [v for v in self.model.variables if v.name == "seed_generator_state"]
+        known = {id(v) for v in (*self.seeds, *(v for v, _ in traced.weights.values()))}
+        self._unnamed = {
+            f"tf/model/{index}": (variable, variable.shape)
+            for index, variable in enumerate(self.model.non_trainable_variables)
+            if id(variable) not in known and variable.dtype != "string"
+        }
+        self._compile()
+
+    def weights(self) -> Tensors:
+        return neutral(self.updater.weights, self._read)
+
+    def set_weights(self, weights: Tensors) -> None:
+        for name, (variable, _) in self.updater.weights.items():
+            _assign(variable, weights[name])
+
+    def state(self, step: int) -> State:
+        state = state_of([self.updater], step, self._read)
+        return replace(state, own=state.own | neutral(self._unnamed, self._read))
+
+    def restore(self, state: State) -> None:
+        for variable, value in assignments([self.updater], state):
+            _assign(variable, value)
+        self.set_unnamed(state.own)
+
+    def set_unnamed(self, own: Tensors) -> list[str]:
+        for name in self._unnamed.keys() & own.keys():
+            _assign(self._unnamed[name][0], own[name])
+        return [variable.path for name, (variable, _) in self._unnamed.items() if name not in own]
+
+    def optimizer_state(self) -> Tensors:
+        return neutral(self.updater.slots, self._read)
+
+    def optimizer_settings(self, step: int) -> dict[str, dict[str, Any]]:
+        optimizer, trained = self.updater.optimizer, self.updater.trained
+        planned = {} if self.setup.config.optimizer.tf else {"lr": self.setup.plan.rate(step)}
+        return {n: optimizer_state.settings(optimizer, v) | planned for n, v in trained.items()}
+
+    def planned_rates(self, steps: int) -> np.ndarray:
+        if not self.setup.config.optimizer.tf:
+            return self.setup.plan.rates(steps)[None]
+        return optimizer_state.planned_rates(self.updater.optimizer, steps)[None]
+
+    def predict(self, inputs: np.ndarray) -> np.ndarray:
+        return np.asarray(self._predict(inputs))
+
+    def evaluate(self, inputs: np.ndarray, targets: np.ndarray) -> tuple[float, float]:
+        loss, correct = self._evaluate(inputs, targets)
+        return float(loss), float(correct)
+
+    def observe(self, batch: Batch, *, gradients: bool) -> Observation:
+        values, output, loss, found = self._observe(HostFeed().send(batch), gradients)
+        flat = {name: value.numpy().ravel() for name, value in values.items()}
+        return Observation(flat, output.numpy(), float(loss), self.named(found) if found else {})
+
+    def set_epsilon(self, layer: str, epsilon: float) -> None:
+        for path, own in catalog.known_layers(self.model):
+            if self._ends.get(path) == (layer, layer):
+                own.epsilon = epsilon
+        self._compile()
+
+    def uses_tf32(self) -> dict[str, bool]:
+        return {"matrix products": self._own_tf32, "convolutions": self._own_tf32}
+
+    def export(self, folder: Path) -> None:
+        savers = {"model.keras": self.model.save, "model.weights.h5": self.model.save_weights}
+        for name, save in savers.items():
+            with replacing(folder / name) as scratch:
+                save(scratch)
+
+    def profiled(self, trace: Path) -> AbstractContextManager[None]:
+        return profiling.profiled(trace)
+
+    def peak_device_bytes(self) -> int | None:
+        if not self.setup.on_gpu:
+            return None
+        return int(tf.config.experimental.get_memory_info(f"GPU:{self.copy}")["peak"])
+
+    def named(self, gradients: list[tf.Tensor]) -> Tensors:
+        pairs = zip(self.updater.trained, gradients, strict=True)
+        return {name: value.numpy().reshape(self.updater.weights[name][1]) for name, value in pairs}
+
+    def intercepted(self, gradients: list[tf.Tensor], intercept: Intercept) -> list[np.ndarray]:
+        chosen = intercept(self.named(gradients))
+        return [chosen[name].reshape(v.shape) for name, v in self.updater.trained.items()]
+
+    def _read(self, variables: list[keras.Variable]) -> list[np.ndarray]:
+        copies = (getattr(variable.value, "values", [variable.value]) for variable in variables)
+        return [each[self.copy].numpy() for each in copies]
+
+    def _compile(self) -> None:
+        self._observe = compiled(self._watched_pass)
+        self._predict = compiled(lambda inputs: self.model(inputs, training=False))
+        self._evaluate = compiled(self.objective.evaluation)
+
+    def _watched_pass(
+        self, fed: Fed, gradients: bool
+    ) -> tuple[dict[str, tf.Tensor], tf.Tensor, tf.Tensor, list[tf.Tensor]]:
+        watch = self.objective.watch(fed.masks)
+        found = self.objective.watched_pass(watch, fed, gradients)
+        values, times = {}, Counter[str]()
+        for call in (call for call in watch.calls if call.path in self._ends):
+            first, last = self._ends[call.path]
+            times[call.path] += 1
+            again = f" {times[call.path]}" if times[call.path] > 1 else ""
+            values[f"{first}/input{again}"] = call.inputs[0]
+            if call.before_activation is not None:
+                values[f"{last}/output{again}"] = call.before_activation
+        return values, *found
+
+
+def _assign(variable: keras.Variable, value: Any) -> None:
+    variable.assign(np.reshape(value, variable.shape).astype(variable.dtype, copy=False))

@@ -1,0 +1,81 @@
+"""An optimizer with the variables that it updates, and their state in the neutral form."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from shared.checkpoints import require_same_optimizer
+from shared.interfaces import Setup, State
+from tf_impl import optimizer_state
+from tf_impl.building import build_optimizer
+from tf_impl.catalog import Weight
+
+Read = Callable[[list[keras.Variable]], Sequence[np.ndarray]]
+
+
+class Updater:
+    def __init__(self, setup: Setup, weights: dict[str, Weight], tag: str = "tf") -> None:
+        """`tag` starts the names of the state that has no neutral form."""
+        self._follows_plan, self.weights = not setup.config.optimizer.tf, weights
+        self.trained = {name: v for name, (v, _) in weights.items() if v.trainable}
+        self.optimizer = optimizer = build_optimizer(setup)
+        optimizer.build(list(self.trained.values()))
+        self.kind = optimizer_state.kind_of(optimizer) or f"Keras's {type(optimizer).__name__}"
+        self.slots: dict[str, Weight] = {
+            f"{name}/{slot}": (value, weights[name][1])
+            for name, variable in self.trained.items()
+            for slot, value in optimizer_state.slots(optimizer, variable).items()
+        }
+        known = (
+            optimizer._iterations,
+            optimizer._learning_rate,
+            *(v for v, _ in self.slots.values()),
+        )
+        self.own: dict[str, Weight] = {
+            f"{tag}/optimizer/{index}": (variable, variable.shape)
+            for index, variable in enumerate(optimizer.variables)
+            if not any(variable is each for each in known)
+        }
+
+    def take_rate(self, planned: tf.Tensor) -> tf.Tensor:
+        """The rate of the coming update: the plan's, unless the optimizer is a user's."""
+        if not self._follows_plan:
+            return tf.cast(self.optimizer.learning_rate, tf.float64)
+        self.optimizer.learning_rate = tf.cast(planned, keras.config.floatx())
+        return planned
+
+    def apply(self, gradients: list[tf.Tensor]) -> None:
+        self.optimizer.apply(gradients, list(self.trained.values()))
+
+
+def state_of(updaters: list[Updater], step: int, read: Read) -> State:
+    weights, slots, own = (neutral(_joined(updaters, part), read) for part in _PARTS)
+    return State(step, weights, slots, updaters[0].kind, own)
+
+
+def assignments(updaters: list[Updater], state: State) -> list[tuple[keras.Variable, Any]]:
+    """What to give each variable, to restore `state`."""
+    weights, slots, own = (_joined(updaters, part) for part in _PARTS)
+    fits = own.keys() <= state.own.keys()
+    require_same_optimizer(state, updaters[0].kind, set(slots) if fits else None)
+    saved = state.weights | state.optimizer | state.own
+    return [
+        *((v, saved[name].reshape(v.shape)) for name, (v, _) in (weights | slots | own).items()),
+        *((updater.optimizer._iterations, state.step) for updater in updaters),
+    ]
+
+
+def neutral(variables: dict[str, Weight], read: Read) -> dict[str, np.ndarray]:
+    values = read([variable for variable, _ in variables.values()])
+    pairs = zip(variables.items(), values, strict=True)
+    return {name: np.reshape(value, shape) for (name, (_, shape)), value in pairs}
+
+
+_PARTS = ("weights", "slots", "own")
+
+
+def _joined(updaters: list[Updater], part: str) -> dict[str, Weight]:
+    return {name: held for each in updaters for name, held in getattr(each, part).items()}
