@@ -1,0 +1,1 @@
+"""PyTorch models, Keras-exact layers and optimizers, and PyTorch strategies."""

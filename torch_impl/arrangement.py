@@ -1,0 +1,86 @@
+"""Where each value of a PyTorch tensor would stand in Keras.
+
+While a model is traced, every tensor has a shadow of the same shape that holds sort keys: sorted
+by key, the values are in Keras's order. Whatever only moves values moves the keys too. That is how
+a flatten in C, H, W order, or a sequence-first LSTM, is matched with its Keras original.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+def keys_for(shape: Sequence[int], axes: Sequence[int] | None = None) -> Tensor:
+    """The keys of a tensor whose `axes`, slowest first, are Keras's."""
+    axes = list(range(len(shape)) if axes is None else axes)
+    counted = torch.arange(math.prod(shape)).reshape([shape[axis] for axis in axes])
+    return counted.permute(_inverse(axes))
+
+
+def channels_first(shape: Sequence[int]) -> Tensor:
+    return keys_for(shape, [0, *range(2, len(shape)), 1])
+
+
+def axes_of(keys: Tensor) -> list[int]:
+    """Slowest first. An axis of length 1 counts as the fastest."""
+
+    def stride(axis: int) -> int:
+        line = keys.movedim(axis, -1).reshape(-1, keys.shape[axis])[0]
+        return abs(int(line[-1] - line[0])) // max(len(line) - 1, 1)
+
+    return sorted(range(keys.ndim), key=stride, reverse=True)
+
+
+def ranks(keys: Tensor) -> Tensor:
+    return keys.flatten().argsort(stable=True).argsort().reshape(keys.shape)
+
+
+def with_features(keys: Tensor, features: int) -> Tensor:
+    """The keys after a new last axis is added."""
+    return ranks(keys)[..., None] * features + torch.arange(features)
+
+
+def feature_order(keys: Tensor, features: int) -> Tensor | None:
+    """For each of Keras's features, which of the last `features` values it is; None if in order."""
+    order = keys.reshape(-1, features)[0].argsort(stable=True)
+    return None if torch.equal(order, torch.arange(features)) else order
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """The way between a tensor and Keras's order, for any batch size."""
+
+    axes: list[int]
+    order: Tensor | None = None
+    """Within a sample, where moving axes is not enough."""
+
+    @classmethod
+    def of(cls, keys: Tensor, samples: int) -> "Arrangement":
+        axes = axes_of(keys)
+        in_order = ranks(keys).permute(axes).flatten()
+        if torch.equal(in_order, torch.arange(keys.numel())) or keys.numel() % samples:
+            return cls(axes)
+        return cls(axes, in_order.reshape(samples, -1)[0].argsort())
+
+    def on(self, device: torch.device) -> "Arrangement":
+        return self if self.order is None else Arrangement(self.axes, self.order.to(device))
+
+    def to_keras(self, tensor: Tensor) -> Tensor:
+        """A flat copy, on the CPU."""
+        moved = tensor.detach().cpu().permute(self.axes)
+        if self.order is not None:
+            moved = moved.reshape(-1, len(self.order))[:, self.order]
+        return moved.clone(memory_format=torch.contiguous_format).flatten()
+
+    def from_keras(self, rows: Tensor, shape: Sequence[int]) -> Tensor:
+        """`rows` has a row for each sample."""
+        if self.order is not None:
+            rows = torch.empty_like(rows).index_copy_(1, self.order, rows)
+        return rows.reshape([shape[axis] for axis in self.axes]).permute(_inverse(self.axes))
+
+
+def _inverse(axes: Sequence[int]) -> list[int]:
+    return sorted(range(len(axes)), key=axes.__getitem__)

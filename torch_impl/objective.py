@@ -1,0 +1,71 @@
+"""What a pass over a batch computes, as one module that DDP can wrap and that can be compiled."""
+
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor, nn
+
+from shared.interfaces import Setup
+from torch_impl.building import build_loss
+from torch_impl.dropout import Masks
+from torch_impl.tracing import Traced
+
+
+def model_input(inputs: Tensor, images: bool, channels_last: bool) -> Tensor:
+    """A copy, since a model may change its input in place."""
+    if not images:
+        return inputs.clone()
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    return inputs.movedim(-1, 1).clone(memory_format=layout)
+
+
+class Objective(nn.Module):
+    def __init__(
+        self,
+        setup: Setup,
+        model: nn.Module,
+        traced: Traced,
+        channels_last: bool,
+        device: torch.device,
+    ) -> None:
+        super().__init__()
+        description = traced.description
+        self.model, self.loss = model, build_loss(setup, description)
+        self._images, self._channels_last = setup.data.kind == "image", channels_last
+        self._arrangements = [arrangement.on(device) for arrangement in traced.masks]
+        self._checking, self._mixed = setup.checking, setup.config.precision == "bfloat16"
+        self._classifies, self._binary = (
+            bool(setup.data.classes),
+            description.output_shape in ((), (1,)),
+        )
+        self._threshold = 0.5 if description.output.operations[-1:] == ("sigmoid",) else 0.0
+        self._zero = torch.zeros((), device=device)
+
+    def forward(
+        self, inputs: Tensor, targets: Tensor, masks: list[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """What is minimized; and apart from it the loss, penalty and correct answers."""
+        outputs = self.outputs(inputs, masks)
+        loss, penalty = self.loss(outputs, targets), self.penalty()
+        figures = [loss.detach(), penalty.detach(), self._correct(outputs.detach(), targets)]
+        return loss if penalty is self._zero else loss + penalty, torch.stack(figures)
+
+    def outputs(self, inputs: Tensor, masks: list[Tensor]) -> Tensor:
+        inputs = model_input(inputs, self._images, self._channels_last)
+        shared = masks or self._checking
+        with (
+            torch.autocast(inputs.device.type, torch.bfloat16) if self._mixed else nullcontext(),
+            Masks(masks, self._arrangements, self._checking) if shared else nullcontext(),
+        ):
+            outputs: Tensor = self.model(inputs)
+        return outputs.float() if self._mixed else outputs
+
+    def penalty(self) -> Tensor:
+        penalty = getattr(self.model, "penalty", None)
+        return penalty() if callable(penalty) else self._zero
+
+    def _correct(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        if not self._classifies:
+            return self._zero
+        answers = outputs.flatten() > self._threshold if self._binary else outputs.argmax(-1)
+        return (answers == targets).sum(dtype=outputs.dtype)

@@ -1,0 +1,77 @@
+"""A PyTorch optimizer's settings and state, in the neutral form."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from torch_impl.building import OPTIMIZERS, Updater
+from torch_impl.optimizers import KerasOptimizer
+
+_SLOTS = {
+    "adam": {"exp_avg": "momentum", "exp_avg_sq": "velocity", "max_exp_avg_sq": "max_velocity"},
+    "adadelta": {"square_avg": "accumulated_grad", "acc_delta": "accumulated_delta"},
+    "rmsprop": {
+        "square_avg": "velocity",
+        "momentum_buffer": "momentum",
+        "grad_avg": "average_gradient",
+    },
+    "sgd": {"momentum_buffer": "momentum"},
+}
+_KERAS_NAMES = {"eps": "epsilon", "alpha": "rho"}
+
+
+def kind_of(optimizer: Optimizer) -> str | None:
+    kinds = (name for name, classes in OPTIMIZERS.items() if isinstance(optimizer, classes))
+    return next((name.replace("adamw", "adam") for name in kinds), None)
+
+
+def group_of(optimizer: Optimizer, parameter: Tensor) -> dict[str, Any] | None:
+    groups = optimizer.param_groups
+    return next((g for g in groups if any(each is parameter for each in g["params"])), None)
+
+
+def slots(optimizer: Optimizer, parameter: Tensor, rate: float) -> list[tuple[str, str, float]]:
+    """Each slot's neutral name, its own, and the factor from its own scale to Keras's.
+
+    `rate` is the last step's. Keras's momentum includes it, and for SGD the sign too.
+    """
+    kind, state = kind_of(optimizer), optimizer.state.get(parameter, {})
+    held = [name for name, value in state.items() if torch.is_tensor(value)]
+    if not kind:
+        return []
+    if isinstance(optimizer, KerasOptimizer):
+        return [(name, name, 1) for name in held]
+    scales = {"momentum_buffer": -rate if kind == "sgd" else rate}
+    return [(name, own, scales.get(own, 1)) for own, name in _SLOTS[kind].items() if own in held]
+
+
+def settings(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
+    plain = {k: v for k, v in group.items() if isinstance(v, bool | int | float)}
+    declared = {_KERAS_NAMES.get(name, name): value for name, value in plain.items()}
+    if "betas" in group:
+        declared["beta_1"], declared["beta_2"] = map(float, group["betas"][:2])
+    exact = isinstance(optimizer, KerasOptimizer)
+    if exact and group["l2"]:
+        declared["weight_decay"] = 2 * group["l2"]
+    return declared | {
+        "kind": kind_of(optimizer) or type(optimizer).__name__.lower(),
+        "style": "keras" if exact else "torch" if kind_of(optimizer) else None,
+        "lr": float(group["lr"]),
+        "decoupled": not group["l2"] if exact else bool(group.get("decoupled_weight_decay")),
+    }
+
+
+def planned_rates(fresh: Updater, steps: int) -> np.ndarray:
+    rates = []
+    with warnings.catch_warnings(action="ignore"):  # That the optimizer has taken no step.
+        for step in range(1, steps + 1):
+            rates.append(fresh.rates())
+            try:
+                fresh.advance_schedule(step)
+            except ValueError:  # OneCycleLR, past its last step.
+                break
+    return np.array(rates).T
