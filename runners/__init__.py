@@ -1,0 +1,1 @@
+"""The commands, the launching of workers, and the reports."""

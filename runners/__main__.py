@@ -1,0 +1,43 @@
+"""The `twinrun` command."""
+
+import difflib
+import importlib
+import sys
+
+from runners.cli import execute
+from shared.errors import ExitStatus
+
+COMMANDS = {
+    "run": "train on one framework",
+    "compare": "train on several in one layout, and set accuracy and speed side by side",
+    "check": "compare training step by step; locate and explain a difference",
+    "bench": "measure throughput and scaling",
+    "export": "save a trained run for plain Keras and PyTorch",
+    "doctor": "what works in this environment, and the fix for what does not",
+    "install_horovod": "build Horovod against the installed frameworks",
+}
+USAGE = "\n".join(
+    [
+        "usage: twinrun COMMAND [key=value ...]\n",
+        *(f"  {name:<16} {summary}" for name, summary in COMMANDS.items()),
+        "\nExample: twinrun compare layout.workers=2. Each command has its own --help.",
+    ]
+)
+
+
+def main() -> int:
+    name, *arguments = sys.argv[1:] or ["--help"]
+    if name in ("-h", "--help"):
+        print(USAGE)
+        return ExitStatus.OK
+    if name not in COMMANDS:
+        near = difflib.get_close_matches(name, COMMANDS, n=1)
+        hint = f"Did you mean {near[0]}?" if near else f"The commands are {', '.join(COMMANDS)}."
+        print(f"error: Unknown command {name}. {hint}", file=sys.stderr)
+        return ExitStatus.BAD_INPUT
+    module = importlib.import_module(f"runners.{name}")
+    return execute(module.command, module.USAGE, arguments)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

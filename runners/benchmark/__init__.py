@@ -1,0 +1,1 @@
+"""Throughput measurements: which to make, and what they say."""

@@ -1,0 +1,93 @@
+"""What every command shares: help, errors, exit statuses, and outside launchers."""
+
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from runners.launch import meeting
+from runners.launch.channel import ChannelError, serve
+from runners.launch.launcher import Launcher
+from runners.launch.station import Station, stop_on_signal
+from shared import run_folder
+from shared.errors import ExitStatus, RunError, TwinrunError
+from shared.slot import Slot
+
+Command = Callable[[list[str], Launcher], ExitStatus]
+_ANSWER_FILE = "TWINRUN_ANSWER"
+"""Set by the Python API, which needs the result on every rank of a launcher."""
+
+KEYS_HELP = """
+Common keys (docs/configuration.md has them all):
+  experiment=NAME|FILE.yaml    quickstart (default), mnist_cnn, fashion_cnn, alexnet, alexnet_small,
+                               linear_fit
+  layout.workers=N             layout.hosts=a:2,b:2   layout.device=auto|cpu|gpu   layout.threads=N
+  train.batch_size=N           train.epochs=N   train.max_steps=N   eval.max_samples=N
+  optimizer.name=NAME          optimizer.lr=RATE   optimizer.scale_with_workers=true|false
+  model.tf=FILE.py:FUNCTION    likewise model.torch, optimizer.tf|torch, loss.tf|torch
+  data.path=FILE|FOLDER        precision=float32|float64|bfloat16   seed=N
+  out=FOLDER                   overwrite=true
+
+Exit status: 0 done or passed, 1 parity failed, 2 bad input or set-up, 3 a run failed,
+4 inconclusive.
+"""
+
+
+def execute(command: Command, usage: str, arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if {"-h", "--help"} & set(arguments):
+        print(usage.strip())
+        return ExitStatus.OK
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    answer_file, launcher = os.environ.pop(_ANSWER_FILE, None), None
+    try:
+        if (slot := Slot.from_environment()).rank:
+            answer = _follow(slot)
+        else:
+            launcher = Launcher(slot)
+            answer = {"status": command(arguments, launcher)}
+            answer |= _result_in(arguments) if answer_file else {}
+    except TwinrunError as error:
+        answer = _report(str(error), error.status)
+    except KeyboardInterrupt:
+        answer = _report("Stopped by a signal.", ExitStatus.RUN_FAILED)
+    except OSError as error:
+        answer = _report(str(error), ExitStatus.RUN_FAILED)
+    except Exception as error:  # Python's own status for this, 1, would read as "parity failed".
+        sys.excepthook(type(error), error, error.__traceback__)
+        answer = _report(f"This is a bug in twinrun: {error!r}", ExitStatus.RUN_FAILED)
+    if answer_file:
+        Path(answer_file).write_text(json.dumps(answer))
+    if launcher:
+        sys.stdout.flush()
+        launcher.dismiss(answer)
+    if "error" not in answer:
+        meeting.leave()
+    return int(answer["status"])
+
+
+def _follow(slot: Slot) -> dict[str, Any]:
+    """Serves rank 0 as a station, and ends as it does."""
+    channel, station = meeting.find_leader(slot), Station()
+    stop_on_signal(station)
+    try:
+        return dict(serve(channel, station))
+    except ChannelError as error:
+        raise RunError(f"Rank 0 {error}, so rank {slot.rank} ends too.") from None
+
+
+def _result_in(arguments: list[str]) -> dict[str, Any]:
+    named = [each.partition("=")[2] for each in arguments if each.startswith(("out=", "resume="))]
+    with suppress(IndexError, TwinrunError):
+        folder = Path(named[-1]).expanduser().absolute()
+        return {"folder": str(folder), "result": run_folder.read_result(folder)}
+    return {}
+
+
+def _report(message: str, status: ExitStatus) -> dict[str, Any]:
+    print(f"error: {message}", file=sys.stderr, flush=True)
+    return {"status": status, "error": message}

@@ -1,0 +1,1 @@
+"""Finished runs side by side: whether they may be compared, and what the comparison says."""

@@ -1,0 +1,89 @@
+"""`twinrun doctor`: what works in this environment, and the fix for what does not."""
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import get_args
+
+from runners import console
+from runners.cli import execute
+from runners.experiment import config_from, device_for, hardware
+from runners.launch import gpus, requirements
+from runners.launch.launcher import Launcher
+from shared.config.schema import Config, Framework, is_asynchronous
+from shared.errors import ExitStatus, RunError, TwinrunError
+from shared.files import cache_folder
+from shared.job import Job
+
+USAGE = """
+usage: twinrun doctor [python.tf=PYTHON] [python.torch=PYTHON] [layout.KEY=VALUE ...]
+
+Reports versions, devices and transports, and has two real workers of each synchronous framework
+add two numbers by allreduce. Exit status 0 if all of that works, else 2.
+
+Examples:
+  twinrun doctor
+  twinrun doctor python.tf=/envs/keras/bin/python
+"""
+
+
+def command(arguments: list[str], launcher: Launcher) -> ExitStatus:
+    config = config_from(arguments, launcher)
+    launcher.connect(config)
+    console.print_table([("Environment", ""), *_environment(config).items()])
+    rows, problems = [("Framework", "Allreduce")], []
+    for framework in (
+        each for each in config.frameworks or get_args(Framework) if not is_asynchronous(each)
+    ):
+        try:
+            rows.append((framework, _allreduce(config, framework, launcher)))
+        except TwinrunError as error:
+            rows.append((framework, "FAILED"))
+            problems.append(str(error))
+    console.print_table(rows)
+    console.print_notes("problem", problems)
+    return ExitStatus.BAD_INPUT if problems else ExitStatus.OK
+
+
+def _environment(config: Config) -> dict[str, str]:
+    machine, facts = hardware(), dict[str, str]()
+    sides: tuple[Framework, ...] = ("tf", "torch")
+    for side in sides:
+        versions = requirements.installed_for(config, side).versions
+        for name, version in versions.items():
+            facts[name if facts.get(name, version) == version else f"{name} ({side})"] = version
+    horovod = facts.setdefault("horovod", "not installed")
+    transports = [name for name in ("openmpi", "mpich", "nccl") if name in horovod]
+    return facts | {
+        "cpu": f"{machine['cpu']}, {machine['cores']} cores, {machine['memory_gib']} GiB",
+        "gpu": ", ".join(gpu["name"] for gpu in gpus.visible()) or "none found",
+        "Horovod's transports": ", ".join(["gloo", *transports])
+        if horovod[0].isdigit()
+        else "none",
+        "mpirun": shutil.which("mpirun") or "not found (optional)",
+        "cache": str(cache_folder()),
+    }
+
+
+def _allreduce(config: Config, framework: Framework, launcher: Launcher) -> str:
+    workers = max(config.layout.workers, 2)
+    # One card has no two ranks to test, unless the user asks for it.
+    device = device_for(config, [framework], launcher)[0]
+    device = "cpu" if config.layout.device == "auto" and len(gpus.visible()) < 2 else device
+    config = config.on(framework, workers=workers, device=device)
+    requirements.require(config, framework)
+    launcher.rehearse(config)
+    logs = Path(tempfile.mkdtemp(prefix=f"{framework}-", dir=cache_folder("doctor")))
+    with console.status.status(f"Testing {framework}"):
+        found = launcher.run(Job(task="allreduce", config=config, folder=logs))
+    terms = range(1, workers + 1)
+    if found["sum"] != sum(terms):
+        raise RunError(f"{framework}: the workers' sum was {found['sum']}. The logs are in {logs}")
+    shutil.rmtree(logs)
+    addition = " + ".join(map(str, terms))
+    return f"ok: {addition} = {found['sum']:g} over {workers} ranks, on {found['transport']}"
+
+
+if __name__ == "__main__":
+    sys.exit(execute(command, USAGE))

@@ -1,0 +1,184 @@
+"""An experiment made ready to run, and one training run of it."""
+
+import os
+import platform
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from runners import console, output, resuming, timelines
+from runners.launch import requirements
+from runners.launch.launcher import Launcher
+from shared import run_folder
+from shared.config.loading import load
+from shared.config.schema import Config, Framework, Side, side_of
+from shared.data.dataset import Dataset
+from shared.data.prepare import prepare
+from shared.description import Description
+from shared.errors import InputError, WorkerLostError
+from shared.files import write_json
+from shared.job import Job, Task
+from shared.pairing import require_paired
+from shared.plan import Plan
+
+
+def config_from(arguments: list[str], launcher: Launcher, *, for_one_run: bool = False) -> Config:
+    config = load(arguments, launcher.slot.size if launcher.slot.launcher else None)
+    if not for_one_run and (config.resume or config.job_name):
+        raise InputError(f"{'resume' if config.resume else 'job_name'} is a key of `twinrun run`.")
+    return replace(config, timeline=True) if timelines.asked_by_horovodrun() else config
+
+
+def hardware() -> dict[str, Any]:
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return {
+        "cpu": name[1] if name else platform.machine(),
+        "cores": os.cpu_count(),
+        "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),
+        "system": platform.platform(),
+    }
+
+
+def cpu_has_bfloat16() -> bool:
+    return "bf16" in Path("/proc/cpuinfo").read_text()
+
+
+def device_for(
+    config: Config, frameworks: Sequence[Framework], launcher: Launcher
+) -> tuple[str, list[str]]:
+    """One device for all the frameworks, and why GPUs are left unused if they are."""
+    if config.layout.device != "auto":
+        return config.layout.device, []
+    if not launcher.has_gpus():
+        return "cpu", []
+    if lacking := requirements.without_cuda(config, frameworks):
+        return "cpu", [f"This runs on the CPU, since {' and '.join(lacking)} came without CUDA."]
+    return "gpu", []
+
+
+@dataclass(frozen=True)
+class Experiment:
+    config: Config
+    frameworks: Sequence[Framework]
+    launcher: Launcher
+    data_folder: Path
+    data: Dataset
+    device: str
+    warnings: list[str]
+
+    @classmethod
+    def ready(
+        cls, config: Config, frameworks: Sequence[Framework], launcher: Launcher
+    ) -> "Experiment":
+        """Raises for all that can be found wrong without loading a framework."""
+        requirements.fingerprint(config, frameworks)
+        launcher.connect(config)
+        device, warnings = device_for(config, frameworks, launcher)
+        mixed = "bfloat16" in (config.precision, *(config.bench.precisions or ()))
+        if mixed and device == "cpu" and not cpu_has_bfloat16():
+            warnings.append("This CPU has no bfloat16 instructions, so float32 is faster.")
+        for framework in frameworks:
+            warnings += launcher.rehearse(config.on(framework, device=device))
+        with console.status.status("Preparing the data, and downloading it if need be"):
+            folder = prepare(config.data, torch_python=requirements.interpreter(config, "torch"))
+            data = Dataset.open(folder)
+            launcher.vet(config, frameworks, data.sha256)
+        for framework in frameworks:  # Raises if the layout leaves no step.
+            assert Plan(config.on(framework), len(data.train)).steps
+        return cls(config, frameworks, launcher, folder, data, device, [*dict.fromkeys(warnings)])
+
+    def announce(self, what: str) -> None:
+        workers = self.config.layout.workers
+        console.out.print(
+            f"{what} {self.config.name} on {', '.join(self.frameworks)}: {workers} "
+            f"{self.device.upper()} worker{'s' * (workers > 1)}, "
+            f"batch {self.config.train.batch_size} each."
+        )
+        console.print_notes("note", self.data.notes)
+        console.print_notes("warning", self.warnings)
+
+    def provenance(self, framework: Framework) -> dict[str, Any]:
+        return {
+            "versions": requirements.installed_for(self.config, framework).versions,
+            "hardware": hardware(),
+            "launcher": self.launcher.slot.launcher or "twinrun",
+            "data_sha256": self.data.sha256,
+        }
+
+    def job(self, task: Task, config: Config, folder: Path, **files: Any) -> Job:
+        config = config.on(config.framework, device=self.device)
+        return Job(task=task, config=config, folder=folder, data=self.data_folder, **files)
+
+    def verify_pairing(self, folder: Path) -> None:
+        """Before any training, unless both models are ours. Else equal seeds mean nothing."""
+        sides = {side_of(framework) for framework in self.frameworks}
+        ours = self.config.model.built_in
+        if (len(sides) > 1 and not ours) or (
+            self.config.model.init == "keras" and "torch" in sides
+        ):
+            require_paired(
+                {side: self._describe(side, self.config, folder) for side in ("tf", "torch")}
+            )
+
+    def start_from(self, config: Config, folder: Path) -> Path | None:
+        """Writes the Keras model's own weights, where the PyTorch side is to start from them."""
+        if config.model.init != "keras" or side_of(config.framework) == "tf":
+            return None
+        self._describe("tf", config, folder, save_to=folder / output.START)
+        return folder / output.START
+
+    def train(
+        self,
+        config: Config,
+        folder: Path,
+        *,
+        checkpoint: Path | None = None,
+        only_job: bool = False,
+    ) -> dict[str, Any]:
+        """`config` is this experiment's, with a framework and a seed. `folder` is claimed."""
+        start = None if checkpoint else self.start_from(config, folder)
+        plan, restarts = Plan(config, len(self.data.train)), list[str]()
+        label = config.framework + (f", seed {config.seed}" if self.config.seeds > 1 else "")
+        while True:
+            job = self.job("train", config, folder, start_from=start, checkpoint=checkpoint)
+            try:
+                with console.following_run(label, folder, plan):
+                    measured = self.launcher.run(job, only_job=only_job)
+                break
+            except WorkerLostError as error:
+                if len(restarts) == config.restarts:
+                    raise
+                restarts.append(str(error))
+                console.print_notes(f"restart {len(restarts)} of {config.restarts}", [str(error)])
+                checkpoint = resuming.newest_checkpoint(folder, set_damaged_aside=True)
+        timelines.finish(folder)
+        lost = measured.pop("lost")
+        console.print_notes("went on without a worker", lost)
+        result = {
+            "format_version": run_folder.FORMAT_VERSION,
+            "command": "run",
+            "experiment": config.name,
+            "framework": config.framework,
+            "seed": config.seed,
+            "precision": config.precision,
+            **measured,
+            **self.provenance(config.framework),
+            "restarts": len(restarts),
+            "notes": self.data.notes,
+            "warnings": self.warnings + restarts + lost,
+        }
+        write_json(folder / run_folder.RESULT, result)
+        return result
+
+    def _describe(
+        self, side: Side, config: Config, folder: Path, save_to: Path | None = None
+    ) -> Description:
+        config = config.on(side, workers=1, device="cpu")
+        requirements.require(config, side)
+        job = replace(self.job("describe", config, folder, start_from=save_to), config=config)
+        with console.status.status(f"Reading the {side} model"):
+            return Description.from_json(self.launcher.run(job)["description"])

@@ -1,0 +1,76 @@
+"""`twinrun export`: save a trained run for the plain frameworks."""
+
+import shutil
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from runners import console
+from runners.cli import execute
+from runners.experiment import Experiment
+from runners.launch.launcher import Launcher
+from runners.launch.processes import scratch_folder
+from shared import checkpoints, run_folder
+from shared.config.loading import load
+from shared.config.schema import Side
+from shared.errors import ExitStatus, InputError
+from shared.run_folder import Run
+
+USAGE = """
+usage: twinrun export RUN_FOLDER [out=FOLDER] [overwrite=true] [key=value ...]
+
+Saves a finished run's weights, whichever framework trained them, for each side that has a model:
+model.keras and model.weights.h5 for Keras, and state_dict.pt for PyTorch. They go to out, by
+default RUN_FOLDER/export.
+
+Examples:
+  twinrun export runs/keras
+  twinrun export runs/keras model.torch=new.py:build out=release
+"""
+_FILES: dict[Side, tuple[str, ...]] = {
+    "tf": ("model.keras", "model.weights.h5"),
+    "torch": ("state_dict.pt",),
+}
+
+
+def command(arguments: list[str], launcher: Launcher) -> ExitStatus:
+    named = [each for each in arguments if "=" not in each or Path(each).is_dir()]
+    if len(named) != 1:
+        raise InputError("Name one run folder: twinrun export RUN_FOLDER.")
+    run = Run.open(Path(named[0]).absolute())
+    keys = [each for each in arguments if each not in named]
+    config = load([f"experiment={run.folder / run_folder.CONFIG}", *keys])
+    config = replace(config, precision=config.dtype, model=replace(config.model, init="own"))
+    config = config.on("tf", workers=1, hosts=None, device="cpu")
+    sides = [side for side in _FILES if config.model.on(side)]
+    folder = Path(config.out or run.folder / "export")
+    files = [folder / name for side in sides for name in _FILES[side]]
+    if not config.overwrite and (present := next(filter(Path.exists, files), None)):
+        raise InputError(f"{present} exists. Choose another out, or add overwrite=true.")
+    experiment = Experiment.ready(config, sides, launcher)
+    sources = {"start_from": run.folder / run_folder.WEIGHTS, "checkpoint": _final_checkpoint(run)}
+    with scratch_folder() as scratch:
+        for side in sides:
+            with console.status.status(f"Exporting for {side}"):
+                job = experiment.job("export", config.on(side), scratch, **sources)
+                if unset := launcher.run(job)["unset"]:
+                    words = f"The run has no values for {', '.join(unset)} of the {side} model"
+                    console.print_notes("warning", [f"{words}, so they are exported as built."])
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in files:
+            console.out.print(str(shutil.move(scratch / file.name, file)))
+    return ExitStatus.OK
+
+
+def _final_checkpoint(run: Run) -> Path | None:
+    """It alone has the model's state that has no neutral name."""
+    path = checkpoints.path_of(run.folder, run.result["steps"])
+    try:
+        checkpoints.Checkpoint.open(path)
+    except (OSError, ValueError):
+        return None
+    return path
+
+
+if __name__ == "__main__":
+    sys.exit(execute(command, USAGE))

@@ -1,0 +1,1 @@
+"""Building Horovod's last release against today's frameworks."""

@@ -1,0 +1,87 @@
+"""What an interpreter has installed, found without importing any of it.
+
+This file also runs by itself in the other interpreter, so it uses the standard library alone.
+"""
+
+import json
+import platform
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from ctypes.util import find_library
+from dataclasses import asdict, dataclass
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+_DISTRIBUTIONS = {
+    "twinrun": ("twinrun",),
+    "tensorflow": ("tensorflow", "tensorflow-cpu"),
+    "keras": ("keras",),
+    "torch": ("torch",),
+    "torchvision": ("torchvision",),
+    "lightning": ("lightning",),
+    "horovod": ("horovod",),
+    "numpy": ("numpy",),
+}
+
+
+@dataclass(frozen=True)
+class Installed:
+    versions: dict[str, str]
+    horovod_built_for: dict[str, str]
+    """The version of `tensorflow` and of `torch` that Horovod was compiled against."""
+    with_cuda: Sequence[str] = ()
+    """Those of the two that can use a GPU."""
+
+    def horovod_problem(self, library: str) -> str | None:
+        """Why Horovod cannot serve `library` (`tensorflow` or `torch`), or None if it can."""
+        if "horovod" not in self.versions:
+            return "Horovod is not installed"
+        built, present = self.horovod_built_for.get(library), self.versions.get(library, "")
+        if built is None:
+            return f"Horovod was built without {library}"
+        if built.partition("+")[0] != present.partition("+")[0]:
+            return f"Horovod was built for {library} {built}, but {present} is installed"
+        return None
+
+
+@cache
+def installed_in(python: str) -> Installed:
+    if python == sys.executable:
+        return installed_here()
+    answer = subprocess.run([python, "-P", __file__], capture_output=True, check=True, text=True)
+    return Installed(**json.loads(answer.stdout))
+
+
+def installed_here() -> Installed:
+    versions = {"python": platform.python_version()}
+    for name, candidates in _DISTRIBUTIONS.items():
+        for candidate in candidates:
+            for distribution in metadata.distributions(name=candidate):
+                versions.setdefault(name, distribution.version)
+    built_for = _horovod_built_for() if "horovod" in versions else {}
+    return Installed(versions, built_for, list(_with_cuda(versions)))
+
+
+def _with_cuda(versions: dict[str, str]) -> Iterator[str]:
+    if "torch" in versions:
+        library = metadata.distribution("torch").locate_file("torch/lib/libtorch_cuda.so")
+        if Path(str(library)).exists():
+            yield "torch"
+    # TensorFlow's wheel has the code, and takes the libraries from pip or from the system.
+    if "tensorflow" in versions and not any(metadata.distributions(name="tensorflow-cpu")):
+        from_pip = any(metadata.distributions(name="nvidia-cudnn-cu12"))
+        if from_pip or find_library("cudnn"):
+            yield "tensorflow"
+
+
+def _horovod_built_for() -> dict[str, str]:
+    record = Path(str(metadata.distribution("horovod").locate_file("horovod/metadata.json")))
+    built = json.loads(record.read_text()) if record.exists() else {}
+    names = {"tensorflow": "tensorflow", "pytorch": "torch"}
+    return {ours: built[theirs] for theirs, ours in names.items() if theirs in built}
+
+
+if __name__ == "__main__":
+    print(json.dumps(asdict(installed_here())))

@@ -1,0 +1,18 @@
+"""Sets glibc's allocator up for training, alike for both frameworks."""
+
+import ctypes
+import platform
+
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -2, -4, -8
+
+
+def keep_pages() -> None:
+    """Else each step's activations go back to the kernel, and fault in again page by page."""
+    if platform.libc_ver()[0] != "glibc":
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_MAX, 0)
+    mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    mallopt(_M_TOP_PAD, 2**26)
+    # TensorFlow allocates in its pool's threads, whose own arenas would still give pages back.
+    mallopt(_M_ARENA_MAX, 1)

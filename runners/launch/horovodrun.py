@@ -1,0 +1,63 @@
+"""Horovod's own launcher and rendezvous server, each kept to the job's one address."""
+
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from shared.job import Job
+
+
+def _listen_only_at(address: str, port: int) -> None:
+    """Horovod's server has no setting for its address, and would listen on every interface."""
+    from horovod.runner.http import http_server
+
+    def find_port(make_server: Callable[[tuple[str, int]], Any]) -> tuple[Any, int]:
+        server = make_server((address, port))
+        return server, server.server_address[1]
+
+    http_server.find_port = find_port
+
+
+def meet(job: Job, rank: int) -> None:
+    """For workers that horovodrun did not start: rank 0 serves the rendezvous in its place."""
+    from horovod.runner import gloo_run
+    from horovod.runner.common.util.hosts import HostInfo, get_host_assignments
+    from horovod.runner.http.http_server import RendezvousServer
+
+    # Horovod numbers the ranks host by host, so each rank counts as a host.
+    hosts = [HostInfo(f"rank-{each}", 1) for each in range(len(job.places))]
+    slots, first = get_host_assignments(hosts, len(hosts)), job.places[0]
+    if rank == 0:
+        _listen_only_at(first.address, first.port)
+        (server := RendezvousServer()).start()
+        server.init(slots)
+    while not _accepts(first.address, first.port):
+        time.sleep(0.05)
+    interfaces = [job.places[rank].interface]
+    os.environ.update(gloo_run.create_run_env_vars(first.address, interfaces, str(first.port)))
+    os.environ.update(gloo_run.create_slot_env_vars(slots[rank]))
+
+
+def _accepts(address: str, port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((address, port)) == 0
+
+
+def main() -> None:
+    from horovod.runner import gloo_run, launch
+
+    _listen_only_at("127.0.0.1", 0)
+    # To learn this, horovodrun would spend five seconds importing a framework.
+    launch.gloo_built = lambda verbose: True
+    # Slurm signals every process, and horovodrun would answer by killing a checkpoint's writer.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    gloo_run.register_shutdown_event = threading.Event
+    launch.run_commandline()
+
+
+if __name__ == "__main__":
+    main()

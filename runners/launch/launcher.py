@@ -1,0 +1,204 @@
+"""Runs jobs on the workers of a layout.
+
+A command's logic runs in one process only. It has a link to a station on each host, which starts
+the workers there. Under an outside launcher that process is rank 0, and every other rank is a
+station.
+"""
+
+import dataclasses
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+from runners.launch import meeting, requirements
+from runners.launch.links import Link, RemoteLink, over_ssh
+from runners.launch.placing import Host, Placement, busy_gpus, place, place_by_hand
+from runners.launch.supervision import await_outcomes
+from runners.launch.survey import is_this_host
+from shared.config.hosts import slots_by_host
+from shared.config.schema import Config, Framework, uses_horovod
+from shared.errors import InputError, TwinrunError, WorkerLostError
+from shared.job import Job
+from shared.slot import Slot
+
+
+def _patience(job: Job) -> float:
+    return job.config.layout.timeout_seconds + 30
+
+
+class Launcher:
+    def __init__(self, slot: Slot) -> None:
+        self.slot = slot
+        self._links: list[Link] = [
+            Link(),
+            *(meeting.gather_followers(slot) if slot.size > 1 else ()),
+        ]
+        self._hosts: list[Host] = []
+        self._signals: list[int] = []
+        self._vetted: tuple[Config, Sequence[Framework], dict[str, Any]] | None = None
+
+    def connect(self, config: Config) -> None:
+        """Reaches every host, and learns what it has."""
+        if config.layout.hosts:
+            slots = slots_by_host(config.layout.hosts)
+            own = list(filter(is_this_host, slots))
+            if not own:
+                raise InputError(
+                    f"layout.hosts names {', '.join(slots)}, and this host is not among them. "
+                    "Run the command on one of those: it keeps the run folder."
+                )
+            for link in self._links:
+                link.close()
+            self._links = [Link(sum(map(slots.pop, own)), own[0])]
+            for name, count in slots.items():
+                self._links.append(over_ssh(name, count, config.layout))
+        ours = [link.addresses[0] for link in self._links if link.addresses]
+        ours = [address for address in ours if address != "127.0.0.1"] or ["127.0.0.1"]
+        self._hosts = [
+            Host(link.surveyed(), link.slots, (link.addresses[1:] or ours)[0])
+            for link in self._links
+        ]
+        for index, host in enumerate(self._hosts):  # A rank beside the command shares its address.
+            if host.survey["network"] == self._hosts[0].survey["network"]:
+                self._hosts[index] = replace(host, seen_at=ours[0])
+
+    def vet(self, config: Config, frameworks: Sequence[Framework], data_sha256: str) -> None:
+        """Every other host must have this one's versions, data and model code."""
+        ours = requirements.fingerprint(config, frameworks) | {"the data's hash": data_sha256}
+        self._vetted = config, frameworks, ours
+        self._vet_others()
+
+    def has_gpus(self) -> bool:
+        return any(host.survey["gpus"] for host in self._hosts)
+
+    def threads(self, config: Config) -> int:
+        return min(each.threads for each in place(config, self._hosts).places)
+
+    def rehearse(self, config: Config) -> list[str]:
+        """Raises if the layout does not fit the hosts. Gives warnings."""
+        if config.job_name:
+            return busy_gpus(self._hosts, place_by_hand(config, self._hosts[0].survey)[1])
+        placement = place(config, self._hosts)
+        if config.layout.device == "gpu" and not placement.gpus_shared:
+            requirements.require_nccl(config)
+        return busy_gpus(self._hosts, placement.places)
+
+    def run(self, job: Job, *, only_job: bool = False) -> dict[str, Any]:
+        """Gives what rank 0's worker handed back and the layout, or raises the first error."""
+        if self._signals:  # It came too late to stop the job before this one.
+            raise KeyboardInterrupt
+        self._mend_links()
+        try:
+            job, ranks = self._placed(job)
+            self._start(job, ranks, in_process=only_job and self._can_use_mpi(job))
+            links = {self._links[index]: ranks[index] for index in ranks}
+            first, *lost = await_outcomes(job, links, self._signals)
+        finally:
+            samples = self._stop(job)
+        return dict(first.value) | self._layout(job, samples) | {"lost": [o.value for o in lost]}
+
+    def dismiss(self, parting: Any = None) -> None:
+        for link in self._links:
+            link.close(parting)
+
+    def _vet_others(self) -> None:
+        assert self._vetted
+        config, frameworks, ours = self._vetted
+        for index, link in enumerate(self._links):
+            if self._away(index):
+                theirs = link.call("vet", dataclasses.asdict(config), list(frameworks))
+                for what in (what for what in ours if theirs.get(what) != ours[what]):
+                    raise InputError(
+                        f"Host {link.name} differs from this one in {what}: {theirs.get(what)} "
+                        f"against {ours[what]}. Make them the same."
+                    )
+
+    def _mend_links(self) -> None:
+        if self._vetted and self._vetted[0].layout.hosts and any(k.broken for k in self._links):
+            try:
+                self.connect(self._vetted[0])
+                self._vet_others()
+            except InputError as error:
+                self._links[0].broken = True
+                raise WorkerLostError(str(error)) from None
+
+    def _away(self, index: int) -> bool:
+        return self._hosts[index].survey["files"] != self._hosts[0].survey["files"]
+
+    def _placed(self, job: Job) -> tuple[Job, dict[int, list[int]]]:
+        """The job with its places, and each station's ranks."""
+        job = replace(job, launched_at=time.time())
+        if job.config.job_name and job.task == "train":
+            rank, places = place_by_hand(job.config, self._hosts[0].survey)
+            return replace(job, places=places), {0: [rank]}
+        found: Placement = place(job.config, self._hosts)
+        places, ranks = [], dict[int, list[int]]()
+        for rank, (each, index) in enumerate(zip(found.places, found.stations, strict=True)):
+            port = self._links[index].call("reserve", each.address, seconds=_patience(job))
+            places.append(replace(each, port=port))
+            ranks.setdefault(index, []).append(rank)
+        return replace(job, places=places, gpus_shared=found.gpus_shared), ranks
+
+    def _start(self, job: Job, ranks: dict[int, list[int]], in_process: bool) -> None:
+        for index in sorted(ranks, reverse=True):
+            link, order = self._links[index], (job.as_json(), ranks[index], self._away(index))
+            if in_process and isinstance(link, RemoteLink):
+                link.tell("work_here", *order)
+            elif in_process:
+                self._work_here(order)
+            else:
+                link.call("start", *order, seconds=_patience(job))
+
+    def _work_here(self, order: tuple[Any, ...]) -> None:
+        try:
+            self._links[0].call("work_here", *order)
+        except TwinrunError:
+            for link in self._links[1:]:  # They are in an allreduce, and will not answer.
+                link.broken = True
+            raise
+
+    def _stop(self, job: Job) -> list[dict[str, Any]]:
+        samples = []
+        for link in self._links:
+            with suppress(TwinrunError):
+                left = link.call("stop", seconds=job.config.layout.timeout_seconds)
+                samples += left["gpu_samples"]
+                for name, text in left["logs"].items():
+                    with suppress(OSError), job.log(0).with_name(name).open("a") as log:
+                        log.write(text)
+        return samples
+
+    def _layout(self, job: Job, samples: list[dict[str, Any]]) -> dict[str, Any]:
+        own, gpu = job.places[0], None
+        if job.on_gpu:
+            cards = self._hosts[0].survey["gpus"]
+            gpu = {
+                "name": next(card["name"] for card in cards if card["uuid"] in own.gpus),
+                "shared": job.gpus_shared,
+                "utilization_percent": fmean(s["utilization"] for s in samples)
+                if samples
+                else None,
+                "peak_used_mb": max((sample["used_mb"] for sample in samples), default=None),
+            }
+        return {
+            "threads": own.threads,
+            "cores_bound": bool(own.cores),
+            "hosts": list(dict.fromkeys(each.host for each in job.places)),
+            "device": "gpu" if gpu else "cpu",
+            "gpu": gpu,
+        }
+
+    def _can_use_mpi(self, job: Job) -> bool:
+        config = job.config
+        horovod = requirements.installed_for(config, config.framework).versions.get("horovod", "")
+        return (
+            self.slot.launcher == "openmpi"
+            and uses_horovod(config.framework, config.layout.workers)
+            and requirements.interpreter(config, config.framework) == sys.executable
+            and "openmpi" in horovod
+            and not config.restarts
+        )

@@ -1,0 +1,105 @@
+"""Whether an interpreter can run a framework, asked before anything is started."""
+
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from runners.horovod_build.installed import Installed, installed_in
+from shared import factories
+from shared.config.keys import as_flat
+from shared.config.loading import FACTORIES
+from shared.config.schema import Config, Framework, is_asynchronous, side_of, uses_horovod
+from shared.errors import InputError
+from shared.files import sha256_of
+
+_LIBRARIES = {"tf": ["tensorflow", "keras"], "torch": ["torch"]}
+
+
+def interpreter(config: Config, framework: Framework) -> str:
+    side = side_of(framework)
+    named = config.python.on(side)
+    if named is None:
+        return sys.executable
+    if not (found := shutil.which(named)):
+        raise InputError(f"python.{side}={named} is not a program. Give an environment's python.")
+    return found
+
+
+def installed_for(config: Config, framework: Framework) -> Installed:
+    python = interpreter(config, framework)
+    try:
+        return installed_in(python)
+    except (OSError, ValueError, subprocess.CalledProcessError):
+        key = f"python.{side_of(framework)}"
+        raise InputError(f"{key}={python} is not Python 3.11 or later.") from None
+
+
+def require(config: Config, framework: Framework) -> None:
+    python, installed = interpreter(config, framework), installed_for(config, framework)
+    needed = _libraries(framework) + (["twinrun"] if python != sys.executable else [])
+    if missing := [name for name in needed if name not in installed.versions]:
+        raise InputError(
+            f"framework={framework} needs {' and '.join(missing)}, which {python} lacks. "
+            f"Install twinrun there, or set python.{side_of(framework)}."
+        )
+    problem = installed.horovod_problem(needed[0])
+    if problem and uses_horovod(framework, config.layout.workers):
+        raise InputError(
+            f"framework={framework} with several workers needs Horovod. {problem}. Run:\n"
+            f"  {shlex.quote(python)} -m runners.install_horovod"
+        )
+    if is_asynchronous(framework):
+        _require_fit_for_servers(config, framework)
+
+
+def require_nccl(config: Config) -> None:
+    horovod = installed_for(config, config.framework).versions.get("horovod", "")
+    if uses_horovod(config.framework, config.layout.workers) and "nccl" not in horovod:
+        python = shlex.quote(interpreter(config, config.framework))
+        raise InputError(
+            f"framework={config.framework} on several GPUs needs Horovod with NCCL. Run:\n"
+            f"  {python} -m runners.install_horovod layout.device=gpu"
+        )
+
+
+def without_cuda(config: Config, frameworks: Sequence[Framework]) -> list[str]:
+    """The libraries that are installed without what they need for a GPU."""
+    libraries = {_libraries(each)[0]: installed_for(config, each) for each in frameworks}
+    return [name for name, installed in libraries.items() if name not in installed.with_cuda]
+
+
+def fingerprint(config: Config, frameworks: Sequence[Framework]) -> dict[str, str]:
+    """Raises for what is missing. Gives the versions, and the hashes of the user's files."""
+    sides = {side_of(framework) for framework in frameworks}
+    values, found = as_flat(config), {}
+    for side in sorted(sides | ({"tf"} if config.model.init == "keras" else set())):
+        if not values[f"model.{side}"]:
+            raise InputError(f"There is no model for {side}. Set model.{side}=file.py:function.")
+        for key in (key for key in FACTORIES if key.endswith(side) and values[key]):
+            factories.validate(key, values[key])
+            if file := factories.file_of(values[key]):
+                found[f"the hash of {file}"] = sha256_of(file)[:16]
+    for framework in frameworks:
+        require(config, framework)
+        versions = installed_for(config, framework).versions
+        horovod = ["horovod"] if uses_horovod(framework, config.layout.workers) else []
+        for name in ("twinrun", *_libraries(framework), *horovod):
+            found[f"{name}'s version"] = versions.get(name, "").partition("+")[0]
+    return found
+
+
+def _libraries(framework: Framework) -> list[str]:
+    return _LIBRARIES[side_of(framework)] + (["lightning"] if framework == "lightning" else [])
+
+
+def _require_fit_for_servers(config: Config, framework: Framework) -> None:
+    optimizer, layout = config.optimizer, config.layout
+    if layout.servers > 1 and (optimizer.global_clipnorm or optimizer.on(side_of(framework))):
+        raise InputError(
+            "Each parameter server updates its own tensors, which would change what "
+            "optimizer.global_clipnorm or an optimizer of your own does. Set layout.servers=1."
+        )
+    if layout.compression != "none":
+        raise InputError(f"layout.compression is for an allreduce, and {framework} has none.")

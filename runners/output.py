@@ -1,0 +1,144 @@
+"""Claiming an output folder, so that nothing in it is lost unasked."""
+
+import fcntl
+import itertools
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import get_args
+
+from runners.launch.processes import janitor
+from shared import run_folder
+from shared.config.loading import HEADER, to_yaml
+from shared.config.schema import Config, Framework
+from shared.errors import InputError
+from shared.files import write_text
+
+REFERENCE, START, TABLE = ".reference", "initial.safetensors", "bench.csv"
+_LOGS = ("logs/rank-*.log", "logs/horovodrun.log")
+_LEFT_BY_A_KILL = (
+    f'sleep 0.1; cd "$1" && rm -rf -- {REFERENCE} .overwritten .*.partial '
+    f"{run_folder.CHECKPOINTS}/.*.partial"
+)
+_LOCK_SECONDS = 2
+"""A killed run's janitor holds the lock for a moment longer."""
+_OURS = (
+    *(run_folder.CONFIG, run_folder.METRICS, run_folder.RESULT, run_folder.REPORT, START, *_LOGS),
+    *(run_folder.WEIGHTS, run_folder.MODEL, f"{run_folder.CHECKPOINTS}/step-*.safetensors"),
+    *(
+        run_folder.TIMELINE,
+        f"{run_folder.EVENTS}/events.*",
+        f"{run_folder.CHECKPOINTS}/*.damaged",
+        TABLE,
+    ),
+)
+_SET_ASIDE = ".overwritten"
+
+
+def folder_for(config: Config, kind: str) -> Path:
+    """`out`, or else a new folder under runs/."""
+    if config.out:
+        return Path(config.out)
+    stem = re.sub(r"[^\w.-]+", "_", f"{config.name}-{kind}")
+    for number in itertools.count(1):
+        with suppress(FileExistsError):
+            (folder := Path("runs", f"{stem}-{number}").absolute()).mkdir(parents=True)
+            return folder
+    raise AssertionError
+
+
+def holds_our_work(folder: Path) -> bool:
+    file = folder / run_folder.CONFIG
+    return file.is_file() and file.read_bytes().startswith(HEADER.encode())
+
+
+@contextmanager
+def claim(folder: Path, config: Config, *, going_on: bool = False) -> Iterator[None]:
+    """If the input proves bad, even late, the folder is left as it was found."""
+    existed = folder.exists() and bool(config.out)
+    with _locked(folder):
+        present = [] if going_on else _our_files(folder)
+        if present and not holds_our_work(folder):
+            raise InputError(
+                f"{folder / present[0]} is in the way, and twinrun did not write it. "
+                "Choose another out."
+            )
+        if present and not config.overwrite:
+            raise InputError(f"{folder} holds a run. Choose another out, or add overwrite=true.")
+        _move(present, folder, folder / _SET_ASIDE)
+        earlier = (folder / run_folder.CONFIG).read_text(encoding="utf-8") if going_on else None
+        result = _written_at(folder / run_folder.RESULT)
+        try:
+            write_text(folder / run_folder.CONFIG, to_yaml(config))
+            yield
+        except InputError:
+            if earlier:
+                write_text(folder / run_folder.CONFIG, earlier)
+            else:
+                _move(_our_files(folder), folder, folder / _SET_ASIDE / "failed")
+                _move(present, folder / _SET_ASIDE, folder)
+            raise
+        except BaseException:
+            if earlier and result and result == _written_at(folder / run_folder.RESULT):
+                write_text(folder / run_folder.CONFIG, earlier)  # It still describes that result.
+            raise
+        finally:
+            shutil.rmtree(folder / _SET_ASIDE, ignore_errors=True)
+            if not existed and not any(folder.iterdir()):
+                folder.rmdir()
+
+
+def _written_at(file: Path) -> int | None:
+    return file.stat().st_mtime_ns if file.exists() else None
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK):
+            raise PermissionError(0, "Permission denied")
+        handle = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise InputError(f"Cannot write {folder}: {error.strerror}. Choose another out.") from None
+    try:
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while not _lock(handle):
+            if time.monotonic() > deadline:
+                raise InputError(f"Another run is writing {folder}. Choose another out.")
+            time.sleep(0.05)
+        with janitor(_LEFT_BY_A_KILL, folder, holding=handle):
+            yield
+    finally:
+        os.close(handle)
+
+
+def _lock(handle: int) -> bool:
+    try:
+        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _our_files(folder: Path) -> list[Path]:
+    """Relative to `folder`. File by file, since a user may keep their own among them."""
+    files = [file for pattern in _OURS for file in folder.glob(pattern)]
+    for framework in get_args(Framework):
+        for inner in (folder / framework, *folder.glob(f"seed-*/{framework}")):
+            patterns = _OURS if holds_our_work(inner) else (*_LOGS, START)
+            files += [file for pattern in patterns for file in inner.glob(pattern)]
+    return [file.relative_to(folder) for file in files]
+
+
+def _move(files: list[Path], source: Path, target: Path) -> None:
+    for file in files:
+        (target / file).parent.mkdir(parents=True, exist_ok=True)
+        (source / file).rename(target / file)
+        for emptied in file.parents[:-1]:
+            with suppress(OSError):
+                (source / emptied).rmdir()

@@ -1,0 +1,130 @@
+"""Fills the reports' templates. Everything but our own SVG is escaped."""
+
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from runners.benchmark.summary import table as bench_table
+from runners.comparison.summary import Runs, in_step, table
+from runners.report import bench_charts, charts
+from shared import run_folder
+from shared.config.loading import to_yaml
+from shared.config.schema import Config
+from shared.files import write_text
+from shared.parity.measures import SAFETY
+from shared.parity.stepping import STRESS
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("runners.report"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
+
+def write_compare_report(folder: Path, config: Config, runs: Runs, result: dict[str, Any]) -> None:
+    results = {label: each[0].result for label, each in runs.items()}
+    figures = result["runs"]
+    with charts.styled():
+        curves = _curves(runs)
+        rates = {label: each["samples_per_second"] for label, each in figures.items()}
+        waits = {label: each["startup_seconds"] for label, each in figures.items()}
+        speed = {
+            "Steady throughput": charts.bars(rates, "samples a second", "{:,.0f}"),
+            "Start-up, to the end of the first step": charts.bars(waits, "seconds", "{:.1f}"),
+        }
+        shares = {label: each["communication_share"] for label, each in figures.items()}
+        if waiting := {label: 100 * share for label, share in shares.items() if share}:
+            speed["Communication"] = charts.bars(waiting, "% of a step spent waiting", "{:.1f}")
+    notes = dict.fromkeys(note for each in results.values() for note in each["notes"])
+    values = {"table": table(result), "curves": curves, "speed": speed, "notes": notes}
+    _write(folder, "compare.html", config, result, results, **values)
+
+
+def write_check_report(folder: Path, config: Config, result: dict[str, Any]) -> None:
+    ports = result["ports"]
+    with charts.styled():
+        maps = {
+            name: charts.ratios(port["measures"], result["steps"]) for name, port in ports.items()
+        }
+    worst = {name: _worst_by_tensor(port["measures"]) for name, port in ports.items()}
+    sides = {result["frameworks"][0]: result["reference"], **ports}
+    _write(
+        folder,
+        "check.html",
+        config,
+        result,
+        sides,
+        maps=maps,
+        worst=worst,
+        safety=SAFETY,
+        stress=STRESS,
+    )
+
+
+def write_bench_report(folder: Path, config: Config, result: dict[str, Any]) -> None:
+    with charts.styled():
+        plots = bench_charts.plots(result["rows"])
+    rows = bench_table(result["rows"], result["frameworks"][0])
+    _write(folder, "bench.html", config, result, result["environments"], table=rows, plots=plots)
+
+
+def _curves(runs: Runs) -> dict[str, Markup]:
+    classifies = next(iter(runs.values()))[0].result["eval"]["accuracy"] is not None
+    measure = "accuracy" if classifies else "loss"
+    several = len(runs) > 1 and in_step(*runs.values())
+    curves = {"Training loss": charts.training_loss(runs)}
+    if several:
+        curves["Difference in training loss"] = charts.loss_difference(runs)
+    curves[f"Evaluation {measure}"] = charts.evaluation(runs, measure, "step")
+    if several:
+        apart = charts.evaluation(runs, measure, "step", relative=True)
+        curves[f"Difference in evaluation {measure}"] = apart
+    if classifies:
+        curves["Training accuracy"] = charts.training_accuracy(runs)
+    curves[f"Evaluation {measure} against time"] = charts.evaluation(runs, measure, "seconds")
+    return curves
+
+
+def _worst_by_tensor(measures: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    worst: dict[tuple[str, ...], dict[str, Any]] = {}
+    for each in measures:
+        key = each["stage"], each["layer"], each["tensor"]
+        worst[key] = max(worst.get(key, each), each, key=lambda measure: measure["ratio"])
+    return list(worst.values())
+
+
+def _write(
+    folder: Path,
+    template: str,
+    config: Config,
+    result: dict[str, Any],
+    sides: dict[str, dict[str, Any]],
+    **values: Any,
+) -> None:
+    facts = {label: _facts(side) for label, side in sides.items()}
+    names = dict.fromkeys(name for each in facts.values() for name in each)
+    environment = [
+        ["", *facts],
+        *([n, *(each.get(n, "-") for each in facts.values())] for n in names),
+    ]
+    page = _TEMPLATES.get_template(template).render(
+        config=config, yaml=to_yaml(config), result=result, environment=environment, **values
+    )
+    write_text(folder / run_folder.REPORT, page)
+
+
+def _facts(side: dict[str, Any]) -> dict[str, Any]:
+    layout = {
+        key: side[key] for key in ("workers", "threads", "launcher", "transport") if key in side
+    }
+    machine = side["hardware"]
+    hardware = {"cpu": f"{machine['cpu']}, {machine['cores']} cores"}
+    if gpu := side.get("gpu"):
+        hardware["gpu"] = gpu["name"] + (", shared" if gpu["shared"] else "")
+    if "batches_made_on" in side:
+        hardware["batches and masks made on"] = side["batches_made_on"]
+    return layout | hardware | side["versions"] | {"data": side["data_sha256"][:16]}

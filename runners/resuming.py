@@ -1,0 +1,133 @@
+"""Going on from a run folder: what may change, and from which checkpoint."""
+
+import os
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from runners import console
+from runners.comparison.comparable import changed_files, first_difference
+from shared import checkpoints, run_folder
+from shared.checkpoints import Checkpoint
+from shared.config.loading import FACTORIES, load
+from shared.config.schema import Config, is_asynchronous, side_of
+from shared.data.dataset import Dataset
+from shared.errors import InputError
+from shared.files import read_json, replacing
+from shared.plan import Plan
+
+_MAY_CHANGE = (
+    *("train.max_steps", "train.epochs", "eval.max_samples", "compile", "data.path"),
+    *("layout.workers", "layout.servers", "layout.device", "layout.threads", "layout.share_gpus"),
+    *("layout.gpu_memory_mb", "train.batch_size", "train.backward_passes"),
+)
+
+
+def newest_checkpoint(folder: Path, *, set_damaged_aside: bool) -> Path | None:
+    """None if the run has yet to write one."""
+    found = checkpoints.in_folder(folder)
+    for index, path in reversed(list(enumerate(found))):
+        try:
+            Checkpoint.open(path)
+        except ValueError as error:
+            console.print_notes("warning", [f"{path} is damaged: {error}."])
+            continue
+        for damaged in found[index + 1 :] if set_damaged_aside else ():
+            damaged.rename(damaged.with_suffix(".damaged"))
+        return path
+    if found:
+        raise InputError(f"Every checkpoint in {folder} is damaged. Start the run again.")
+    return None
+
+
+def unspoilt_checkpoint(folder: Path, data: Dataset) -> Path | None:
+    """The newest, unless the data or the model's code has changed since."""
+    with suppress(InputError):
+        if checkpoint := newest_checkpoint(folder, set_damaged_aside=True):
+            then = Checkpoint.open(checkpoint).progress
+            if then.data_sha256 == data.sha256 and not changed_files(then.code_sha256):
+                return checkpoint
+    return None
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """The run that `resume` names."""
+
+    folder: Path
+    config: Config
+
+    @classmethod
+    def open(cls, folder: Path) -> "Earlier":
+        finished = (folder / run_folder.RESULT).exists()
+        if (finished and run_folder.read_result(folder).get("command") != "run") or any(
+            folder.glob(f"*/{run_folder.CONFIG}")
+        ):
+            raise InputError(f"{folder} is not a single run. Name a run folder inside it.")
+        return cls(folder, load([f"experiment={folder / run_folder.CONFIG}"]))
+
+    def continued(self, config: Config) -> Config:
+        """`config`, with the global batch and the schedule that the run had."""
+        side = side_of(self.config.framework)
+        unused = [key for key in FACTORIES if not key.endswith(side)]
+        unused += ["model.pairs", "model.keep_order"] if side == "tf" else []
+        if changed := first_difference(self.config, config, [*_MAY_CHANGE, *unused]):
+            raise InputError(
+                f"{changed[0]}={changed[2]} would change the experiment, which has {changed[1]}. "
+                "Leave it out, or start a new run."
+            )
+        for key, own in (("optimizer", config.optimizer), ("loss", config.loss)):
+            if own.on(side) and not own.on(other := side_of(config.framework)):
+                raise InputError(
+                    f"The run was trained with {key}.{side}, which {config.framework} cannot use. "
+                    f"Give its port as {key}.{other}=file.py:function."
+                )
+        before, now, train = Plan(self.config, 0), Plan(config, 0), config.train
+        if train.batch_size == self.config.train.batch_size:
+            size = before.global_batch // (now.workers * train.backward_passes)
+            train = replace(train, batch_size=max(size, 1))
+        if now.workers != before.workers:
+            train = replace(train, schedule_workers=before.schedule_workers)
+        config = replace(config, train=train)
+        if (batch := Plan(config, 0).global_batch) != before.global_batch:
+            raise InputError(
+                f"train.batch_size, train.backward_passes and layout.workers give a global "
+                f"batch of {batch}, and the run has {before.global_batch}. "
+                "Their product must stay the same."
+            )
+        return config
+
+    def vet(self, checkpoint: Path, config: Config, data: Dataset) -> list[str]:
+        """Raises unless the run can go on from there. Gives warnings."""
+        saved, plan, warnings = Checkpoint.open(checkpoint), Plan(config, len(data.train)), []
+        if saved.progress.data_sha256 != data.sha256:
+            raise InputError("The data is not what the run was trained on. Check data.path.")
+        if saved.state.step > plan.steps:
+            raise InputError(
+                f"The run is at step {saved.state.step:,}, beyond the {plan.steps:,} that "
+                "train.max_steps and train.epochs allow. Raise them."
+            )
+        for name in filter(os.path.exists, changed_files(saved.progress.code_sha256)):
+            warnings.append(f"{name} has changed since the checkpoint.")
+        layers = read_json(self.folder / run_folder.MODEL)["layers"]
+        batches = config.train.batch_size, self.config.train.batch_size
+        if len(set(batches)) > 1 and any(layer["kind"] == "batch_norm" for layer in layers):
+            warnings.append(
+                f"BatchNorm now normalizes batches of {batches[0]}, not {batches[1]}, so this is "
+                "not exactly the run that it would have been."
+            )
+        if is_asynchronous(self.config.framework) and self.config.layout.workers > 1:
+            warnings.append("The checkpoint is of an asynchronous run, so its step is approximate.")
+        return warnings
+
+    def copy_to(self, folder: Path, checkpoint: Path) -> Path:
+        for file in (
+            checkpoint,
+            *(self.folder / n for n in (run_folder.METRICS, run_folder.MODEL)),
+        ):
+            if not file.is_file():
+                raise InputError(f"{file} is missing. Put it back.")
+            with replacing(folder / file.relative_to(self.folder)) as scratch:
+                shutil.copyfile(file, scratch)
+        return folder / checkpoint.relative_to(self.folder)

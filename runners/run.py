@@ -1,0 +1,111 @@
+"""`twinrun run`: train on one framework."""
+
+import shlex
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from runners import console, output
+from runners.cli import KEYS_HELP, execute
+from runners.experiment import Experiment, config_from
+from runners.launch.launcher import Launcher
+from runners.resuming import Earlier, newest_checkpoint
+from shared import checkpoints, run_folder
+from shared.config.schema import Config
+from shared.errors import ExitStatus, InputError, RunError, StoppedError
+
+USAGE = f"""
+usage: twinrun run [framework=NAME] [key=value ...]
+       twinrun run resume=RUN_FOLDER [key=value ...]
+
+Trains one experiment on one framework, and writes a run folder. The frameworks are tf and torch
+(on Horovod), lightning and torch_ddp (on DDP), tf_mirrored, and tf_ps and torch_ps (asynchronous).
+
+Examples:
+  twinrun run framework=torch
+  twinrun run framework=tf experiment=mnist_cnn layout.workers=2 out=runs/keras
+  twinrun run resume=runs/keras framework=torch out=runs/handed-over
+  horovodrun -np 2 -H localhost:2 python -m runners.run framework=lightning
+{KEYS_HELP}"""
+
+
+def command(arguments: list[str], launcher: Launcher) -> ExitStatus:
+    config = config_from(arguments, launcher, for_one_run=True)
+    if any(argument.startswith(("seeds=", "frameworks=")) for argument in arguments):
+        raise InputError("run takes one framework= and one seed=. For several, use compare.")
+    earlier = Earlier.open(Path(config.resume)) if config.resume else None
+    config = earlier.continued(config) if earlier else config
+    experiment = Experiment.ready(config, [config.framework], launcher)
+    if config.job_name and (config.job_name, config.task_index) != ("worker", 0):
+        return _assist(experiment, config)
+    folder = (
+        earlier.folder
+        if earlier and not config.out
+        else output.folder_for(config, config.framework)
+    )
+    in_place = bool(earlier and earlier.folder.resolve() == folder.resolve())
+    try:
+        with output.claim(folder, config, going_on=in_place):
+            experiment.announce("Training")
+            checkpoint = _checkpoint(experiment, earlier, folder, in_place) if earlier else None
+            if not checkpoint:
+                experiment.verify_pairing(folder)
+            result = experiment.train(config, folder, checkpoint=checkpoint, only_job=True)
+    except (RunError, StoppedError) as error:
+        if not checkpoints.in_folder(folder):
+            raise
+        resume = shlex.quote(f"resume={folder}")
+        raise type(error)(f"{error}\nTo go on from the checkpoint: twinrun run {resume}") from None
+    console.out.print(f"{_summary(result)}\nRun folder: {folder}")
+    return ExitStatus.OK
+
+
+def _checkpoint(
+    experiment: Experiment, earlier: Earlier, folder: Path, in_place: bool
+) -> Path | None:
+    checkpoint = newest_checkpoint(earlier.folder, set_damaged_aside=in_place)
+    if not checkpoint and (earlier.folder / run_folder.WEIGHTS).exists():
+        raise InputError(
+            f"{earlier.folder} has lost its checkpoints, and with them the optimizer's state. "
+            "Put them back, or start a new run."
+        )
+    if not checkpoint:
+        console.print_notes(
+            "note", [f"{earlier.folder} has no checkpoint, so it starts at step 1."]
+        )
+        return None
+    warnings = earlier.vet(checkpoint, experiment.config, experiment.data)
+    console.print_notes("warning", warnings)
+    experiment.warnings.extend(warnings)
+    console.out.print(f"Going on from {checkpoint}")
+    return checkpoint if in_place else earlier.copy_to(folder, checkpoint)
+
+
+def _assist(experiment: Experiment, config: Config) -> ExitStatus:
+    """A task other than the chief. Its log goes beside `out`, which the chief may be writing."""
+    task = f"{config.job_name}-{config.task_index}"
+    config = replace(config, out=config.out and f"{config.out}-{task}", overwrite=True)
+    with output.claim(folder := output.folder_for(config, task), config):
+        console.out.print(f"Running {task} until the job ends. Its log is in {folder}")
+        experiment.launcher.run(experiment.job("train", config, folder))
+    return ExitStatus.OK
+
+
+def _summary(result: dict[str, Any]) -> str:
+    final = result["eval"]
+    accuracy = "" if final["accuracy"] is None else f"accuracy {final['accuracy']:.2%}, "
+    summary = (
+        f"After {result['steps']:,} steps: {accuracy}loss {final['loss']:.4g} on "
+        f"{final['samples']:,} evaluation samples; {result['samples_per_second']:,.0f} samples/s."
+    )
+    if found := result.get("asynchronous"):
+        shares = ", ".join(f"{share:.0%}" for share in found["shares"])
+        summary += (
+            f"\nThe workers' shares: {shares}. Mean staleness: {found['mean_staleness']:.2f}."
+        )
+    return summary
+
+
+if __name__ == "__main__":
+    sys.exit(execute(command, USAGE))

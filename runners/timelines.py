@@ -1,0 +1,37 @@
+"""Seeing that a run's trace is whole, and where `horovodrun --timeline-filename` wants it."""
+
+import functools
+import json
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from shared import run_folder
+from shared.files import write_text
+
+
+@functools.cache  # Under MPI the command is a worker too, and a worker changes the variable.
+def asked_by_horovodrun() -> Path | None:
+    name = os.environ.get("HOROVOD_TIMELINE", "")
+    return None if name in ("", "DYNAMIC") else Path(name)
+
+
+def finish(folder: Path) -> None:
+    trace = folder / run_folder.TIMELINE
+    if not trace.exists():
+        return
+    if (text := trace.read_text()).startswith("["):
+        write_text(trace, json.dumps(closed(text)))
+    if copy := asked_by_horovodrun():
+        shutil.copyfile(trace, copy)
+
+
+def closed(text: str) -> list[object]:
+    """Horovod may leave the last event and the list unfinished."""
+    events, end, decoder = [], 0, json.JSONDecoder()
+    with suppress(ValueError):
+        while True:
+            event, end = decoder.raw_decode(text, text.index("{", end))
+            events.append(event)
+    return events

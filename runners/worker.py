@@ -1,0 +1,213 @@
+"""One rank of a job: the only process in which a framework is loaded."""
+
+import dataclasses
+import errno
+import gc
+import importlib
+import os
+import platform
+import signal
+import sys
+import tempfile
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from runners.launch import allocator, horovodrun
+from shared import run_folder
+from shared.asynchronous import Chief, Worker
+from shared.checkpoints import Checkpoint
+from shared.config.schema import is_asynchronous, uses_horovod
+from shared.data.dataset import Dataset
+from shared.errors import InputError, RunError, TwinrunError, WorkerLostError
+from shared.factories import raised_in_users_code, users_traceback
+from shared.files import cache_folder
+from shared.interfaces import Group, Program, Replica, Setup
+from shared.job import Job, Outcome
+from shared.parity.recording import Recording
+from shared.parity.replay import Replay
+from shared.slot import Slot
+from shared.start import start
+from shared.training import Timing, Training
+from shared.turns import Turns
+from shared.watchdog import Watchdog
+
+_STRATEGIES = {
+    "tf": "tf_impl.strategy",
+    "tf_mirrored": "tf_impl.mirrored_strategy",
+    "tf_ps": "tf_impl.ps_strategy",
+    "torch": "torch_impl.strategy",
+    "torch_ddp": "torch_impl.ddp_strategy",
+    "lightning": "torch_impl.lightning_strategy",
+    "torch_ps": "torch_impl.ps_strategy",
+}
+
+
+def work(scratch: Path, slot: Slot) -> Outcome:
+    job, rank = Job.open(scratch), slot.rank
+    job.marker("pid", rank).write_text(str(os.getpid()))
+    watchdog = Watchdog(job.config.layout.timeout_seconds)
+    with _output_to(job.log(rank)):
+        try:
+            _set_environment(job, rank)
+            watchdog.allow_set_up()
+            outcome = Outcome(rank, _do(job, slot, watchdog))
+        except Exception as error:
+            outcome = Outcome.failure(rank, _explained(error, job, rank))
+            with suppress(OSError):  # The disk may be full.
+                traceback.print_exc()
+        watchdog.rest()
+    outcome.save(scratch)
+    return outcome
+
+
+def _set_environment(job: Job, rank: int) -> None:
+    place = job.place(rank)
+    os.environ.update(
+        dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(place.threads)),
+        **dict.fromkeys(("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME"), place.interface),
+        NCCL_SOCKET_IFNAME=f"={place.interface}",
+        CUDA_VISIBLE_DEVICES=",".join(place.gpus),
+        KERAS_BACKEND="tensorflow",
+        HOROVOD_GLOO_TIMEOUT_SECONDS=str(10**6),  # Our watchdog knows a wait from a stall.
+        HOROVOD_STALL_CHECK_DISABLE="1",
+    )
+    os.environ.pop("HOROVOD_TIMELINE", None)  # The command copies our own timeline there.
+    if job.config.timeline:
+        os.environ["HOROVOD_TIMELINE"] = "DYNAMIC"
+    # In ms. Horovod's polling shares the worker's core.
+    os.environ.setdefault("HOROVOD_CYCLE_TIME", "0.2" if place.gpus else "5")
+    if job.config.compile:
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder("inductor")))
+    if not place.gpus:
+        allocator.keep_pages()
+        # TensorFlow turns oneDNN on only for CPUs with VNNI or AMX, but it wins with AVX2 too.
+        if platform.machine() == "x86_64":
+            os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    if place.cores:
+        os.sched_setaffinity(0, place.cores)
+
+
+def _import_for_good(name: str) -> Any:
+    """A framework is a million objects that stay, and each full collection would visit them all."""
+    gc.disable()
+    try:
+        return importlib.import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _do(job: Job, slot: Slot, watchdog: Watchdog) -> dict[str, Any]:
+    config, rank = job.config, slot.rank
+    strategy = _import_for_good(_STRATEGIES[config.framework])
+    if is_asynchronous(config.framework):
+        if rank >= config.layout.workers:
+            watchdog.rest()
+            # Slurm signals every process, and the chief needs the servers for its checkpoint.
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            strategy.serve(job, rank, _setup(job, rank))
+            return {}
+        setup = _setup(job, rank)
+        replica, servers = strategy.connect(job, rank, setup)
+        return (Worker if rank else Chief)(job, setup, replica, servers, rank).run()
+    if uses_horovod(config.framework, config.layout.workers) and slot.launcher == "twinrun":
+        horovodrun.meet(job, rank)
+    group = strategy.join(job, rank)
+    if isinstance(group, Turns):
+        return group.run(lambda member: _in_group(job, strategy, member, member.rank))
+    return _in_group(job, strategy, group, rank)
+
+
+def _setup(job: Job, rank: int) -> Setup:
+    assert job.data
+    checking = job.task in ("record", "replay")
+    return Setup(job.config, Dataset.open(job.data), checking, bool(job.place(rank).gpus))
+
+
+def _in_group(job: Job, strategy: Any, group: Group, rank: int) -> dict[str, Any]:
+    if (group.rank, group.size) != (rank, job.config.layout.workers):
+        raise RunError(
+            f"Worker {rank} of {job.config.layout.workers} found itself rank {group.rank} "
+            f"in a group of {group.size}. `twinrun doctor` tests the transports."
+        )
+    if job.task == "allreduce":
+        value = {"sum": group.sum(rank + 1.0), "transport": group.transport}
+    else:
+        setup = _setup(job, rank)
+        replica = strategy.build(setup, group)
+        if job.task == "describe":
+            value = _describe(job, replica)
+        elif job.task == "export":
+            value = _export(job, setup, replica, group)
+        else:
+            program = _program(job, setup, replica, group)
+            if program.steps:
+                strategy.fit(replica, group, program)
+            value = program.finish()
+    group.gather(None)  # Under Horovod, the first to leave ends the others' collectives.
+    group.leave()
+    return value
+
+
+def _describe(job: Job, replica: Replica) -> dict[str, Any]:
+    if job.start_from:
+        run_folder.save_tensors(job.start_from, replica.weights())
+    return {"description": dataclasses.asdict(replica.description)}
+
+
+def _export(job: Job, setup: Setup, replica: Replica, group: Group) -> dict[str, Any]:
+    start(dataclasses.replace(job, checkpoint=None), setup, replica, group)
+    unset = replica.set_unnamed(Checkpoint.open(job.checkpoint).state.own if job.checkpoint else {})
+    replica.export(job.folder)
+    return {"unset": unset}
+
+
+def _program(job: Job, setup: Setup, replica: Replica, group: Group) -> Program:
+    if job.task == "replay":
+        return Replay(job, setup, replica, group)
+    begun = start(job, setup, replica, group)
+    if job.task == "record":
+        return Recording(job, setup, replica, group, begun.own_spreads)
+    return (Timing if job.task == "time" else Training)(job, setup, replica, group, begun)
+
+
+def _explained(error: Exception, job: Job, rank: int) -> TwinrunError:
+    if isinstance(error, TwinrunError):
+        return error
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return RunError(f"Cannot write {job.folder}: {error.strerror}. Make room on that disk.")
+    if raised_in_users_code(error):
+        detail = f"in your code:\n{users_traceback(error)}"
+    else:
+        detail = f"with {type(error).__name__}: {str(error).strip()[:2000]}"
+    kind = InputError if job.task == "describe" else WorkerLostError
+    return kind(f"{job.who(rank)}, failed {detail}\nIts log is logs/{job.log(rank).name}.")
+
+
+@contextmanager
+def _output_to(log: Path) -> Iterator[None]:
+    """By file descriptor, since most of a framework's chatter comes from C++."""
+    log.parent.mkdir(parents=True, exist_ok=True)
+    saved = {stream: os.dup(stream.fileno()) for stream in (sys.stdout, sys.stderr)}
+    with log.open("a") as file:
+        try:
+            for stream in saved:
+                stream.flush()
+                os.dup2(file.fileno(), stream.fileno())
+            yield
+        finally:
+            for stream, original in saved.items():
+                with suppress(OSError):
+                    stream.flush()
+                os.dup2(original, stream.fileno())
+                os.close(original)
+
+
+if __name__ == "__main__":
+    tempfile.tempdir = os.environ["TMPDIR"] = sys.argv[1]  # So that it is swept with the job.
+    failed = work(Path(sys.argv[1]), Slot.from_environment()).error
+    # A framework's own teardown is slow, and can hang after a failure.
+    os._exit(1 if failed else 0)
