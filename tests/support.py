@@ -1,0 +1,196 @@
+"""Ways to run twinrun from a test."""
+
+import dataclasses
+import importlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from runners.launch.launcher import Launcher
+from shared.config.keys import as_flat
+from shared.config.loading import load
+from shared.config.schema import side_of
+from shared.data.prepare import prepare
+from shared.description import Description
+from shared.job import Job, Outcome, Place
+from shared.run_folder import load_tensors
+from shared.slot import Slot
+
+ROOT = Path(__file__).parents[1]
+PORTS, EXAMPLES = ROOT / "tests" / "ports", ROOT / "examples"
+SCRIPTS = Path(sys.executable).parent
+FRAMEWORKS = ("tf", "torch", "lightning")
+SAMPLE = "data.name=mnist_sample"
+SGD = "optimizer.name=sgd", "optimizer.lr=0.05"
+AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+
+
+def twinrun(*arguments, status=0, launcher=(), env=None, cwd=None):
+    """The real command, in a process of its own."""
+    name, *rest = map(str, arguments)
+    ended = subprocess.run(
+        [*map(str, launcher), sys.executable, "-P", "-m", f"runners.{name}", *rest],
+        capture_output=True,
+        text=True,
+        env=os.environ | AS_ROOT | (env or {}),
+        cwd=cwd,
+        timeout=900,
+    )
+    assert ended.returncode == status, ended.stdout + ended.stderr
+    return ended
+
+
+def result_in(folder):
+    return json.loads((folder / "result.json").read_text())
+
+
+def losses_in(folder):
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [line["loss"] for line in lines if "eval" not in line]
+
+
+def factory(key, file, name):
+    return f"{key}={PORTS / file}.py:{name}"
+
+
+def models(theirs="net", ours="Net", file="faithful"):
+    return factory("model.tf", "originals", theirs), factory("model.torch", file, ours)
+
+
+EXACT = SAMPLE, "precision=float64", "eval.max_samples=260"
+SMALL = *models(), *EXACT, "train.batch_size=8", "train.max_steps=4"
+TINY = *models("tiny", "tiny"), SAMPLE, "eval.max_samples=100"
+
+
+def assert_same_losses(folder, reference):
+    np.testing.assert_allclose(losses_in(folder), losses_in(reference), rtol=1e-9, atol=0)
+    assert result_in(folder)["eval"] == pytest.approx(result_in(reference)["eval"], rel=1e-9)
+
+
+def assert_same_weights(folder, reference):
+    ours, theirs = (load_tensors(each / "weights.safetensors") for each in (folder, reference))
+    np.testing.assert_equal(ours, theirs)
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [each.getsockname()[1] for each in sockets]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 180
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return found
+
+
+@contextmanager
+def started(*arguments, launcher=(), env=None):
+    """`twinrun run`, in the background. `ended` waits for it."""
+    command = psutil.Popen(
+        [*map(str, [*launcher, sys.executable, "-P", "-m", "runners.run", *arguments])],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        env=os.environ | AS_ROOT | (env or {}),
+    )
+    try:
+        yield command
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            command.kill()
+        command.communicate()
+
+
+def ended(command, status):
+    said = command.communicate(timeout=180)[0]
+    assert command.returncode == status, said
+    return said
+
+
+def workers_of(command):
+    """By rank."""
+    found = {}
+    for process in command.children(recursive=True):
+        with suppress(psutil.Error):
+            if process.cmdline()[1:4] == ["-P", "-m", "runners.worker"]:
+                variables = process.environ()
+                found[int(variables.get("TWINRUN_RANK") or variables["HOROVOD_RANK"])] = process
+    return found
+
+
+def needs(present, what):
+    """CI installs everything, so there a test may not skip."""
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+class WarmLauncher(Launcher):
+    """Gives one-worker jobs to workers that stay alive, and records each reference only once."""
+
+    def __init__(self, folder):
+        super().__init__(Slot())
+        self._folder, self._workers, self._recorded = folder, {}, {}
+
+    def command(self, name, *arguments):
+        module = importlib.import_module(f"runners.{name}")
+        return module.command(list(map(str, arguments)), self)
+
+    def describe(self, framework, folder, *arguments):
+        config = load([f"framework={framework}", *arguments])
+        job = Job(task="describe", config=config, folder=folder, data=prepare(config.data))
+        return Description.from_json(self.run(job)["description"])
+
+    def run(self, job, *, only_job=False):
+        if job.task != "record":
+            return self._run(job)
+        other = ".torch" if side_of(job.config.framework) == "tf" else ".tf"
+        ignored = (other, "out", "overwrite", "frameworks", "parity.accept")
+        key = repr([item for item in as_flat(job.config).items() if not item[0].endswith(ignored)])
+        if key not in self._recorded:
+            kept = Path(tempfile.mkdtemp(dir=self._folder))
+            self._recorded[key] = kept, self._run(dataclasses.replace(job, reference=kept))
+        kept, value = self._recorded[key]
+        shutil.copytree(kept, job.reference, copy_function=os.link)
+        return value
+
+    def close(self):
+        for worker in self._workers.values():
+            worker.kill()
+            worker.communicate()
+        shutil.rmtree(self._folder)
+
+    def _run(self, job):
+        if job.config.layout.workers > 1 or job.config.framework.endswith(("_ps", "mirrored")):
+            return super().run(job)
+        side = side_of(job.config.framework)
+        if side not in self._workers:
+            self._workers[side] = subprocess.Popen(
+                [sys.executable, "-P", ROOT / "tests" / "warm_worker.py"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+        with tempfile.TemporaryDirectory() as scratch:
+            job = dataclasses.replace(job, places=[Place(threads=2)], scratch=Path(scratch))
+            dataclasses.replace(job, launched_at=time.time()).save()
+            print(scratch, file=self._workers[side].stdin, flush=True)
+            assert self._workers[side].stdout.readline() == "done\n"
+            (outcome,) = Outcome.all_in(Path(scratch))
+        outcome.raise_error()
+        return outcome.value | self._layout(job, []) | {"lost": []}
