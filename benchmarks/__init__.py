@@ -1,0 +1,1 @@
+"""Stock training scripts, and twinrun measured against them."""

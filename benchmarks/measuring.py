@@ -1,0 +1,58 @@
+"""One measurement of twinrun or of a stock script, each in a fresh process."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from runners.experiment import Experiment
+from runners.launch.launcher import Launcher
+from shared.config.loading import load
+from shared.slot import Slot
+
+Figures = dict[str, Any]
+_SCRIPTS = {"tf": "keras", "torch": "torch", "lightning": "lightning"}
+_IMPORTS = {"tf": "tensorflow, keras", "torch": "torch", "lightning": "lightning"}
+
+
+def ours(*keys: str) -> Figures:
+    config, launcher = load(keys), Launcher(Slot())
+    experiment = Experiment.ready(config, [config.framework], launcher)
+    with tempfile.TemporaryDirectory() as folder:
+        return launcher.run(experiment.job("time", config, Path(folder)))
+
+
+def stock(*keys: str) -> Figures:
+    config = load(keys)
+    workers, variables = config.layout.workers, {}
+    command = [sys.executable, "-m", f"benchmarks.stock_{_SCRIPTS[config.framework]}", *keys]
+    if workers > 1 and config.framework != "lightning":
+        layout = ["--gloo", "-np", str(workers), "--network-interface", "lo"]
+        command = [sys.executable, "-m", "runners.launch.horovodrun", *layout, *command]
+    if config.layout.threads:
+        variables["OMP_NUM_THREADS"] = str(config.layout.threads)
+    if config.layout.device == "cpu":
+        variables["CUDA_VISIBLE_DEVICES"] = ""
+    reports = [line for line in output_of(command, variables).splitlines() if '{"samples' in line]
+    figures = (json.loads(line[line.index('{"samples') : line.index("}") + 1]) for line in reports)
+    return min(figures, key=lambda each: each["samples_per_second"])
+
+
+def import_seconds(framework: str) -> float:
+    script = f"import os, {_IMPORTS[framework]}; os._exit(0)"
+    began = time.perf_counter()
+    output_of([sys.executable, "-c", script])
+    return time.perf_counter() - began
+
+
+def output_of(command: list[str], variables: dict[str, str] | None = None) -> str:
+    ended = subprocess.run(
+        command, env=os.environ | (variables or {}), capture_output=True, text=True
+    )
+    if ended.returncode:
+        raise RuntimeError(f"{' '.join(command)} failed:\n{ended.stderr[-3000:]}")
+    return ended.stdout
