@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from runners.launch import allocator, horovodrun
 from shared import run_folder
@@ -51,9 +51,10 @@ def work(scratch: Path, slot: Slot) -> Outcome:
     watchdog = Watchdog(job.config.layout.timeout_seconds)
     with _output_to(job.log(rank)):
         try:
-            _set_environment(job, rank)
             watchdog.allow_set_up()
-            outcome = Outcome(rank, _do(job, slot, watchdog))
+            if cores := job.place(rank).cores:
+                os.sched_setaffinity(0, cores)
+            outcome = Outcome(rank, _do(job, slot, load_strategy(job, rank), watchdog))
         except Exception as error:
             outcome = Outcome.failure(rank, _explained(error, job, rank))
             with suppress(OSError):  # The disk may be full.
@@ -86,23 +87,21 @@ def _set_environment(job: Job, rank: int) -> None:
         # TensorFlow turns oneDNN on only for CPUs with VNNI or AMX, but it wins with AVX2 too.
         if platform.machine() == "x86_64":
             os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-    if place.cores:
-        os.sched_setaffinity(0, place.cores)
 
 
-def _import_for_good(name: str) -> Any:
-    """A framework is a million objects that stay, and each full collection would visit them all."""
+def load_strategy(job: Job, rank: int) -> Any:
+    _set_environment(job, rank)  # The frameworks read some of it as they load.
+    # A framework is a million objects that stay, and each full collection would visit them all.
     gc.disable()
     try:
-        return importlib.import_module(name)
+        return importlib.import_module(_STRATEGIES[job.config.framework])
     finally:
         gc.freeze()
         gc.enable()
 
 
-def _do(job: Job, slot: Slot, watchdog: Watchdog) -> dict[str, Any]:
+def _do(job: Job, slot: Slot, strategy: Any, watchdog: Watchdog) -> dict[str, Any]:
     config, rank = job.config, slot.rank
-    strategy = _import_for_good(_STRATEGIES[config.framework])
     if is_asynchronous(config.framework):
         if rank >= config.layout.workers:
             watchdog.rest()
@@ -206,8 +205,12 @@ def _output_to(log: Path) -> Iterator[None]:
                 os.close(original)
 
 
-if __name__ == "__main__":
-    tempfile.tempdir = os.environ["TMPDIR"] = sys.argv[1]  # So that it is swept with the job.
-    failed = work(Path(sys.argv[1]), Slot.from_environment()).error
+def main(scratch: Path, slot: Slot) -> NoReturn:
+    tempfile.tempdir = os.environ["TMPDIR"] = str(scratch)  # So that it is swept with the job.
+    failed = work(scratch, slot).error
     # A framework's own teardown is slow, and can hang after a failure.
     os._exit(1 if failed else 0)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), Slot.from_environment())

@@ -1,6 +1,8 @@
 import functools
 import itertools
 import os
+import shutil
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -8,7 +10,8 @@ from hypothesis import settings
 
 from runners.launch.gpus import visible
 from runners.verdicts import STATUS
-from tests.support import WarmLauncher, result_in, twinrun
+from tests.support import result_in
+from tests.warm import ForkingLauncher, WarmLauncher, WarmWorkers
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -22,9 +25,9 @@ def _own_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _compiled_once():
-    """Else each of some thousand processes would compile our modules anew."""
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+def _no_wasted_cycles():
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Else each process compiles our modules anew.
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # Else idle threads spin on another test's core.
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -36,24 +39,37 @@ def gpus():
 
 
 @pytest.fixture(scope="session")
-def trained(tmp_path_factory):
+def _forking():
+    with closing(WarmWorkers("--fork")) as workers:
+        yield workers
+
+
+@pytest.fixture(scope="session")
+def forked(_forking):
+    """For jobs that must leave no trace in a lasting worker."""
+    return ForkingLauncher(_forking)
+
+
+@pytest.fixture(scope="session")
+def warm(_forking, tmp_path_factory):
+    references = tmp_path_factory.mktemp("references")
+    with closing(WarmWorkers()) as lasting:
+        yield WarmLauncher(_forking, lasting, references)
+    shutil.rmtree(references)
+
+
+@pytest.fixture(scope="session")
+def trained(forked, tmp_path_factory):
     """The folder of a run with two workers, made once for all the tests that read it."""
 
     @functools.cache
     def train(framework, *arguments, workers=2):
         out = tmp_path_factory.mktemp(framework)
         layout = f"framework={framework}", f"layout.workers={workers}"
-        twinrun("run", *layout, *arguments, f"out={out}")
+        forked.command("run", *layout, *arguments, f"out={out}")
         return out
 
     return train
-
-
-@pytest.fixture(scope="session")
-def warm(tmp_path_factory):
-    launcher = WarmLauncher(tmp_path_factory.mktemp("references"))
-    yield launcher
-    launcher.close()
 
 
 @pytest.fixture

@@ -1,14 +1,10 @@
 """Ways to run twinrun from a test."""
 
-import dataclasses
-import importlib
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -17,15 +13,7 @@ import numpy as np
 import psutil
 import pytest
 
-from runners.launch.launcher import Launcher
-from shared.config.keys import as_flat
-from shared.config.loading import load
-from shared.config.schema import side_of
-from shared.data.prepare import prepare
-from shared.description import Description
-from shared.job import Job, Outcome, Place
 from shared.run_folder import load_tensors
-from shared.slot import Slot
 
 ROOT = Path(__file__).parents[1]
 PORTS, EXAMPLES = ROOT / "tests" / "ports", ROOT / "examples"
@@ -70,6 +58,8 @@ def models(theirs="net", ours="Net", file="faithful"):
 
 EXACT = SAMPLE, "precision=float64", "eval.max_samples=260"
 SMALL = *models(), *EXACT, "train.batch_size=8", "train.max_steps=4"
+ALIKE = *SMALL, "layout.threads=1"
+"""For bit-equal losses under any launcher: the order of a sum follows the thread count."""
 TINY = *models("tiny", "tiny"), SAMPLE, "eval.max_samples=100"
 
 
@@ -138,59 +128,3 @@ def needs(present, what):
     """CI installs everything, so there a test may not skip."""
     if not present:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
-
-
-class WarmLauncher(Launcher):
-    """Gives one-worker jobs to workers that stay alive, and records each reference only once."""
-
-    def __init__(self, folder):
-        super().__init__(Slot())
-        self._folder, self._workers, self._recorded = folder, {}, {}
-
-    def command(self, name, *arguments):
-        module = importlib.import_module(f"runners.{name}")
-        return module.command(list(map(str, arguments)), self)
-
-    def describe(self, framework, folder, *arguments):
-        config = load([f"framework={framework}", *arguments])
-        job = Job(task="describe", config=config, folder=folder, data=prepare(config.data))
-        return Description.from_json(self.run(job)["description"])
-
-    def run(self, job, *, only_job=False):
-        if job.task != "record":
-            return self._run(job)
-        other = ".torch" if side_of(job.config.framework) == "tf" else ".tf"
-        ignored = (other, "out", "overwrite", "frameworks", "parity.accept")
-        key = repr([item for item in as_flat(job.config).items() if not item[0].endswith(ignored)])
-        if key not in self._recorded:
-            kept = Path(tempfile.mkdtemp(dir=self._folder))
-            self._recorded[key] = kept, self._run(dataclasses.replace(job, reference=kept))
-        kept, value = self._recorded[key]
-        shutil.copytree(kept, job.reference, copy_function=os.link)
-        return value
-
-    def close(self):
-        for worker in self._workers.values():
-            worker.kill()
-            worker.communicate()
-        shutil.rmtree(self._folder)
-
-    def _run(self, job):
-        if job.config.layout.workers > 1 or job.config.framework.endswith(("_ps", "mirrored")):
-            return super().run(job)
-        side = side_of(job.config.framework)
-        if side not in self._workers:
-            self._workers[side] = subprocess.Popen(
-                [sys.executable, "-P", ROOT / "tests" / "warm_worker.py"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                text=True,
-            )
-        with tempfile.TemporaryDirectory() as scratch:
-            job = dataclasses.replace(job, places=[Place(threads=2)], scratch=Path(scratch))
-            dataclasses.replace(job, launched_at=time.time()).save()
-            print(scratch, file=self._workers[side].stdin, flush=True)
-            assert self._workers[side].stdout.readline() == "done\n"
-            (outcome,) = Outcome.all_in(Path(scratch))
-        outcome.raise_error()
-        return outcome.value | self._layout(job, []) | {"lost": []}

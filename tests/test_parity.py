@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from shared.errors import RunError
 from shared.run_folder import load_tensors
 from tests.support import (
     EXACT,
@@ -13,7 +14,6 @@ from tests.support import (
     losses_in,
     models,
     result_in,
-    twinrun,
 )
 
 EXPERIMENTS = {
@@ -59,17 +59,17 @@ def test_two_workers_at_64_match_one_at_128(trained, framework):
         ("tf", factory("model.tf", "originals", "without_allreduce")),
         ("torch", factory("model.torch", "faulty", "without_allreduce")),
         ("lightning", factory("model.torch", "faulty", "without_ddp")),
+        ("torch_ddp", factory("model.torch", "faulty", "without_ddp")),
+        ("tf_mirrored", factory("model.tf", "originals", "without_mirrored_allreduce")),
     ],
-    ids=FRAMEWORKS,
+    ids=[*FRAMEWORKS, "torch_ddp", "tf_mirrored"],
 )
 def test_without_the_allreduce_the_losses_part_and_the_run_fails(
-    trained, tmp_path, framework, sabotage
+    trained, forked, tmp_path, framework, sabotage
 ):
     arguments = *HALVED, "train.batch_size=64", "train.max_steps=3", "layout.workers=2"
-    ended = twinrun(
-        "run", f"framework={framework}", *arguments, sabotage, f"out={tmp_path}", status=3
-    )
-    assert "workers ended with different weights" in ended.stderr
+    with pytest.raises(RunError, match="workers ended with different weights"):
+        forked.command("run", f"framework={framework}", *arguments, sabotage, f"out={tmp_path}")
     right = losses_in(trained("torch", *HALVED, "train.batch_size=128", workers=1))
     assert losses_in(tmp_path)[2] != pytest.approx(right[2], rel=1e-4)
 

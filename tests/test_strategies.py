@@ -31,9 +31,9 @@ PLAIN = *TINY, *EXACT, "train.max_steps=5", "optimizer.scale_with_workers=false"
 
 
 @pytest.mark.parametrize("framework", SERVERS)
-def test_three_asynchronous_workers_fit_the_line(tmp_path, framework):
+def test_three_asynchronous_workers_fit_the_line(forked, tmp_path, framework):
     keys = "experiment=linear_fit", "layout=cluster", "optimizer.lr=2e-3", "train.max_steps=4000"
-    twinrun("run", f"framework={framework}", *keys, f"out={tmp_path}")
+    forked.command("run", f"framework={framework}", *keys, f"out={tmp_path}")
     weights, run = load_tensors(tmp_path / "weights.safetensors"), Run.open(tmp_path)
     assert weights["dense_1/kernel"].item() == pytest.approx(2, abs=0.05)
     assert weights["dense_1/bias"].item() == pytest.approx(10, abs=0.05)
@@ -82,9 +82,10 @@ def test_check_says_why_asynchronous_steps_are_not_compared(tmp_path):
     assert "depends on timing" in said
 
 
-def test_compare_sets_an_asynchronous_run_beside_a_synchronous_one(tmp_path):
+def test_compare_sets_an_asynchronous_run_beside_a_synchronous_one(forked, tmp_path, capsys):
     keys = *TINY, "layout.workers=2", "train.epochs=1", f"out={tmp_path}"
-    assert "staleness" in twinrun("compare", "frameworks=[torch_ddp,torch_ps]", *keys).stdout
+    forked.command("compare", "frameworks=[torch_ddp,torch_ps]", *keys)
+    assert "staleness" in capsys.readouterr().out
     assert [run["steps"] for run in result_in(tmp_path)["runs"].values()] == [24, 47]
 
 

@@ -1,11 +1,38 @@
-"""A real worker that stays alive between jobs, so that a test need not import a framework anew."""
+"""Keeps a framework imported between jobs, since that takes longer than most tests' work.
 
+It reads a job's scratch folder and ranks from each line. With `--fork`, each rank is a process of
+its own, forked from this one; without, this process is the one worker of job after job.
+"""
+
+import json
+import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
-from runners.worker import work
+from runners import worker
+from shared.job import Job
 from shared.slot import Slot
 
-for line in sys.stdin:
-    work(Path(line.strip()), Slot())
-    print("done", flush=True)
+
+def fork(job, ranks):
+    worker.load_strategy(job, 0)
+    running = {}
+    for rank in ranks:
+        if not (pid := os.fork()):
+            worker.main(job.scratch, Slot(rank, len(job.places), "twinrun"))
+        running[pid] = rank
+    print("started", flush=True)
+    while running:
+        pid, status = os.wait()
+        marker = job.marker("status", running.pop(pid))
+        with suppress(FileNotFoundError):  # The job has been swept away.
+            marker.write_text(str(os.waitstatus_to_exitcode(status)))
+
+
+for scratch, ranks in map(json.loads, sys.stdin):
+    if "--fork" in sys.argv:
+        fork(Job.open(Path(scratch)), ranks)
+    else:
+        worker.work(Path(scratch), Slot())
+        print("done", flush=True)

@@ -5,6 +5,7 @@ Each also takes Keras's common arguments: `weight_decay`, which is decoupled, an
 L2 regularizer on a group's tensors.
 """
 
+import inspect
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -33,6 +34,9 @@ def _as_keras_rounds(constant: float) -> float:
 
 
 class KerasOptimizer(Optimizer):
+    # PyTorch wraps this to hide it from its compiler, whose import takes as long as PyTorch's own.
+    add_param_group = inspect.unwrap(Optimizer.add_param_group)
+
     def __init__(
         self,
         params: ParamsT,

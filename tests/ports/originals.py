@@ -243,6 +243,14 @@ def without_allreduce():
     return mnist_cnn()
 
 
+def without_mirrored_allreduce():
+    from tf_impl import mirrored_strategy
+    from tf_impl.models import mnist_cnn
+
+    mirrored_strategy._allreduce = list
+    return mnist_cnn()
+
+
 def fed_from_the_device():
     """On the CPU, by the code that feeds a GPU."""
     from shared.interfaces import Setup

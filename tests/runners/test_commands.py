@@ -1,6 +1,7 @@
 """The commands as a user meets them: help, bad input, the run folder, and failures."""
 
 import json
+import re
 import subprocess
 
 import pytest
@@ -121,11 +122,13 @@ def test_only_several_horovod_workers_need_a_fitting_horovod(
         requirements.require(load(["layout.workers=2"]), "torch")
 
 
-def test_one_worker_never_imports_horovod(tmp_path):
-    (tmp_path / "horovod.py").write_text("raise ImportError('no Horovod here')")
-    arguments = *TINY, "train.max_steps=2", f"out={tmp_path / 'out'}"
-    twinrun("run", *arguments, env={"PYTHONPATH": str(tmp_path)})
-    assert result_in(tmp_path / "out")["transport"] == "none"
+def test_one_worker_imports_neither_horovod_nor_pytorchs_compiler(tmp_path):
+    arguments = *TINY, "train.max_steps=2", f"out={tmp_path}"
+    twinrun("run", *arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    log = (tmp_path / "logs" / "rank-0.log").read_text()
+    assert " torch.nn\n" in log
+    assert not re.search(r" (horovod|torch\._dynamo)$", log, re.MULTILINE)
+    assert result_in(tmp_path)["transport"] == "none"
 
 
 def test_a_worker_count_that_contradicts_the_launcher(tmp_path):

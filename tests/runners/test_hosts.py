@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 from tests.support import (
+    ALIKE,
     FRAMEWORKS,
     PORTS,
     SMALL,
@@ -21,11 +22,10 @@ from tests.support import (
 
 def test_compare_gives_the_losses_of_one_host(hosts, trained):
     out = hosts.private / "a b's"
-    alike = *SMALL, "layout.threads=1"  # The order of a sum follows the thread count.
-    keys = *alike, *hosts.keys, "layout.interface=10.213.0.0/24", f"out={out}"
+    keys = *ALIKE, *hosts.keys, "layout.interface=10.213.0.0/24", f"out={out}"
     twinrun("compare", *keys, launcher=hosts.inside(0))
     for framework in FRAMEWORKS:
-        assert losses_in(out / framework) == losses_in(trained(framework, *alike))
+        assert losses_in(out / framework) == losses_in(trained(framework, *ALIKE))
         assert result_in(out / framework)["hosts"] == list(hosts.addresses)
         assert (out / framework / "logs" / "rank-1.log").exists()
 

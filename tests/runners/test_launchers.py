@@ -10,11 +10,11 @@ import pytest
 
 from runners.horovod_build.installed import installed_here
 from tests.support import (
+    ALIKE,
     AS_ROOT,
     EXAMPLES,
     FRAMEWORKS,
     SCRIPTS,
-    SMALL,
     TINY,
     factory,
     losses_in,
@@ -49,7 +49,7 @@ def under(request, tmp_path):
     def run(name, command, *arguments):
         launcher, variables = launcher_named(name, request)
         out = tmp_path / AWKWARD
-        twinrun(command, *SMALL, *arguments, f"out={out}", launcher=launcher, env=variables)
+        twinrun(command, *ALIKE, *arguments, f"out={out}", launcher=launcher, env=variables)
         return out
 
     return run
@@ -58,8 +58,7 @@ def under(request, tmp_path):
 @pytest.fixture
 def assert_as_usual(trained):
     def same(folder, framework):
-        usual = losses_in(trained("torch" if framework != "tf" else "tf", *SMALL))
-        assert losses_in(folder) == pytest.approx(usual, rel=1e-13, abs=0)
+        assert losses_in(folder) == losses_in(trained(framework, *ALIKE))
         assert result_in(folder)["workers"] == 2
 
     return same
@@ -107,7 +106,7 @@ def test_check(under, launcher):
 def test_the_sbatch_example(slurm, assert_as_usual, tmp_path, launcher):
     needs(shutil.which(launcher), launcher)
     out, path = tmp_path / AWKWARD, f"{SCRIPTS}:{os.environ['PATH']}"
-    arguments = *SMALL, "frameworks=[torch,lightning]", f"out={out}"
+    arguments = *ALIKE, "frameworks=[torch,lightning]", f"out={out}"
     variables = os.environ | slurm | AS_ROOT | {"PATH": path, "LAUNCHER": launcher}
 
     def ask(*command):
@@ -123,7 +122,7 @@ def test_the_sbatch_example(slurm, assert_as_usual, tmp_path, launcher):
 
 
 def test_horovods_python_launcher_gives_every_rank_the_result(assert_as_usual, tmp_path):
-    arguments = *SMALL, "framework=lightning", f"out={tmp_path}"
+    arguments = *ALIKE, "framework=lightning", f"out={tmp_path}"
     script = (
         "import horovod, json, twinrun\n"
         f"train = lambda: twinrun.run(*{arguments!r}).loss\n"
@@ -140,7 +139,7 @@ def test_horovods_python_launcher_gives_every_rank_the_result(assert_as_usual, t
 @pytest.mark.parametrize("name", ["gloo", "mpi"])
 def test_horovodruns_timeline_option_yields_valid_json(request, tmp_path, name):
     launcher = *launcher_named(name, request)[0], "--timeline-filename", tmp_path / "trace.json"
-    twinrun("run", "framework=torch", *SMALL, f"out={tmp_path / 'out'}", launcher=launcher)
+    twinrun("run", "framework=torch", *ALIKE, f"out={tmp_path / 'out'}", launcher=launcher)
     events = json.loads((tmp_path / "trace.json").read_text())
     assert any(event.get("name") == "ALLREDUCE" for event in events)
 

@@ -79,13 +79,16 @@ def test_a_resumed_run_is_bit_for_bit_the_whole_run(run, keys):
 
 
 @pytest.mark.parametrize("framework", ["tf", "torch", "lightning", "tf_mirrored"])
-def test_two_workers_go_on_from_the_checkpoint_before_a_damaged_one(trained, tmp_path, framework):
+def test_two_workers_go_on_from_the_checkpoint_before_a_damaged_one(
+    trained, forked, tmp_path, capsys, framework
+):
     whole = trained(framework, *SMALL, "train.checkpoint_every=2")
     cut = shutil.copytree(whole, tmp_path / "cut")
     newest = checkpoints.in_folder(cut)[-1]
     *rest, last = newest.read_bytes()
     newest.write_bytes(bytes([*rest, last ^ 1]))
-    assert f"{newest} is damaged" in twinrun("run", f"resume={cut}").stdout
+    forked.command("run", f"resume={cut}")
+    assert f"{newest} is damaged" in capsys.readouterr().out
     assert result_in(cut)["resumed_from_step"] == 2
     assert without_times(cut) == without_times(whole)
     assert_same_weights(cut, whole)

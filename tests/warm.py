@@ -1,0 +1,103 @@
+"""Launchers for tests that are not about launching: their workers have the framework imported."""
+
+import dataclasses
+import importlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from runners.launch.launcher import Launcher
+from runners.launch.station import Station
+from shared.config.keys import as_flat
+from shared.config.loading import load
+from shared.config.schema import side_of
+from shared.data.prepare import prepare
+from shared.description import Description
+from shared.job import Job, Outcome, Place
+from shared.slot import Slot
+
+
+class WarmWorkers:
+    """One `warm_worker.py` for each side, started when it is first needed."""
+
+    def __init__(self, *options):
+        self._command = [sys.executable, "-P", Path(__file__).with_name("warm_worker.py"), *options]
+        self._processes = {}
+
+    def give(self, job, ranks):
+        side = side_of(job.config.framework)
+        if side not in self._processes:
+            self._processes[side] = subprocess.Popen(
+                self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            )
+        process = self._processes[side]
+        print(json.dumps([str(job.scratch), ranks]), file=process.stdin, flush=True)
+        assert process.stdout.readline()
+
+    def close(self):
+        for process in self._processes.values():
+            process.kill()
+            process.communicate()
+
+
+class _ForkingStation(Station):
+    def __init__(self, workers):
+        super().__init__()
+        self._workers = workers
+
+    def start(self, fields, ranks, away):
+        self._workers.give(self._accept(fields, ranks, away), ranks)
+
+
+class ForkingLauncher(Launcher):
+    """Each rank is a new process, as ever, and they meet as they do across hosts."""
+
+    def __init__(self, forking):
+        super().__init__(Slot())
+        self._links[0].station = _ForkingStation(forking)
+
+    def command(self, name, *arguments):
+        module = importlib.import_module(f"runners.{name}")
+        return module.command(list(map(str, arguments)), self)
+
+
+class WarmLauncher(ForkingLauncher):
+    """Gives one-worker jobs to workers that stay alive, and records each reference only once."""
+
+    def __init__(self, forking, lasting, folder):
+        super().__init__(forking)
+        self._lasting, self._folder, self._recorded = lasting, folder, {}
+
+    def describe(self, framework, folder, *arguments):
+        config = load([f"framework={framework}", *arguments])
+        job = Job(task="describe", config=config, folder=folder, data=prepare(config.data))
+        return Description.from_json(self.run(job)["description"])
+
+    def run(self, job, *, only_job=False):
+        if job.task != "record":
+            return self._run(job)
+        other = ".torch" if side_of(job.config.framework) == "tf" else ".tf"
+        ignored = (other, "out", "overwrite", "frameworks", "parity.accept")
+        key = repr([item for item in as_flat(job.config).items() if not item[0].endswith(ignored)])
+        if key not in self._recorded:
+            kept = Path(tempfile.mkdtemp(dir=self._folder))
+            self._recorded[key] = kept, self._run(dataclasses.replace(job, reference=kept))
+        kept, value = self._recorded[key]
+        shutil.copytree(kept, job.reference, copy_function=os.link)
+        return value
+
+    def _run(self, job):
+        if job.config.layout.workers > 1 or job.config.framework.endswith(("_ps", "mirrored")):
+            return super().run(job)
+        with tempfile.TemporaryDirectory() as scratch:
+            job = dataclasses.replace(job, places=[Place(threads=2)], scratch=Path(scratch))
+            dataclasses.replace(job, launched_at=time.time()).save()
+            self._lasting.give(job, [0])
+            (outcome,) = Outcome.all_in(Path(scratch))
+        outcome.raise_error()
+        return outcome.value | self._layout(job, []) | {"lost": []}
