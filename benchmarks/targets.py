@@ -16,7 +16,7 @@ from runners.experiment import cpu_has_bfloat16
 from shared.config.loading import load
 
 MODELS = ("mnist_cnn", "fashion_cnn", "alexnet")
-DEFAULTS = ("layout.device=cpu", "bench.repeats=3", "bench.seconds=2", "bench.warmup_seconds=0.5")
+DEFAULTS = ("layout.device=cpu", "bench.repeats=5", "bench.seconds=2", "bench.warmup_seconds=0.5")
 ONE_CORE, TWO_WORKERS = ("layout.threads=1",), ("layout.threads=1", "layout.workers=2")
 SCALED_TO, LINK_BYTES_PER_SECOND, HOP_SECONDS = 512, 12.5e9, 5e-6
 
@@ -46,6 +46,8 @@ class Trials:
                     else:
                         figures = ours(*keys)
                         steps = steps or max(figures["steps"], 4)
+                    if name == "ours":
+                        figures["startup_seconds"] -= import_seconds(framework)
                     self._found[model, framework, name].append(figures)
                     rate = figures["samples_per_second"]
                     print(f"{model}, {framework}, {name}: {rate:,.0f}/s", file=sys.stderr)
@@ -77,7 +79,6 @@ def against_stock(trials: Trials) -> None:
     if trials.on_gpu or cpu_has_bfloat16():
         variants["mixed"] = ("precision=bfloat16",)
     trials.measure(MODELS, variants)
-    imports = {name: median(import_seconds(name) for _ in range(3)) for name in trials.frameworks}
     print_table(
         "model | framework | samples/s | against stock | bfloat16 against stock | runner's share | "
         "memory against stock | to the first step",
@@ -91,7 +92,7 @@ def against_stock(trials: Trials) -> None:
                 ),
                 f"{median(trials.values(at, 'ours', 'input_share')):.1%}",
                 f"{trials.ratio(at, 'ours', 'stock', 'peak_memory_bytes').median:.2f}x",
-                f"{median(trials.values(at, 'ours', 'startup_seconds')) - imports[at[1]]:.1f} s",
+                f"{median(trials.values(at, 'ours', 'startup_seconds')):.1f} s",
             )
             for at in trials.cases()
         ),
