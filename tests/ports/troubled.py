@@ -73,6 +73,18 @@ def evaluates_slowly():
     return model
 
 
+def is_preempted_after_its_last_step():
+    model, steps = tiny(), []
+
+    def signal_the_command(module, inputs):
+        steps.extend([None] * torch.is_grad_enabled())
+        if steps and not torch.is_grad_enabled():
+            os.kill(os.getppid(), signal.SIGTERM)
+
+    model.register_forward_pre_hook(signal_the_command)
+    return model
+
+
 def counts_its_steps():
     def count(module, inputs):
         module.steps += torch.is_grad_enabled()

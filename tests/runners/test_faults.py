@@ -123,6 +123,13 @@ def test_a_signal_stops_all_at_one_step_and_says_how_to_go_on(tmp_path, framewor
     assert result_in(out)["resumed_from_step"] == step
 
 
+def test_a_signal_too_late_for_one_run_keeps_the_next_from_starting(tmp_path):
+    model = factory("model.torch", "troubled", "is_preempted_after_its_last_step")
+    twinrun("compare", "frameworks=[torch,torch_ddp]", *SHORT, model, f"out={tmp_path}", status=3)
+    assert last_step(tmp_path / "torch") == 12
+    assert not (tmp_path / "torch_ddp" / "metrics.jsonl").exists()
+
+
 @pytest.mark.parametrize("framework", ["torch", "torch_ddp", "torch_ps"])
 def test_nothing_outlives_a_command_killed_outright(tmp_path, framework):
     out, temporary = tmp_path / "out", tmp_path / "tmp"
