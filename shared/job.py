@@ -102,15 +102,22 @@ class Outcome:
     error: str | None = None
     """The name of a class in `shared.errors`."""
     ended_at: float = dataclasses.field(default_factory=time.time)
+    known: Literal["frozen", "gone", "recorded"] = "recorded"
+    """How its end is known. Of the first two, `ended_at` is only when it was noticed."""
 
     @classmethod
     def failure(cls, rank: int, error: errors.TwinrunError) -> "Outcome":
         return cls(rank, str(error), type(error).__name__)
 
     @classmethod
-    def loss(cls, rank: int, message: str) -> "Outcome":
-        """Of a worker that could not record its own end. That precedes what it did to others."""
-        return cls(rank, message, errors.WorkerLostError.__name__, ended_at=0.0)
+    def loss(cls, rank: int, message: str, *, frozen: bool = False) -> "Outcome":
+        """Of a worker that could not record its own end."""
+        error = errors.WorkerLostError.__name__
+        return cls(rank, message, error, known="frozen" if frozen else "gone")
+
+    def causal_order(self) -> tuple[bool, bool, float]:
+        """A frozen worker stalls the others, and one that is gone makes the others raise."""
+        return self.known != "frozen", self.known != "gone", self.ended_at
 
     def save(self, scratch: Path) -> None:
         write_text(scratch / f"outcome-{self.rank}.json", json.dumps(vars(self)))  # Keeps NaN.

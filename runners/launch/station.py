@@ -103,7 +103,8 @@ class Station:
         outcomes = {outcome.rank: outcome for outcome in Outcome.all_in(job.scratch)}
         for rank in (rank for rank in self._ranks if rank not in outcomes):
             if fate := self._fate(rank, statuses[rank], now):
-                outcomes[rank] = Outcome.loss(rank, f"{job.who(rank)}, {fate}")
+                frozen = statuses[rank] is None
+                outcomes[rank] = Outcome.loss(rank, f"{job.who(rank)}, {fate}", frozen=frozen)
         if job.on_gpu and now > self._sampled_at + 1:
             self._sampled_at, own = now, {u for r in self._ranks for u in job.place(r).gpus}
             if all(job.marker("training", rank).exists() for rank in self._ranks[:1]):

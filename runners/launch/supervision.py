@@ -42,7 +42,7 @@ def await_outcomes(job: Job, links: dict[Link, list[int]], signals: list[int]) -
                 for link in (link for link in links if not link.broken):
                     link.call("ask_to_stop", seconds=job.config.layout.timeout_seconds)
                 passed_on = True
-            failures = sorted((o for o in outcomes.values() if o.error), key=lambda o: o.ended_at)
+            failures = sorted((o for o in outcomes.values() if o.error), key=Outcome.causal_order)
             lost = [
                 each for each in failures if asynchronous and began and each.rank in workers[1:]
             ]

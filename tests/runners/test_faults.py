@@ -1,5 +1,6 @@
 """Faults injected into real two-worker jobs."""
 
+import itertools
 import shlex
 import signal
 import subprocess
@@ -9,6 +10,8 @@ import pytest
 
 from shared import checkpoints
 from shared.checkpoints import Checkpoint
+from shared.errors import RunError
+from shared.job import Outcome
 from tests.support import (
     TINY,
     assert_same_weights,
@@ -81,6 +84,14 @@ def test_a_frozen_worker_is_named(tmp_path):
         workers[1].suspend()
         assert "rank 1 on" in ended(command, 3).partition("frozen")[0]
     until_gone(workers.values())
+
+
+def test_a_cause_is_named_before_its_effects_though_noticed_after_them():
+    raised = Outcome.failure(0, RunError("Connection closed by peer"))
+    stalled, killed_for_it = Outcome.loss(1, "made no progress"), Outcome.loss(2, "was killed")
+    frozen = Outcome.loss(3, "has been frozen", frozen=True)
+    for seen in itertools.permutations([raised, stalled, killed_for_it, frozen]):
+        assert sorted(seen, key=Outcome.causal_order) == [frozen, stalled, killed_for_it, raised]
 
 
 def test_a_long_evaluation_is_no_stall(tmp_path):
