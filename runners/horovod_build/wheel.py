@@ -25,6 +25,7 @@ from shared.files import cache_folder, sha256_of
 VERSION = "0.28.1"
 SOURCE_SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 _BYTES_PER_COMPILER = 2 * 2**30
+_USUAL_CUDA_HOME = Path("/usr/local/cuda")
 
 _KNOWN_FAILURES = {
     r"Python\.h: No such file": "Python's headers are missing; install python3-dev",
@@ -39,6 +40,8 @@ _KNOWN_FAILURES = {
         "the compiler lacks C++20; set CXX to GCC 11 or later"
     ),
 }
+# CMake gives the place on one line, and what is wrong on the next.
+_FIRST_ERROR = r"^ *CMake Error at .*:\n(.+)|^(.*(?:error:|ERROR:|CMake Error).*)"
 
 Progress = Callable[[str, int | None], None]
 """Told the present stage, and its percentage where there is one."""
@@ -126,9 +129,8 @@ def _switches(target: Target) -> dict[str, str]:
     memory_allows = max(1, psutil.virtual_memory().available // _BYTES_PER_COMPILER)
     jobs = min(len(os.sched_getaffinity(0)), memory_allows)
     inherited = os.environ.get("MAKEFLAGS", "")
-    for_gpus = {"HOROVOD_GPU_OPERATIONS": "NCCL", "HOROVOD_NCCL_LINK": "SHARED"}
     return {
-        **(for_gpus | {"HOROVOD_NCCL_HOME": str(_nccl_folder())} if target.nccl else {}),
+        **(_gpu_switches() if target.nccl else {}),
         **{f"HOROVOD_{'WITH' if on else 'WITHOUT'}_{part}": "1" for part, on in wanted.items()},
         "HOROVOD_LOCAL_VERSION": target.label,
         "MAKEFLAGS": inherited if re.fullmatch(r"-j\d+", inherited) else f"-j{jobs}",
@@ -147,13 +149,33 @@ def _mpi_compiler() -> str | None:
     return subprocess.run(["mpicxx", "-show"], capture_output=True, text=True).stdout.strip()
 
 
+def cuda_home() -> Path:
+    """The nvcc on the PATH may be a script that lies outside its toolkit, which misleads CMake."""
+    on_path = [Path(nvcc).resolve().parents[1]] if (nvcc := shutil.which("nvcc")) else []
+    chosen = os.environ.get("HOROVOD_CUDA_HOME")
+    homes = [Path(chosen)] if chosen else [*on_path, _USUAL_CUDA_HOME]
+    for home in homes:
+        if (home / "bin" / "nvcc").exists() and (home / "include" / "cuda_runtime.h").exists():
+            return home
+    raise InputError(
+        "A GPU build needs the CUDA toolkit's nvcc and headers, which are not in "
+        f"{' or '.join(map(str, homes))}. Set HOROVOD_CUDA_HOME to the toolkit's folder."
+    )
+
+
 def _cuda_release() -> str:
-    home = os.environ.get("HOROVOD_CUDA_HOME")
-    nvcc = shutil.which("nvcc", path=home and f"{home}/bin")
-    if not (nvcc := nvcc or shutil.which("nvcc", path="/usr/local/cuda/bin")):
-        raise InputError("A GPU build needs the CUDA toolkit's nvcc. Set HOROVOD_CUDA_HOME.")
+    nvcc = cuda_home() / "bin" / "nvcc"
     said = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
     return said.strip().rpartition("\n")[2]
+
+
+def _gpu_switches() -> dict[str, str]:
+    return {
+        "HOROVOD_GPU_OPERATIONS": "NCCL",
+        "HOROVOD_NCCL_LINK": "SHARED",
+        "HOROVOD_NCCL_HOME": str(_nccl_folder()),
+        "HOROVOD_CUDA_HOME": str(cuda_home()),
+    }
 
 
 def _nccl_folder() -> Path:
@@ -200,5 +222,5 @@ def failure_cause(log: str) -> str:
     for pattern, cause in _KNOWN_FAILURES.items():
         if re.search(pattern, log):
             return cause
-    first_error = re.search(r"^.*(error:|ERROR:|CMake Error).*$", log, re.MULTILINE)
-    return first_error[0].strip() if first_error else "no error was printed"
+    first_error = re.search(_FIRST_ERROR, log, re.MULTILINE)
+    return (first_error[1] or first_error[2]).strip() if first_error else "no error was printed"

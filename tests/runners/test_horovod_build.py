@@ -37,10 +37,24 @@ def test_the_cache_key_holds_all_that_a_build_depends_on():
         ("[ 5%] Building\na.cc:3: error: the first\nb.cc:4: error: the second", "the first"),
         ("c++ -std=c++20 -c a.cc\na.cc:3: error: undeclared", "undeclared"),
         ("c++: error: unrecognized command-line option '-std=c++20'", "lacks C++20"),
+        ("  CMake Error at a.cmake:2 (message):\n    Could NOT find NCCL\n", "NOT find NCCL"),
     ],
 )
 def test_a_failed_build_names_its_cause(log, cause):
     assert cause in wheel.failure_cause(log)
+
+
+def test_the_cuda_toolkit_is_where_nvcc_has_its_headers(tmp_path, monkeypatch):
+    for name in ("script/bin/nvcc", "toolkit/bin/nvcc", "toolkit/include/cuda_runtime.h"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).touch(0o755)
+    monkeypatch.delenv("HOROVOD_CUDA_HOME", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path / "script" / "bin"))
+    monkeypatch.setattr(wheel, "_USUAL_CUDA_HOME", tmp_path / "toolkit")
+    assert wheel.cuda_home() == tmp_path / "toolkit"
+    monkeypatch.setenv("HOROVOD_CUDA_HOME", str(tmp_path / "script"))
+    with pytest.raises(InputError, match="nvcc and headers"):
+        wheel.cuda_home()
 
 
 def test_a_failed_fetch_names_the_cause_and_the_log(monkeypatch):
