@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import sys
+from importlib import metadata
 
 from runners.cli import execute
 from shared.errors import ExitStatus
@@ -27,8 +28,11 @@ USAGE = "\n".join(
 
 def main() -> int:
     name, *arguments = sys.argv[1:] or ["--help"]
-    if name in ("-h", "--help"):
+    if name in ("-h", "--help", "help"):
         print(USAGE)
+        return ExitStatus.OK
+    if name == "--version":
+        print(f"twinrun {metadata.version('twinrun')}")
         return ExitStatus.OK
     if name not in COMMANDS:
         near = difflib.get_close_matches(name, COMMANDS, n=1)

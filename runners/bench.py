@@ -37,8 +37,8 @@ Key = tuple[Case, Framework]
 
 def command(arguments: list[str], launcher: Launcher) -> ExitStatus:
     config = config_from(arguments, launcher)
-    if any(argument.startswith(("framework=", "seeds=")) for argument in arguments):
-        raise InputError("bench takes frameworks=[a,b], with an s, and bench.repeats.")
+    if any(argument.startswith("seeds=") for argument in arguments):
+        raise InputError("bench takes one seed=. For several measurements, set bench.repeats.")
     frameworks = config.frameworks or ("tf", "torch", "lightning")
     if name := next(filter(is_asynchronous, frameworks), None):
         raise InputError(f"{name} has no common step to time. `compare` gives its throughput.")

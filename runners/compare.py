@@ -14,7 +14,7 @@ from runners.comparison.comparable import (
     require_one_device,
     why_stale,
 )
-from runners.experiment import Experiment, config_from
+from runners.experiment import Experiment, config_from, refuse_misplaced_keys
 from runners.launch.launcher import Launcher
 from runners.resuming import unspoilt_checkpoint
 from runners.verdicts import STATUS
@@ -47,9 +47,8 @@ Examples:
 def command(arguments: list[str], launcher: Launcher) -> ExitStatus:
     folders = [each for each in arguments if "=" not in each or Path(each).is_dir()]
     keys = [each for each in arguments if each not in folders]
-    if any(key.startswith("framework=") for key in keys):
-        raise InputError("compare takes frameworks=[a,b], with an s.")
     if folders:
+        refuse_misplaced_keys(keys)
         return _compare_finished([Path(folder).absolute() for folder in folders], keys)
     config = config_from(keys, launcher)
     experiment = Experiment.ready(

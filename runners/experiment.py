@@ -27,10 +27,20 @@ from shared.plan import Plan
 
 
 def config_from(arguments: list[str], launcher: Launcher, *, for_one_run: bool = False) -> Config:
+    refuse_misplaced_keys(arguments, for_one_run=for_one_run)
     config = load(arguments, launcher.slot.size if launcher.slot.launcher else None)
     if not for_one_run and (config.resume or config.job_name):
         raise InputError(f"{'resume' if config.resume else 'job_name'} is a key of `twinrun run`.")
     return replace(config, timeline=True) if timelines.asked_by_horovodrun() else config
+
+
+def refuse_misplaced_keys(arguments: Sequence[str], *, for_one_run: bool = False) -> None:
+    """Ignored, they would let a verdict pass for one on a framework that never ran."""
+    keys = {argument.partition("=")[0] for argument in arguments}
+    if for_one_run and keys & {"seeds", "frameworks"}:
+        raise InputError("run takes one framework= and one seed=. For several, use compare.")
+    if not for_one_run and "framework" in keys:
+        raise InputError("framework is a key of `twinrun run`. Give frameworks=[a,b], with an s.")
 
 
 def hardware() -> dict[str, Any]:

@@ -32,8 +32,6 @@ Examples:
 
 def command(arguments: list[str], launcher: Launcher) -> ExitStatus:
     config = config_from(arguments, launcher, for_one_run=True)
-    if any(argument.startswith(("seeds=", "frameworks=")) for argument in arguments):
-        raise InputError("run takes one framework= and one seed=. For several, use compare.")
     earlier = Earlier.open(Path(config.resume)) if config.resume else None
     config = earlier.continued(config) if earlier else config
     experiment = Experiment.ready(config, [config.framework], launcher)
@@ -57,6 +55,8 @@ def command(arguments: list[str], launcher: Launcher) -> ExitStatus:
             raise
         resume = shlex.quote(f"resume={folder}")
         raise type(error)(f"{error}\nTo go on from the checkpoint: twinrun run {resume}") from None
+    if result["resumed_from_step"] == result["steps"]:
+        console.print_notes("note", [_nothing_left(config, result["steps"])])
     console.out.print(f"{_summary(result)}\nRun folder: {folder}")
     return ExitStatus.OK
 
@@ -90,6 +90,12 @@ def _assist(experiment: Experiment, config: Config) -> ExitStatus:
         console.out.print(f"Running {task} until the job ends. Its log is in {folder}")
         experiment.launcher.run(experiment.job("train", config, folder))
     return ExitStatus.OK
+
+
+def _nothing_left(config: Config, step: int) -> str:
+    limited = config.train.max_steps == step
+    way = "raise train.max_steps or set it to null" if limited else "raise train.epochs"
+    return f"The run was at its last step already, so it took none. To train for longer, {way}."
 
 
 def _summary(result: dict[str, Any]) -> str:

@@ -16,8 +16,8 @@ Link = Callable[[np.ndarray], np.ndarray]
 _EPSILON_KINDS = {"batch_norm": "BatchNorm", "layer_norm": "LayerNorm", "group_norm": "GroupNorm"}
 _NOT_IN_THE_FORWARD_PASS = ("epsilon", "momentum", "variance", "padding_idx", "trained biases")
 _SETTING_FIXES = {
-    "padding": "Keras's `same` puts any extra at the bottom and right. Pad so with F.pad, and give "
-    "the convolution padding=0.",
+    "padding": "Keras's `same` puts any extra at the bottom and right. Do so with F.pad or "
+    "nn.ZeroPad2d, and give the convolution padding=0.",
     "masks zero": "Keras skips the padding tokens. Drop mask_zero, or mask them in PyTorch too.",
 }
 

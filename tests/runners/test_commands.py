@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from runners.__main__ import COMMANDS
-from runners.horovod_build.installed import Installed
+from runners.horovod_build.installed import Installed, installed_here
 from runners.launch import requirements
 from shared.config.loading import load
 from shared.errors import InputError
@@ -36,6 +36,11 @@ def test_help_has_examples_and_loads_nothing_heavy(name):
         (["run", "train.epoch=1"], "Did you mean train.epochs?"),
         (["compare", "layout.workers=two"], "must be a whole number"),
         (["check", "model.torch=missing.py:build"], "there is no file"),
+        (["check", "framework=lightning"], "frameworks=[a,b]"),
+        (["compare", "framework=lightning"], "frameworks=[a,b]"),
+        (["compare", "runs/a", "runs/b", "framework=tf"], "frameworks=[a,b]"),
+        (["bench", "framework=lightning"], "frameworks=[a,b]"),
+        (["run", "frameworks=[torch]"], "one framework="),
         (["run", "data.path=nowhere"], "nowhere"),
         (["run", "python.tf=/no/python"], "is not a program"),
         (["compare", "runs/a", "runs/b"], "holds no finished run"),
@@ -56,6 +61,11 @@ def test_an_unknown_command_gets_the_nearest():
         2,
         "error: Unknown command chek. Did you mean check?\n",
     )
+
+
+def test_the_version():
+    said = subprocess.check_output([SCRIPTS / "twinrun", "--version"], text=True)
+    assert said == f"twinrun {installed_here().versions['twinrun']}\n"
 
 
 def test_the_run_folder_and_repeating_a_run_from_it(tmp_path):

@@ -154,6 +154,13 @@ def test_what_would_change_the_experiment_is_refused_and_loses_nothing(warm, beg
     }
 
 
+def test_a_run_with_no_step_left_says_how_to_train_for_longer(warm, begun, capsys):
+    warm.command("run", f"resume={begun}", "train.epochs=40")
+    assert "took none. To train for longer, raise train.max_steps" in capsys.readouterr().out
+    warm.command("run", f"resume={begun}", "train.max_steps=7")
+    assert "took none" not in capsys.readouterr().out
+
+
 def test_a_hand_over_needs_the_port_of_a_users_optimizer(run):
     own = factory("optimizer.torch", "faulty", "unscaled")
     half = run("half", "framework=torch", *TINY, own, "train.max_steps=2")
