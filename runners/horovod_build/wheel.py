@@ -174,7 +174,7 @@ def _gpu_switches() -> dict[str, str]:
         "HOROVOD_GPU_OPERATIONS": "NCCL",
         "HOROVOD_NCCL_LINK": "SHARED",
         "HOROVOD_NCCL_HOME": str(_nccl_folder()),
-        "HOROVOD_CUDA_HOME": str(cuda_home()),
+        **dict.fromkeys(("HOROVOD_CUDA_HOME", "CUDA_HOME"), str(cuda_home())),  # One is PyTorch's.
     }
 
 
