@@ -36,7 +36,7 @@ def config_from(arguments: list[str], launcher: Launcher, *, for_one_run: bool =
 
 def refuse_misplaced_keys(arguments: Sequence[str], *, for_one_run: bool = False) -> None:
     """Ignored, they would let a verdict pass for one on a framework that never ran."""
-    keys = {argument.partition("=")[0] for argument in arguments}
+    keys = {argument.partition("=")[0].strip().lower() for argument in arguments}
     if for_one_run and keys & {"seeds", "frameworks"}:
         raise InputError("run takes one framework= and one seed=. For several, use compare.")
     if not for_one_run and "framework" in keys:

@@ -37,6 +37,7 @@ def test_help_has_examples_and_loads_nothing_heavy(name):
         (["compare", "layout.workers=two"], "must be a whole number"),
         (["check", "model.torch=missing.py:build"], "there is no file"),
         (["check", "framework=lightning"], "frameworks=[a,b]"),
+        (["check", "Framework=lightning"], "frameworks=[a,b]"),
         (["compare", "framework=lightning"], "frameworks=[a,b]"),
         (["compare", "runs/a", "runs/b", "framework=tf"], "frameworks=[a,b]"),
         (["bench", "framework=lightning"], "frameworks=[a,b]"),
