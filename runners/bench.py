@@ -129,6 +129,7 @@ def _conclude(
 ) -> None:
     from runners.report.pages import write_bench_report
 
+    unequal = summary.unequal_settings(rows)
     result: dict[str, Any] = {
         "format_version": run_folder.FORMAT_VERSION,
         "command": "bench",
@@ -137,7 +138,7 @@ def _conclude(
         "rows": rows,
         "findings": findings,
         "failures": failures,
-        "warnings": experiment.warnings + summary.unequal_settings(rows),
+        "warnings": experiment.warnings + unequal,
         "environments": {name: experiment.provenance(name) for name in experiment.frameworks},
     }
     write_json(folder / run_folder.RESULT, result)
@@ -145,7 +146,7 @@ def _conclude(
     write_bench_report(folder, experiment.config, result)
     console.print_table(summary.table(rows, experiment.frameworks[0]))
     console.print_notes("parity", findings)
-    console.print_notes("warning", summary.unequal_settings(rows))
+    console.print_notes("warning", unequal)
     console.out.print(f"Report: {folder / run_folder.REPORT}")
 
 

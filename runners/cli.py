@@ -70,6 +70,12 @@ def execute(command: Command, usage: str, arguments: list[str] | None = None) ->
     return int(answer["status"])
 
 
+def folders_and_keys(arguments: list[str]) -> tuple[list[Path], list[str]]:
+    folders = [each for each in arguments if "=" not in each or Path(each).is_dir()]
+    keys = [each for each in arguments if each not in folders]
+    return [Path(folder).absolute() for folder in folders], keys
+
+
 def _follow(slot: Slot) -> dict[str, Any]:
     """Serves rank 0 as a station, and ends as it does."""
     channel, station = meeting.find_leader(slot), Station()

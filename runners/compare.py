@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from runners import console, output
-from runners.cli import KEYS_HELP, execute
+from runners.cli import KEYS_HELP, execute, folders_and_keys
 from runners.comparison.comparable import (
     first_difference,
     require_comparable,
@@ -45,11 +45,10 @@ Examples:
 
 
 def command(arguments: list[str], launcher: Launcher) -> ExitStatus:
-    folders = [each for each in arguments if "=" not in each or Path(each).is_dir()]
-    keys = [each for each in arguments if each not in folders]
+    folders, keys = folders_and_keys(arguments)
     if folders:
         refuse_misplaced_keys(keys)
-        return _compare_finished([Path(folder).absolute() for folder in folders], keys)
+        return _compare_finished(folders, keys)
     config = config_from(keys, launcher)
     experiment = Experiment.ready(
         config, config.frameworks or ("tf", "torch", "lightning"), launcher
@@ -92,7 +91,7 @@ def _finished_runs(experiment: Experiment, folder: Path) -> dict[Path, Run] | No
         or (folder / run_folder.METRICS).exists()
     ):
         return None
-    earlier = load([f"experiment={folder / run_folder.CONFIG}"])
+    earlier = run_folder.read_config(folder)
     done = (folder / run_folder.RESULT).exists() and not run_folder.read_result(folder).get(
         "failures"
     )

@@ -6,12 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from runners import console
-from runners.cli import execute
+from runners.cli import execute, folders_and_keys
 from runners.experiment import Experiment
 from runners.launch.launcher import Launcher
 from runners.launch.processes import scratch_folder
 from shared import checkpoints, run_folder
-from shared.config.loading import load
 from shared.config.schema import Side
 from shared.errors import ExitStatus, InputError
 from shared.run_folder import Run
@@ -34,12 +33,11 @@ _FILES: dict[Side, tuple[str, ...]] = {
 
 
 def command(arguments: list[str], launcher: Launcher) -> ExitStatus:
-    named = [each for each in arguments if "=" not in each or Path(each).is_dir()]
-    if len(named) != 1:
+    folders, keys = folders_and_keys(arguments)
+    if len(folders) != 1:
         raise InputError("Name one run folder: twinrun export RUN_FOLDER.")
-    run = Run.open(Path(named[0]).absolute())
-    keys = [each for each in arguments if each not in named]
-    config = load([f"experiment={run.folder / run_folder.CONFIG}", *keys])
+    run = Run.open(folders[0])
+    config = run_folder.read_config(run.folder, *keys)
     config = replace(config, precision=config.dtype, model=replace(config.model, init="own"))
     config = config.on("tf", workers=1, hosts=None, device="cpu")
     sides = [side for side in _FILES if config.model.on(side)]

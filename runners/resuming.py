@@ -10,7 +10,7 @@ from runners import console
 from runners.comparison.comparable import changed_files, first_difference
 from shared import checkpoints, run_folder
 from shared.checkpoints import Checkpoint
-from shared.config.loading import FACTORIES, load
+from shared.config.loading import FACTORIES
 from shared.config.schema import Config, is_asynchronous, side_of
 from shared.data.dataset import Dataset
 from shared.errors import InputError
@@ -65,7 +65,7 @@ class Earlier:
             folder.glob(f"*/{run_folder.CONFIG}")
         ):
             raise InputError(f"{folder} is not a single run. Name a run folder inside it.")
-        return cls(folder, load([f"experiment={folder / run_folder.CONFIG}"]))
+        return cls(folder, run_folder.read_config(folder))
 
     def continued(self, config: Config) -> Config:
         """`config`, with the global batch and the schedule that the run had."""

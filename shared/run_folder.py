@@ -38,6 +38,10 @@ def load_tensors(path: Path) -> Tensors:
     return safetensors.numpy.load_file(path)
 
 
+def read_config(folder: Path, *overrides: str) -> Config:
+    return load([f"experiment={folder / CONFIG}", *overrides])
+
+
 def read_result(folder: Path) -> dict[str, Any]:
     try:
         result: dict[str, Any] = read_json(folder / RESULT)
@@ -86,5 +90,4 @@ class Run:
             description = Description.from_json(read_json(folder / MODEL))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"The run in {folder} is damaged: {error}. Run it again.") from None
-        config = load([f"experiment={folder / CONFIG}"])
-        return cls(folder, config, result, description, steps, evaluations)
+        return cls(folder, read_config(folder), result, description, steps, evaluations)

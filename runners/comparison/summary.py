@@ -49,14 +49,18 @@ def summarize(config: Config, runs: Runs, baseline: Baseline | None) -> dict[str
     parity, (reference, *others) = config.parity, runs
     target = parity.floor if parity.target is None else parity.target
     tests = list(_tests(parity, runs, baseline)) if len(runs[reference]) > 1 else []
+    figures = {label: _figures(each, target) for label, each in runs.items()}
     return {
         "verdict": overall(test["verdict"] for test in tests) if tests else None,
         "tests": tests,
         "target": target,
         "warnings": _warnings(runs),
         "seeds": [run.config.seed for run in runs[reference]],
-        "runs": {label: _figures(each, target) for label, each in runs.items()},
-        "differences": {label: _differences(runs[reference], runs[label]) for label in others},
+        "runs": figures,
+        "differences": {
+            label: _differences(runs[reference], runs[label], figures[reference], figures[label])
+            for label in others
+        },
         "data_sha256": runs[reference][0].result["data_sha256"],
     }
 
@@ -109,8 +113,9 @@ def _figures(runs: list[Run], target: float | None) -> dict[str, Any]:
     }
 
 
-def _differences(reference: list[Run], runs: list[Run]) -> dict[str, Any]:
-    theirs, ours = _figures(reference, None), _figures(runs, None)
+def _differences(
+    reference: list[Run], runs: list[Run], theirs: dict[str, Any], ours: dict[str, Any]
+) -> dict[str, Any]:
     accuracy = None if ours["accuracy"] is None else 100 * (ours["accuracy"] - theirs["accuracy"])
     largest = float(step_differences(reference, runs).max()) if in_step(reference, runs) else None
     return {

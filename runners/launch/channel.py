@@ -8,6 +8,7 @@ from typing import Any
 
 from runners.launch.station import Station
 from shared import errors
+from shared.job import Job
 
 _MARK = b"twinrun: "
 """A remote shell may print what it likes before the agent starts."""
@@ -51,13 +52,17 @@ class Channel:
             self._unread += more
 
 
+def patience(job: Job) -> float:
+    """How long either end waits for the other, where a step's timeout would be too short."""
+    return job.config.layout.timeout_seconds + 30
+
+
 def serve(channel: Channel, station: Station) -> Any:
     """Answers calls until it is dismissed. Gives the parting message."""
     try:
         while True:
             # While a job runs, the command's polling is its heartbeat.
-            patience = station.job.config.layout.timeout_seconds + 30 if station.job else None
-            name, arguments = channel.receive(patience)
+            name, arguments = channel.receive(patience(station.job) if station.job else None)
             if name not in _CALLS:
                 return arguments
             try:

@@ -15,6 +15,7 @@ from statistics import fmean
 from typing import Any
 
 from runners.launch import meeting, requirements
+from runners.launch.channel import patience
 from runners.launch.links import Link, RemoteLink, over_ssh
 from runners.launch.placing import Host, Placement, busy_gpus, place, place_by_hand
 from runners.launch.supervision import await_outcomes
@@ -24,10 +25,6 @@ from shared.config.schema import Config, Framework, uses_horovod
 from shared.errors import InputError, TwinrunError, WorkerLostError
 from shared.job import Job
 from shared.slot import Slot
-
-
-def _patience(job: Job) -> float:
-    return job.config.layout.timeout_seconds + 30
 
 
 class Launcher:
@@ -138,7 +135,7 @@ class Launcher:
         found: Placement = place(job.config, self._hosts)
         places, ranks = [], dict[int, list[int]]()
         for rank, (each, index) in enumerate(zip(found.places, found.stations, strict=True)):
-            port = self._links[index].call("reserve", each.address, seconds=_patience(job))
+            port = self._links[index].call("reserve", each.address, seconds=patience(job))
             places.append(replace(each, port=port))
             ranks.setdefault(index, []).append(rank)
         return replace(job, places=places, gpus_shared=found.gpus_shared), ranks
@@ -151,7 +148,7 @@ class Launcher:
             elif in_process:
                 self._work_here(order)
             else:
-                link.call("start", *order, seconds=_patience(job))
+                link.call("start", *order, seconds=patience(job))
 
     def _work_here(self, order: tuple[Any, ...]) -> None:
         try:
