@@ -13,7 +13,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from shared.config import hosts
+from shared.config import hosts, interpolation
 from shared.config.keys import Flat, as_flat, build, flatten, is_text, nest, suggestion
 from shared.config.schema import Config
 from shared.errors import InputError
@@ -42,10 +42,7 @@ def load(arguments: Sequence[str], launched_workers: int | None = None) -> Confi
     values = _overlay(saved, layout | overrides)
     if is_saved_model(str(values.get("model.tf"))):
         values.setdefault("model.init", "keras")
-    try:
-        resolved: Any = OmegaConf.to_container(OmegaConf.create(nest(values)), resolve=True)
-    except OmegaConfBaseException as error:
-        raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    resolved = interpolation.resolve(nest(values))
     return hosts.with_workers(build(resolved), "layout.workers" in values, launched_workers)
 
 
