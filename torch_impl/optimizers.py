@@ -3,6 +3,10 @@
 Each also takes Keras's common arguments: `weight_decay`, which is decoupled, and one of
 `clipnorm` (each tensor by itself), `global_clipnorm` and `clipvalue`. `l2` stands for a Keras
 L2 regularizer on a group's tensors.
+
+With `nn.Embedding(sparse=True)` they treat a table as Keras's `fit` does: each occurrence of a
+token is squared and clipped by itself. Look a table up once in a step, on all its tokens joined.
+When autograd adds the gradients of two lookups, it merges some occurrences for good.
 """
 
 import inspect
@@ -14,6 +18,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
+
+from torch_impl._sparse import average_squares, products, sparse_apart, summed, values_to_clip
 
 __all__ = ["SGD", "Adadelta", "Adam", "AdamW", "RMSprop"]
 
@@ -63,6 +69,8 @@ class KerasOptimizer(Optimizer):
             ]
             for group, parameters in groups:
                 if group["l2"]:
+                    for parameter in parameters:  # The penalty's gradient is dense, so the sum is.
+                        parameter.grad = summed(parameter.grad, parameter)
                     torch._foreach_add_(_gradients(parameters), parameters, alpha=2 * group["l2"])
             if (limit := self.defaults["global_clipnorm"]) and groups:
                 _limit_norm([each.grad for _, parameters in groups for each in parameters], limit)
@@ -76,7 +84,10 @@ class KerasOptimizer(Optimizer):
             if group["clipnorm"]:
                 _limit_norm([gradient], group["clipnorm"])
             if group["clipvalue"]:
-                gradient.clamp_(-group["clipvalue"], group["clipvalue"])
+                values_to_clip(gradient).clamp_(-group["clipvalue"], group["clipvalue"])
+        if self.defaults["global_clipnorm"]:
+            # Of Keras's three clips this one makes a sparse gradient dense, even within the limit.
+            gradients = list(map(summed, gradients, parameters))
         if decay := group["weight_decay"]:
             torch._foreach_mul_(parameters, 1 - group["lr"] * _as_keras_rounds(decay))
         self._update(group, parameters, gradients)
@@ -92,12 +103,12 @@ class KerasOptimizer(Optimizer):
 
 
 def _gradients(parameters: Tensors) -> Tensors:
-    """Laid out as their parameters are, since the updates walk memory as it lies."""
+    """Dense ones are laid out as their parameters are, since updates walk memory as it lies."""
     found = []
     for parameter in parameters:
         gradient: Any = parameter.grad
-        if gradient.is_sparse or gradient.stride() != parameter.stride():
-            gradient = parameter.grad = torch.empty_like(parameter).copy_(gradient.to_dense())
+        if not gradient.is_sparse and gradient.stride() != parameter.stride():
+            gradient = parameter.grad = torch.empty_like(parameter).copy_(gradient)
         found.append(gradient)
     return found
 
@@ -107,24 +118,29 @@ def _in_chunks(*lists: Tensors) -> Iterator[tuple[Tensors, ...]]:
     size, small = _CHUNK_VALUES * torch.get_num_threads(), []
     for tensors in zip(*lists, strict=True):
         first = tensors[0]
-        if first.is_cpu and first.numel() > size and len({t.stride() for t in tensors}) == 1:
+        if first.is_cpu and first.numel() > size and _lie_alike(tensors):
             for chunks in zip(*(as_it_lies(tensor).split(size) for tensor in tensors), strict=True):
                 yield tuple([chunk] for chunk in chunks)
         else:
             small.append(tensors)
     if small:
-        yield tuple(map(list, zip(*small, strict=True)))
+        yield from sparse_apart(*map(list, zip(*small, strict=True)))
 
 
-def _average_squares(averages: Tensors, values: Tensors, rho: float) -> None:
+def _lie_alike(tensors: tuple[Tensor, ...]) -> bool:
+    return all(not each.is_sparse and each.stride() == tensors[0].stride() for each in tensors)
+
+
+def _average(averages: Tensors, gradients: Tensors, rho: float) -> None:
     torch._foreach_mul_(averages, rho)
-    torch._foreach_addcmul_(averages, values, values, 1 - rho)
+    torch._foreach_add_(averages, gradients, alpha=1 - rho)
 
 
 def _limit_norm(gradients: list[Tensor], limit: float) -> None:
-    norm = torch.nn.utils.get_total_norm(gradients)
-    for gradient in gradients:
-        gradient.mul_(limit / norm.clamp(min=limit))
+    values = [values_to_clip(gradient) for gradient in gradients]
+    norm = torch.nn.utils.get_total_norm(values)
+    for each in values:
+        each.mul_(limit / norm.clamp(min=limit))
 
 
 class SGD(KerasOptimizer):
@@ -161,35 +177,72 @@ class Adam(KerasOptimizer):
         beta_1: float = 0.9,
         beta_2: float = 0.999,
         epsilon: float = 1e-7,
+        amsgrad: bool = False,
         **common: Any,
     ) -> None:
         settings = {"lr": lr, "beta_1": beta_1, "beta_2": beta_2, "epsilon": epsilon}
-        super().__init__(params, settings, **common)
+        super().__init__(params, settings | {"amsgrad": amsgrad}, **common)
 
     def _update(self, group: Group, parameters: Tensors, gradients: Tensors) -> None:
         step = 1 + max(self.state[parameter].get("step", 0) for parameter in parameters)
         for parameter in parameters:
             self.state[parameter]["step"] = step
-        beta_1, beta_2 = group["beta_1"], group["beta_2"]
-        correction = math.sqrt(1 - _as_keras_rounds(beta_2) ** step)
-        correction /= 1 - _as_keras_rounds(beta_1) ** step
-        # At an endless step count PyTorch's own bias correction is 1, which leaves room for ours.
-        endless = torch.full((), 1e30, dtype=torch.float32, device=parameters[0].device)
-        torch._fused_adam_(
-            parameters,
-            gradients,
-            self._slots(parameters, "momentum"),
-            self._slots(parameters, "velocity"),
-            [],
-            [endless] * len(parameters),
-            lr=group["lr"] * correction,
-            beta1=beta_1,
-            beta2=beta_2,
-            weight_decay=0.0,
-            eps=group["epsilon"],
-            amsgrad=False,
-            maximize=False,
-        )
+        correction = math.sqrt(1 - _as_keras_rounds(group["beta_2"]) ** step)
+        correction /= 1 - _as_keras_rounds(group["beta_1"]) ** step
+        names = ["momentum", "velocity"]
+        if group.get("amsgrad"):  # An older state_dict lacks the key.
+            names.append("max_velocity")
+        slots = (self._slots(parameters, name) for name in names)
+        for weights, grads, *held in sparse_apart(parameters, gradients, *slots):
+            update = _sparse_adam if grads[0].is_sparse else _fused_adam
+            update(group, group["lr"] * correction, weights, grads, *held)
+
+
+def _fused_adam(
+    group: Group,
+    rate: float,
+    weights: Tensors,
+    gradients: Tensors,
+    momenta: Tensors,
+    velocities: Tensors,
+    max_velocities: Tensors | None = None,
+) -> None:
+    # At an endless step count PyTorch's own bias correction is 1, which leaves room for ours.
+    endless = torch.full((), 1e30, dtype=torch.float32, device=weights[0].device)
+    torch._fused_adam_(
+        weights,
+        gradients,
+        momenta,
+        velocities,
+        max_velocities or [],
+        [endless] * len(weights),
+        lr=rate,
+        beta1=group["beta_1"],
+        beta2=group["beta_2"],
+        weight_decay=0.0,
+        eps=group["epsilon"],
+        amsgrad=bool(max_velocities),
+        maximize=False,
+    )
+
+
+def _sparse_adam(
+    group: Group,
+    rate: float,
+    weights: Tensors,
+    gradients: Tensors,
+    momenta: Tensors,
+    velocities: Tensors,
+    max_velocities: Tensors | None = None,
+) -> None:
+    """The fused kernel's formula. That kernel could only square a token's summed gradient."""
+    _average(momenta, gradients, group["beta_1"])
+    average_squares(velocities, gradients, group["beta_2"])
+    if max_velocities:
+        torch._foreach_maximum_(max_velocities, velocities)
+    roots = torch._foreach_sqrt(max_velocities or velocities)
+    torch._foreach_add_(roots, group["epsilon"])
+    torch._foreach_addcdiv_(weights, momenta, roots, -rate)
 
 
 class AdamW(Adam):
@@ -214,12 +267,12 @@ class Adadelta(KerasOptimizer):
         rho, epsilon = group["rho"], group["epsilon"]
         slots = (self._slots(parameters, f"accumulated_{name}") for name in ("grad", "delta"))
         for weights, grads, squares, deltas in _in_chunks(parameters, gradients, *slots):
-            _average_squares(squares, grads, rho)
-            changes = list(torch._foreach_add(deltas, epsilon))
-            torch._foreach_div_(changes, torch._foreach_add(squares, epsilon))
-            torch._foreach_sqrt_(changes)
-            torch._foreach_mul_(changes, grads)
-            _average_squares(deltas, changes, rho)
+            average_squares(squares, grads, rho)
+            factors = list(torch._foreach_add(deltas, epsilon))
+            torch._foreach_div_(factors, torch._foreach_add(squares, epsilon))
+            torch._foreach_sqrt_(factors)
+            changes = products(factors, grads)
+            average_squares(deltas, changes, rho)
             torch._foreach_sub_(weights, changes, alpha=group["lr"])
 
 
@@ -233,21 +286,29 @@ class RMSprop(KerasOptimizer):
         rho: float = 0.9,
         momentum: float = 0.0,
         epsilon: float = 1e-7,
+        centered: bool = False,
         **common: Any,
     ) -> None:
         settings = {"lr": lr, "rho": rho, "momentum": momentum, "epsilon": epsilon}
-        super().__init__(params, settings, **common)
+        super().__init__(params, settings | {"centered": centered}, **common)
 
     def _update(self, group: Group, parameters: Tensors, gradients: Tensors) -> None:
-        names = ("velocity", "momentum") if group["momentum"] else ("velocity",)
+        names = ["velocity", "momentum"] if group["momentum"] else ["velocity"]
+        if group.get("centered"):  # An older state_dict lacks the key.
+            names.append("average_gradient")
         slots = (self._slots(parameters, name) for name in names)
-        for weights, grads, squares, *momenta in _in_chunks(parameters, gradients, *slots):
-            _average_squares(squares, grads, group["rho"])
-            changes = list(torch._foreach_add(squares, group["epsilon"]))
-            torch._foreach_rsqrt_(changes)
-            torch._foreach_mul_(changes, grads)
+        for weights, grads, *chunks in _in_chunks(parameters, gradients, *slots):
+            held = dict(zip(names, chunks, strict=True))
+            squares = held["velocity"]
+            average_squares(squares, grads, group["rho"])
+            if means := held.get("average_gradient"):
+                _average(means, grads, group["rho"])
+                squares = list(torch._foreach_addcmul(squares, means, means, -1))
+            factors = list(torch._foreach_add(squares, group["epsilon"]))
+            torch._foreach_rsqrt_(factors)
+            changes = products(factors, grads)
             torch._foreach_mul_(changes, group["lr"])
-            for momentum in momenta:
-                torch._foreach_mul_(momentum, group["momentum"])
-                torch._foreach_add_(momentum, changes)
-            torch._foreach_sub_(weights, momenta[0] if momenta else changes)
+            if momenta := held.get("momentum"):
+                torch._foreach_mul_(momenta, group["momentum"])
+                torch._foreach_add_(momenta, changes)
+            torch._foreach_sub_(weights, momenta or changes)
