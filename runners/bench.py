@@ -16,6 +16,7 @@ from shared import run_folder
 from shared.config.schema import Config, Framework, is_asynchronous
 from shared.errors import ExitStatus, InputError, RunError
 from shared.files import write_json, write_text
+from shared.plan import Plan
 
 USAGE = f"""
 usage: twinrun bench [frameworks=[tf,torch,lightning]] [bench.workers=[1,2]] [key=value ...]
@@ -45,6 +46,7 @@ def command(arguments: list[str], launcher: Launcher) -> ExitStatus:
     cases = cases_of(config)
     config = config.on(frameworks[0], workers=max(case.workers for case in cases))
     experiment = Experiment.ready(replace(config, timeline=False), frameworks, launcher)
+    _refuse_batches_beyond_the_data(experiment, cases)
     # Scaling means something only if a worker has as many threads in every layout.
     threads = launcher.threads(config.on(frameworks[0], device=experiment.device))
     experiment = replace(experiment, config=experiment.config.on(frameworks[0], threads=threads))
@@ -61,6 +63,18 @@ def command(arguments: list[str], launcher: Launcher) -> ExitStatus:
     if failures:
         raise RunError("\n".join(failures))
     return ExitStatus.PARITY_FAILED if "fail" in parity.values() else ExitStatus.OK
+
+
+def _refuse_batches_beyond_the_data(experiment: Experiment, cases: list[Case]) -> None:
+    """Its figures would be for a batch size that never ran."""
+    for config in (case.config(experiment.config, experiment.frameworks[0]) for case in cases):
+        plan = Plan(config, len(experiment.data.train))
+        if len(plan.samples(1)) < plan.global_batch:
+            raise InputError(
+                f"A global batch of {plan.global_batch:,} is larger than the "
+                f"{plan.train_samples:,} training samples. Lower train.batch_size or "
+                "bench.batch_sizes, or give more data."
+            )
 
 
 def _parity(

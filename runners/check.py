@@ -14,12 +14,14 @@ from runners.launch.launcher import Launcher
 from runners.verdicts import STATUS, overall
 from shared import run_folder
 from shared.config.keys import as_flat
-from shared.config.schema import Config, Framework, Precision, is_asynchronous
+from shared.config.schema import Config, Framework, Precision, is_asynchronous, side_of
 from shared.errors import ExitStatus, Float64UnavailableError, InputError
 from shared.files import write_json
 from shared.job import Task
 from shared.parity.measures import SAFETY, Rounding
+from shared.parity.scope import Scope, scope_of
 from shared.parity.stepping import DEFAULT_STEPS
+from shared.survey import Survey
 
 USAGE = f"""
 usage: twinrun check [frameworks=[tf,torch]] [key=value ...]
@@ -37,7 +39,7 @@ Examples:
 
 
 def command(arguments: list[str], launcher: Launcher) -> ExitStatus:
-    config = config_from(arguments, launcher)
+    config = config_from(arguments, launcher).for_a_verdict()
     if config.seeds > 1:
         raise InputError("check takes one seed=. For several, use compare.")
     frameworks = config.frameworks or ("tf", "torch")
@@ -98,6 +100,9 @@ def checked(experiment: Experiment, folder: Path, float32_asked: bool = False) -
         return [item for index, item in enumerate(every) if item not in every[:index]]
 
     config, reference = experiment.config, experiment.frameworks[0]
+    every = {reference: recorded, **ports}
+    surveys = {side_of(name): Survey.from_json(each.pop("survey")) for name, each in every.items()}
+    scope = scope_of(config, dict(surveys), precision)
     result = {
         "format_version": run_folder.FORMAT_VERSION,
         "command": "check",
@@ -106,16 +111,17 @@ def checked(experiment: Experiment, folder: Path, float32_asked: bool = False) -
         "divergence": next((p["divergence"] for p in ports.values() if p["divergence"]), None),
         "frameworks": list(experiment.frameworks),
         "workers": config.layout.workers,
-        "steps": config.train.max_steps or DEFAULT_STEPS,
+        "steps": recorded.pop("steps"),
         "precision": precision,
         "tolerance_floor": floor,
+        "scope": dataclasses.asdict(scope),
         "accepted": gathered("accepted"),
         "warnings": warnings + gathered("warnings"),
         "notes": experiment.data.notes + gathered("notes"),
         "reference": recorded | experiment.provenance(reference),
         "ports": {name: port | experiment.provenance(name) for name, port in ports.items()},
     }
-    return result | {"summary": _summary(result)}
+    return result | {"summary": _summary(result, scope)}
 
 
 def _steps(
@@ -129,9 +135,14 @@ def _steps(
         )
         own, reference = folder / framework, folder / output.REFERENCE
         start = experiment.start_from(config, own) if task == "record" else None
+        if side_of(framework) == "torch":
+            experiment.read_keras_recipe(own)
         job = experiment.job(task, config, own, start_from=start, reference=reference)
         with console.status.status(f"Stepping {framework}"):
-            return dict(experiment.launcher.run(job))
+            value = dict(experiment.launcher.run(job))
+        if task == "record":
+            experiment.surveys[side_of(framework)] = Survey.from_json(value["survey"])
+        return value
 
     reference, *others = experiment.frameworks
     try:
@@ -140,16 +151,16 @@ def _steps(
         shutil.rmtree(folder / output.REFERENCE, ignore_errors=True)
 
 
-def _summary(result: dict[str, Any]) -> str:
+def _summary(result: dict[str, Any], scope: Scope) -> str:
     reference, steps = result["frameworks"][0], result["steps"]
     lines = []
     for name, port in result["ports"].items():
         if found := port["divergence"]:
-            own = ", ".join(f"{side}: {layer}" for side, layer in found["own_names"].items())
+            own = ", ".join(f"{layer} in {side}" for side, layer in found["own_names"].items())
+            layer = f"{own} ({found['layer']})" if own else found["layer"]
             lines += [
                 f"FAIL: {name} does not train like {reference}.",
-                f"  where: step {found['step']}, {found['stage']}, {found['layer']}"
-                f"{f' ({own})' if own else ''}, {found['tensor']}",
+                f"  where: step {found['step']}, {found['stage']}, {layer}, {found['tensor']}",
                 f"  by:    {found['amount']}",
                 *(
                     f"  cause: {c['words']}" + (f"\n  fix:   {c['fix']}" if c["fix"] else "")
@@ -166,7 +177,7 @@ def _summary(result: dict[str, Any]) -> str:
                 f"is {port['worst_ratio']:.2g} of its tolerance."
             )
         lines += [f"  accepted: {each['name']}: {each['difference']}" for each in port["accepted"]]
-    return "\n".join(lines)
+    return "\n".join(lines + scope.lines())
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from runners.comparison.comparable import (
     require_one_device,
     why_stale,
 )
+from runners.comparison.inspection import inspect
 from runners.experiment import Experiment, config_from, refuse_misplaced_keys
 from runners.launch.launcher import Launcher
 from runners.resuming import unspoilt_checkpoint
@@ -24,10 +25,11 @@ from shared.config.schema import Config, Framework
 from shared.errors import ExitStatus, InputError, RunError
 from shared.files import write_json
 from shared.pairing import require_paired
+from shared.parity.scope import Scope
 from shared.run_folder import Run
 
 if TYPE_CHECKING:
-    from runners.comparison.summary import Baseline, Runs
+    from runners.comparison.testing import Context, Runs
 
 USAGE = f"""
 usage: twinrun compare [frameworks=[tf,torch,lightning]] [seeds=N] [key=value ...]
@@ -49,13 +51,13 @@ def command(arguments: list[str], launcher: Launcher) -> ExitStatus:
     if folders:
         refuse_misplaced_keys(keys)
         return _compare_finished(folders, keys)
-    config = config_from(keys, launcher)
+    config = _with_its_recipe(config_from(keys, launcher))
     experiment = Experiment.ready(
         config, config.frameworks or ("tf", "torch", "lightning"), launcher
     )
     if config.parity.floor is not None and not experiment.data.classes:
         raise InputError("parity.floor is an accuracy, and this is a regression. Set it to null.")
-    from runners.comparison.summary import Baseline
+    from runners.comparison.testing import Baseline, Context
 
     baseline = (
         Baseline.open(config.parity.baseline, experiment.data) if config.parity.baseline else None
@@ -66,9 +68,18 @@ def command(arguments: list[str], launcher: Launcher) -> ExitStatus:
         experiment.announce("Comparing")
         for stale in (run_folder.RESULT, run_folder.REPORT):
             (folder / stale).unlink(missing_ok=True)
+        context = Context(inspect(experiment, folder), experiment.data, baseline)
         experiment.verify_pairing(folder)
         runs, failures = _train_all(experiment, folder, finished or {})
-        return _conclude(folder, config, runs, failures, baseline)
+        return _conclude(folder, config, runs, failures, context)
+
+
+def _with_its_recipe(config: Config) -> Config:
+    """A comparison that was begun with none named goes on as it began, with the config's."""
+    begun = config.out and not config.overwrite and output.holds_our_work(Path(config.out))
+    if begun and not run_folder.read_config(Path(str(config.out))).model.recipe:
+        return config
+    return config.for_a_verdict()
 
 
 def _each_run(experiment: Experiment, folder: Path) -> dict[Path, Config]:
@@ -170,7 +181,7 @@ def _conclude(
     config: Config,
     runs: "Runs",
     failures: dict[Framework, str],
-    baseline: "Baseline | None",
+    context: "Context | None",
 ) -> ExitStatus:
     from runners.comparison.summary import summarize, table
     from runners.report.pages import write_compare_report
@@ -181,7 +192,7 @@ def _conclude(
         "experiment": config.name,
         "frameworks": [*runs, *failures],
         "failures": failures,
-        **summarize(config, runs, baseline),
+        **summarize(config, runs, context),
     }
     if failures:
         result["verdict"] = None
@@ -203,6 +214,8 @@ def _summary(result: dict[str, Any]) -> str:
     if not result["verdict"]:
         return "One seed shows differences and gives no verdict. For one, use seeds=5, or check."
     lines = [f"  {test['verdict']}: {test['words']}" for test in result["tests"]]
+    lines += [f"  accepted: {each['name']}: {each['difference']}" for each in result["accepted"]]
+    lines += Scope(**result["scope"]).lines()
     return "\n".join([f"{result['verdict'].upper()} over {len(result['seeds'])} seeds.", *lines])
 
 

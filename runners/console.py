@@ -68,7 +68,7 @@ def following_run(label: str, folder: Path, plan: Plan) -> Iterator[None]:
             if steps := [text for text in lines[-2:] if b'"eval"' not in text]:
                 line = json.loads(steps[-1])
                 step, seconds = line["step"], line["seconds"]
-                rate = (step - 1) * plan.global_batch / seconds if seconds else 0
+                rate = (plan.samples_in(step) - plan.samples_in(1)) / seconds if seconds else 0
                 detail = f"step {step}/{plan.steps}  loss {line['loss']:.4f}  {rate:,.0f}/s"
                 bar.update(task, completed=step, detail=detail)
 

@@ -4,7 +4,7 @@ import os
 import platform
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +14,16 @@ from runners import console, output, resuming, timelines
 from runners.launch import requirements
 from runners.launch.launcher import Launcher
 from shared import run_folder
-from shared.config.loading import load
-from shared.config.schema import Config, Framework, Side, side_of
+from shared.config.loading import load, title
+from shared.config.schema import Config, Framework, Side, is_built_in, side_of
 from shared.data.dataset import Dataset
 from shared.data.prepare import prepare
-from shared.description import Description
 from shared.errors import InputError, WorkerLostError
 from shared.files import write_json
 from shared.job import Job, Task
 from shared.pairing import require_paired
 from shared.plan import Plan
+from shared.survey import Survey
 
 
 def config_from(arguments: list[str], launcher: Launcher, *, for_one_run: bool = False) -> Config:
@@ -79,6 +79,8 @@ class Experiment:
     data: Dataset
     device: str
     warnings: list[str]
+    surveys: dict[Side, Survey] = field(default_factory=dict)
+    """Of the models that have been read so far."""
 
     @classmethod
     def ready(
@@ -99,12 +101,18 @@ class Experiment:
             launcher.vet(config, frameworks, data.sha256)
         for framework in frameworks:  # Raises if the layout leaves no step.
             assert Plan(config.on(framework), len(data.train)).steps
+        if (batch := Plan(config.on(frameworks[0]), 0).global_batch) > len(data.train):
+            effect = "repeats some" if config.train.steps_per_epoch else "is all"
+            warnings.append(
+                f"The global batch of {batch:,} is larger than the data, so each step {effect} of "
+                f"the {len(data.train):,} training samples."
+            )
         return cls(config, frameworks, launcher, folder, data, device, [*dict.fromkeys(warnings)])
 
     def announce(self, what: str) -> None:
         workers = self.config.layout.workers
         console.out.print(
-            f"{what} {self.config.name} on {', '.join(self.frameworks)}: {workers} "
+            f"{what} {title(self.config)} on {', '.join(self.frameworks)}: {workers} "
             f"{self.device.upper()} worker{'s' * (workers > 1)}, "
             f"batch {self.config.train.batch_size} each."
         )
@@ -121,24 +129,55 @@ class Experiment:
 
     def job(self, task: Task, config: Config, folder: Path, **files: Any) -> Job:
         config = config.on(config.framework, device=self.device)
-        return Job(task=task, config=config, folder=folder, data=self.data_folder, **files)
+        keras = self.surveys.get("tf") if side_of(config.framework) == "torch" else None
+        recipe = asdict(keras.recipe) if keras else None
+        return Job(
+            task=task,
+            config=config,
+            folder=folder,
+            data=self.data_folder,
+            keras_recipe=recipe,
+            **files,
+        )
 
     def verify_pairing(self, folder: Path) -> None:
-        """Before any training, unless both models are ours. Else equal seeds mean nothing."""
-        sides = {side_of(framework) for framework in self.frameworks}
-        ours = self.config.model.built_in
-        if (len(sides) > 1 and not ours) or (
-            self.config.model.init == "keras" and "torch" in sides
-        ):
-            require_paired(
-                {side: self._describe(side, self.config, folder) for side in ("tf", "torch")}
+        """Before Keras's weights are handed to a PyTorch model."""
+        if self.config.model.init == "keras" and "torch" in self.sides:
+            require_paired({s: self.survey(s, folder).description for s in ("tf", "torch")})
+
+    @property
+    def sides(self) -> list[Side]:
+        """The reference's first."""
+        return list(dict.fromkeys(map(side_of, self.frameworks)))
+
+    def survey(self, side: Side, folder: Path, weights_to: Path | None = None) -> Survey:
+        """Builds one side's model in a worker. `weights_to` is a file for its own weights."""
+        if weights_to or side not in self.surveys:
+            if side == "torch":
+                self.read_keras_recipe(folder)
+            frameworks = (each for each in self.frameworks if side_of(each) == side)
+            framework: Framework = "lightning" if set(frameworks) == {"lightning"} else side
+            config = self.config.on(framework, workers=1, device="cpu")
+            requirements.require(config, side)
+            job = replace(
+                self.job("describe", config, folder, start_from=weights_to), config=config
             )
+            with console.status.status(f"Reading the {side} model"):
+                self.surveys[side] = Survey.from_json(self.launcher.run(job))
+        return self.surveys[side]
+
+    def read_keras_recipe(self, folder: Path) -> None:
+        """Before a PyTorch job, which takes it if its model declares none."""
+        model = self.config.model
+        involved = "tf" in self.sides or len(self.frameworks) == 1
+        if involved and model.recipe == "own" and model.tf and not is_built_in(model.tf):
+            self.survey("tf", folder)
 
     def start_from(self, config: Config, folder: Path) -> Path | None:
         """Writes the Keras model's own weights, where the PyTorch side is to start from them."""
         if config.model.init != "keras" or side_of(config.framework) == "tf":
             return None
-        self._describe("tf", config, folder, save_to=folder / output.START)
+        replace(self, config=config).survey("tf", folder, weights_to=folder / output.START)
         return folder / output.START
 
     def train(
@@ -151,6 +190,8 @@ class Experiment:
     ) -> dict[str, Any]:
         """`config` is this experiment's, with a framework and a seed. `folder` is claimed."""
         start = None if checkpoint else self.start_from(config, folder)
+        if side_of(config.framework) == "torch":
+            self.read_keras_recipe(folder)
         plan, restarts = Plan(config, len(self.data.train)), list[str]()
         label = config.framework + (f", seed {config.seed}" if self.config.seeds > 1 else "")
         while True:
@@ -166,7 +207,7 @@ class Experiment:
                 console.print_notes(f"restart {len(restarts)} of {config.restarts}", [str(error)])
                 checkpoint = resuming.newest_checkpoint(folder, set_damaged_aside=True)
         timelines.finish(folder)
-        lost = measured.pop("lost")
+        lost, notes = measured.pop("lost"), measured.pop("notes")
         console.print_notes("went on without a worker", lost)
         result = {
             "format_version": run_folder.FORMAT_VERSION,
@@ -178,17 +219,8 @@ class Experiment:
             **measured,
             **self.provenance(config.framework),
             "restarts": len(restarts),
-            "notes": self.data.notes,
+            "notes": self.data.notes + notes,
             "warnings": self.warnings + restarts + lost,
         }
         write_json(folder / run_folder.RESULT, result)
         return result
-
-    def _describe(
-        self, side: Side, config: Config, folder: Path, save_to: Path | None = None
-    ) -> Description:
-        config = config.on(side, workers=1, device="cpu")
-        requirements.require(config, side)
-        job = replace(self.job("describe", config, folder, start_from=save_to), config=config)
-        with console.status.status(f"Reading the {side} model"):
-            return Description.from_json(self.launcher.run(job)["description"])

@@ -57,6 +57,7 @@ def command(arguments: list[str], launcher: Launcher) -> ExitStatus:
         raise type(error)(f"{error}\nTo go on from the checkpoint: twinrun run {resume}") from None
     if result["resumed_from_step"] == result["steps"]:
         console.print_notes("note", [_nothing_left(config, result["steps"])])
+    console.print_notes("note", (n for n in result["notes"] if n not in experiment.data.notes))
     console.out.print(f"{_summary(result)}\nRun folder: {folder}")
     return ExitStatus.OK
 

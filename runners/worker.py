@@ -28,6 +28,7 @@ from shared.interfaces import Group, Program, Replica, Setup
 from shared.job import Job, Outcome
 from shared.parity.recording import Recording
 from shared.parity.replay import Replay
+from shared.recipe import Recipe
 from shared.slot import Slot
 from shared.start import start
 from shared.training import Timing, Training
@@ -111,6 +112,11 @@ def _do(job: Job, slot: Slot, strategy: Any, watchdog: Watchdog) -> dict[str, An
             return {}
         setup = _setup(job, rank)
         replica, servers = strategy.connect(job, rank, setup)
+        if config.layout.servers > 1 and replica.recipe.sources["optimizer"] != "config":
+            raise InputError(
+                "Each parameter server updates its own tensors, which could change what the "
+                "model's own optimizer does. Set layout.servers=1, or model.recipe=config."
+            )
         return (Worker if rank else Chief)(job, setup, replica, servers, rank).run()
     if uses_horovod(config.framework, config.layout.workers) and slot.launcher == "twinrun":
         horovodrun.meet(job, rank)
@@ -123,7 +129,8 @@ def _do(job: Job, slot: Slot, strategy: Any, watchdog: Watchdog) -> dict[str, An
 def _setup(job: Job, rank: int) -> Setup:
     assert job.data
     checking = job.task in ("record", "replay")
-    return Setup(job.config, Dataset.open(job.data), checking, bool(job.place(rank).gpus))
+    recipe = Recipe.from_json(job.keras_recipe) if job.keras_recipe else None
+    return Setup(job.config, Dataset.open(job.data), checking, bool(job.place(rank).gpus), recipe)
 
 
 def _in_group(job: Job, strategy: Any, group: Group, rank: int) -> dict[str, Any]:
@@ -154,7 +161,7 @@ def _in_group(job: Job, strategy: Any, group: Group, rank: int) -> dict[str, Any
 def _describe(job: Job, replica: Replica) -> dict[str, Any]:
     if job.start_from:
         run_folder.save_tensors(job.start_from, replica.weights())
-    return {"description": dataclasses.asdict(replica.description)}
+    return dataclasses.asdict(replica.survey(with_spec=True))
 
 
 def _export(job: Job, setup: Setup, replica: Replica, group: Group) -> dict[str, Any]:
@@ -167,9 +174,10 @@ def _export(job: Job, setup: Setup, replica: Replica, group: Group) -> dict[str,
 def _program(job: Job, setup: Setup, replica: Replica, group: Group) -> Program:
     if job.task == "replay":
         return Replay(job, setup, replica, group)
+    own = replica.weights() if job.task == "record" else {}
     begun = start(job, setup, replica, group)
     if job.task == "record":
-        return Recording(job, setup, replica, group, begun.own_spreads)
+        return Recording(job, setup, replica, group, own)
     return (Timing if job.task == "time" else Training)(job, setup, replica, group, begun)
 
 

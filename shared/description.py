@@ -6,6 +6,7 @@ side can name its layers alone, and a faithful port arrives at the same names.
 
 import hashlib
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -33,6 +34,9 @@ class Flow:
     def then(self, operation: str | None) -> "Flow":
         return replace(self, operations=(*self.operations, operation)) if operation else self
 
+    def ends_in(self, *operations: str) -> bool:
+        return bool(self.operations) and self.operations[-1] in operations
+
     @classmethod
     def merge(cls, flows: list["Flow"]) -> "Flow":
         if len(flows) == 1:
@@ -50,6 +54,7 @@ class Layer:
     kind: str
     shapes: dict[str, tuple[int, ...]]
     frozen: tuple[str, ...] = ()
+    """The weights that take no gradient, and statistics that a training pass does not move."""
     constrained: bool = False
     settings: dict[str, Any] = field(default_factory=dict)
     input: Flow = Flow()
@@ -78,6 +83,10 @@ class DropoutSite:
     name: str = ""
     fusable: bool = False
     """It stands between two recurrent layers, where PyTorch may have it inside their kernel."""
+    broadcast: str = ""
+    """Where one draw serves several values: a sample's mask in Keras's order, such as `1x1x8`."""
+    discarded: bool = False
+    """Its result does not reach the model's output."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +107,10 @@ class Description:
 
     def layer(self, name: str) -> Layer | None:
         return next((layer for layer in self.layers if layer.name == name), None)
+
+    @property
+    def frozen(self) -> list[str]:
+        return [f"{layer.name}/{role}" for layer in self.layers for role in layer.frozen]
 
     @property
     def values(self) -> int:
@@ -155,7 +168,8 @@ def with_neutral_names(traced: Description, chosen: dict[str, str]) -> Descripti
         sources = set(site.input.sources)
         fed = [names[layer.own_name] for layer in recurrent if set(layer.input.sources) == sources]
         fusable = bool(fed and sources) and sources <= {layer.own_name for layer in recurrent}
-        fused |= dict.fromkeys(fed if fusable else (), site.rate)
+        for name in fed if fusable and not site.discarded else ():
+            fused[name] = 1 - (1 - fused[name]) * (1 - site.rate) if name in fused else site.rate
         dropouts.append(replace(site, name=place + suffix, input=flow, fusable=fusable))
     return replace(
         traced,
@@ -198,6 +212,12 @@ def _in_neutral_order(layers: list[Layer], chosen: dict[str, str]) -> list[Layer
             twins = list(places.values()).count(places[layer.own_name])
             ordered[layer.own_name] = replace(layer, interchangeable=twins > 1)
     return list(ordered.values())
+
+
+def broadcast_shape(mask: Sequence[int], tensor: Sequence[int]) -> str:
+    """For `DropoutSite.broadcast`. Both shapes are a batch's, in Keras's order."""
+    sizes = (drawn for drawn, size in zip(mask[1:], tensor[1:], strict=True) if size != 1)
+    return "x".join(map(str, sizes)) if list(mask) != list(tensor) else ""
 
 
 def pooling(kind: str, size: tuple[int, ...], stride: tuple[int, ...], note: str = "") -> str:

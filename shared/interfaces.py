@@ -1,10 +1,10 @@
 """What a framework gives the shared code, and what the shared code gives it in return."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,9 +14,12 @@ from shared.data.prepare import prepare
 from shared.description import PROBE_SAMPLES, Description, Tensors
 from shared.errors import InputError
 from shared.factories import Factories
+from shared.gradients import StepGradients
 from shared.plan import Batch, Plan
+from shared.recipe import LossSpec, Recipe
+from shared.survey import Survey
 
-Intercept = Callable[[Tensors], Tensors]
+Intercept = Callable[[StepGradients], StepGradients]
 """Sees a step's combined gradients, and gives those that the optimizer is to apply."""
 _MOST_BYTES_ON_DEVICE = 4 * 2**30
 
@@ -30,6 +33,8 @@ class Setup:
     checking: bool
     """Dropout inside fused kernels is switched off."""
     on_gpu: bool = False
+    keras_recipe: Recipe | None = None
+    """For a PyTorch model that declares no optimizer or loss of its own."""
     factories: Factories = field(default_factory=Factories)
 
     @property
@@ -44,9 +49,10 @@ class Setup:
         rows = np.arange(PROBE_SAMPLES) % len(self.data.train)
         return self.data.take(self.data.train, rows, self.config.dtype)
 
-    def loss_name(self, output_shape: tuple[int, ...]) -> str:
+    def loss_spec(self, output_shape: tuple[int, ...]) -> LossSpec:
         """The config's loss, once it is known that the model's outputs fit the data."""
-        name, classes = self.config.loss.name, self.data.classes
+        name: str = self.config.loss.name
+        classes = self.data.classes
         outputs = int(np.prod(output_shape))
         if classes is None:
             wanted = int(np.prod(self.data.train.targets.shape[1:]))
@@ -64,8 +70,9 @@ class Setup:
         if name != "auto" and (name == "cross_entropy") != bool(classes):
             raise InputError(f"loss.name={name} does not suit data with {kind}. Set data.task.")
         if classes:
-            return "cross_entropy" if outputs > 1 else "binary_cross_entropy"
-        return "squared_error" if name == "auto" else name
+            name = "cross_entropy" if outputs > 1 else "binary_cross_entropy"
+        name = "squared_error" if name == "auto" else name
+        return LossSpec(name=name, label_smoothing=self.config.loss.label_smoothing)
 
     def _first_label_beyond(self, classes: int) -> str | None:
         try:
@@ -119,12 +126,37 @@ class Observation:
     gradients: Tensors
 
 
+class Evaluated(NamedTuple):
+    """The figures of one batch in evaluation mode."""
+
+    loss: float
+    penalty: float
+    correct: float
+    squared_error: float
+    """The mean of a regression's, whatever its loss; 0 for a classifier."""
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """What an update would have left, had it been made as many a PyTorch port makes it."""
+
+    dense: bool
+    """A sparse gradient's rows were added up first."""
+    unconstrained: bool
+    weights: Mapping[str, np.ndarray]
+    state: Mapping[str, np.ndarray]
+
+
 class Replica(Protocol):
     """One worker's model, loss and optimizer."""
 
     description: Description
+    recipe: Recipe
     feeds_itself: bool
     """It holds the data on its device, and cuts batches and masks there."""
+
+    def survey(self, *, with_spec: bool = False) -> Survey:
+        """`with_spec` adds `Recipe.optimizer_spec`, for which a whole schedule is computed."""
 
     def weights(self) -> Tensors: ...
 
@@ -141,20 +173,29 @@ class Replica(Protocol):
         """What the optimizer declares for each trained tensor, in Keras's words."""
 
     def planned_rates(self, steps: int) -> np.ndarray:
-        """The rates of a whole run, a row for each group of parameters."""
+        """A row for each group of parameters. A user's schedule is followed past `steps`."""
 
     def predict(self, inputs: np.ndarray) -> np.ndarray:
         """In evaluation mode."""
 
-    def evaluate(self, inputs: np.ndarray, targets: np.ndarray) -> tuple[float, float]:
-        """The mean loss with its penalty, and the number of correct answers."""
+    def evaluate(self, inputs: np.ndarray, targets: np.ndarray) -> Evaluated: ...
 
     def observe(self, batch: Batch, *, gradients: bool) -> Observation: ...
 
     def set_epsilon(self, layer: str, epsilon: float) -> None: ...
 
-    def uses_tf32(self) -> dict[str, bool]:
-        """Whether the model's own code leaves TF32 on for `matrix products`, `convolutions`."""
+    def loss_of(self, outputs: np.ndarray, targets: np.ndarray) -> float:
+        """The loss alone, of outputs in Keras's order."""
+
+    def with_all_dropout(self, inputs: np.ndarray, masks: list[np.ndarray]) -> np.ndarray:
+        """The outputs in training mode, with the dropout inside fused kernels on."""
+
+    def hooked(self, gradients: Tensors) -> Tensors:
+        """What the parameters' gradient hooks make of these, for those that have any. A check
+        takes the hooks out of the backward pass, since they may stand for Keras's clipping."""
+
+    def alternatives(self, gradients: StepGradients, rate: float) -> Iterator[Alternative]:
+        """To be called before each update. Each keeps an optimizer state of its own."""
 
     def set_unnamed(self, own: Tensors) -> list[str]:
         """The model's part of a `State`'s `own`. Gives the model's tensors that stay unset."""

@@ -45,6 +45,8 @@ class Job:
     """To go on from."""
     reference: Path | None = None
     """The folder that `record` fills and `replay` reads."""
+    keras_recipe: dict[str, Any] | None = None
+    """A `Recipe`, for a PyTorch model that declares none."""
     places: list[Place] = dataclasses.field(default_factory=lambda: [Place()])
     """By rank: the workers, then any parameter servers. Mirrored replicas share one."""
     gpus_shared: bool = False

@@ -107,6 +107,13 @@ class Plan:
     def global_batch(self) -> int:
         return self.config.train.batch_size * self.config.train.backward_passes * self.workers
 
+    def samples_in(self, steps: int) -> int:
+        """How many the first so many steps train on."""
+        if self.config.train.steps_per_epoch is not None:
+            return steps * self.global_batch
+        epochs, rest = divmod(steps, self.steps_per_epoch)
+        return epochs * self.train_samples + rest * self.global_batch
+
     @cached_property
     def steps_per_epoch(self) -> int:
         train = self.config.train
@@ -141,7 +148,9 @@ class Plan:
         return optimizer.lr * (warmed * (self.schedule_workers - 1) + 1)
 
     def rates(self, steps: int) -> np.ndarray:
-        return np.array([self.rate(step) for step in range(1, steps + 1)])
+        """For `steps` steps, and on until the rate has stopped changing."""
+        warmed = math.ceil(self.config.optimizer.warmup_epochs * self.steps_per_epoch) + 2
+        return np.array([self.rate(step) for step in range(1, max(steps, warmed) + 1)])
 
     def samples(self, step: int) -> np.ndarray:
         """The global batch, as row numbers of the training set."""
@@ -156,7 +165,12 @@ class Plan:
         )
 
     def batch(self, step: int, rank: int, data: Dataset, dropouts: list[DropoutSite]) -> Batch:
-        samples = self.samples(step)
+        return self.batch_of(self.samples(step), step, rank, data, dropouts)
+
+    def batch_of(
+        self, samples: np.ndarray, step: int, rank: int, data: Dataset, dropouts: list[DropoutSite]
+    ) -> Batch:
+        """A worker's part of the global batch `samples`."""
         rows = shard(len(samples), rank, self.workers)
         share = len(rows) / len(samples)
         if not rows:

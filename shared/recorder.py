@@ -106,20 +106,21 @@ class Recorder:
         """Batches are cut the same way in every layout, and dealt out to the workers."""
         config, data, group = self._setup.config, self._setup.data, self._group
         count = min(len(data.eval), config.eval.max_samples or len(data.eval))
-        sums = np.zeros(3)
+        sums = np.zeros(5)
         self.watchdog.allow_set_up()
         for start in range(0, count, _EVAL_BATCH)[group.rank :: group.size]:
             rows = np.arange(start, min(start + _EVAL_BATCH, count))
-            loss, correct = self._replica.evaluate(*data.take(data.eval, rows, config.dtype))
-            sums += (loss * len(rows), correct, len(rows))
+            found = self._replica.evaluate(*data.take(data.eval, rows, config.dtype))
+            means = np.array([found.loss + found.penalty, found.penalty, found.squared_error])
+            sums += (*means * len(rows), found.correct, len(rows))
             self.watchdog.feed()
         self.watchdog.rest()
-        total = np.sum(group.gather(sums.tolist()), axis=0)
-        if not math.isfinite(total[0]):
-            raise RunError(
-                f"The evaluation loss is {total[0]} after step {self.step}. Lower the rate."
-            )
-        self._evaluation = self._figures(*total) | {"samples": int(total[2])}
+        loss, penalty, squares, correct, samples = np.sum(group.gather(sums.tolist()), axis=0)
+        if not math.isfinite(loss):
+            raise RunError(f"The evaluation loss is {loss} after step {self.step}. Lower the rate.")
+        self._evaluation = self._figures(loss, correct, samples) | {"samples": int(samples)}
+        if not data.classes:
+            self._evaluation |= {"penalty": penalty / samples, "squared_error": squares / samples}
         epoch = math.ceil(self.step / self._plan.steps_per_epoch)
         self._write(epoch=epoch, eval=self._evaluation, train=self._figures(*self._epoch_sums))
 
@@ -161,6 +162,7 @@ class Recorder:
             "eval": self._evaluation,
             "train_seconds": self.clock.train_seconds,
             "initializers": self._start.own_spreads,
+            "notes": self._replica.survey().notes,
         }
 
     def measured(self) -> dict[str, Any]:

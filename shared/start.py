@@ -21,24 +21,29 @@ class Start:
 
 def start(job: Job, setup: Setup, replica: Replica, group: Group) -> Start:
     """Only rank 0 reads files, since other hosts need not have them."""
-    config, own, reads = job.config, replica.weights(), group.rank == 0
+    own, reads = replica.weights(), group.rank == 0
     begun = Start(spreads(own))
     group.gather(None)  # Mirrored replicas share their weights, so all must have read them first.
-    native = config.semantics == "native" and side_of(config.framework) == "torch"
     if job.checkpoint:
         saved = group.gather(Checkpoint.open(job.checkpoint) if reads else None)[0]
         require_fitting(saved.state.weights, own)
         replica.restore(saved.state)
         return replace(begun, step=saved.state.step, progress=saved.progress)
-    weights: Tensors | None = None
     if job.start_from:
         weights = group.gather(run_folder.load_tensors(job.start_from) if reads else None)[0]
         require_fitting(weights, own)
-    elif config.model.init == "normal":
-        weights = chance.normal_weights(config.seed, own)
-    elif config.model.init == "seeded" and not native:
-        weights = chance.initial_weights(config.seed, replica.description, own)
-        weights = chance.varied(config.seed, weights) if setup.checking else weights
-    if weights is not None:
         replica.set_weights(weights)
+    elif drawn := _drawn(setup, replica, own):
+        replica.set_weights(drawn | {name: own[name] for name in replica.survey().untrained})
     return begun
+
+
+def _drawn(setup: Setup, replica: Replica, own: Tensors) -> Tensors | None:
+    config = setup.config
+    native = config.semantics == "native" and side_of(config.framework) == "torch"
+    if config.model.init == "normal":
+        return chance.normal_weights(config.seed, own)
+    if config.model.init != "seeded" or native:
+        return None
+    weights = chance.initial_weights(config.seed, replica.description, own)
+    return chance.varied(config.seed, weights) if setup.checking else weights

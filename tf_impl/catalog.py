@@ -97,7 +97,8 @@ def parts_of(layer: keras.Layer, input_shape: tuple[int, ...]) -> list[Part]:
         "backwards": layer.go_backwards,
         "activation": activation_name(layer.cell.activation),
         "recurrent activation": activation_name(layer.cell.recurrent_activation),
-        "own dropout": layer.cell.dropout or layer.cell.recurrent_dropout,
+        "own dropout": layer.cell.dropout,
+        "recurrent dropout": layer.cell.recurrent_dropout,
     }
     kind = "lstm" if isinstance(layer.cell, layers.LSTMCell) else "gru"
     return [Part(kind, _weights(layer.cell, "kernel", "recurrent_kernel", "bias"), settings)]

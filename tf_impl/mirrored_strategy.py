@@ -18,6 +18,7 @@ from tf_impl import process
 from tf_impl.feeding import HostFeed
 from tf_impl.graphs import compiled
 from tf_impl.objective import Fed
+from tf_impl.optimizer_state import unwrapped
 from tf_impl.replica import KerasReplica
 from tf_impl.stepping import combined, seed_state
 
@@ -62,7 +63,7 @@ class _Stepper:
     ) -> None:
         self._replica, self._strategy, self._config = replica, strategy, replica.setup.config
         # The optimizer would sum the gradients a second time.
-        replica.updater.optimizer._all_reduce_sum_gradients = lambda pairs: pairs
+        unwrapped(replica.updater.optimizer)._all_reduce_sum_gradients = lambda pairs: pairs
         self._elements = iter(
             strategy.distribute_datasets_from_function(lambda _: self._dataset(programs))
         )

@@ -8,7 +8,9 @@ import tensorflow as tf
 
 from shared.description import Description
 from shared.interfaces import Setup
-from tf_impl.building import build_loss, gives_probabilities
+from tf_impl import sparse
+from tf_impl.building import Loss, gives_probabilities
+from tf_impl.updater import Updater
 from tf_impl.watching import Watch, applying
 
 
@@ -27,11 +29,13 @@ class Objective:
         setup: Setup,
         model: keras.Model,
         description: Description,
-        trained: list[keras.Variable],
+        loss: Loss,
+        updater: Updater,
     ) -> None:
         self._setup, self._model, self._description = setup, model, description
-        self._trained = [variable.value for variable in trained]
-        self._loss, self._dtype = build_loss(setup, description), setup.config.dtype
+        self._trained = {name: variable.value for name, variable in updater.trained.items()}
+        self._unconnected = updater.unconnected
+        self._loss, self._dtype = loss, setup.config.dtype
 
     def add_pass(self, fed: Fed, so_far: list[tf.Tensor]) -> list[tf.Tensor]:
         """The gradients, and last the loss, penalty and correct answers, added to `so_far`."""
@@ -42,7 +46,7 @@ class Objective:
             total = loss + penalty
         correct = tf.sign(share) * self._correct(fed.targets, outputs)
         found = [*self._gradients(tape, total), tf.stack([loss, penalty, correct])]
-        return [a + b for a, b in zip(so_far, found, strict=True)] if so_far else found
+        return list(map(sparse.added, so_far, found)) if so_far else found
 
     def watched_pass(
         self, watch: Watch, fed: Fed, gradients: bool
@@ -53,9 +57,22 @@ class Objective:
             total = loss + self._penalty()
         return outputs, loss, self._gradients(tape, total) if gradients else []
 
-    def evaluation(self, inputs: tf.Tensor, targets: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def evaluation(self, inputs: tf.Tensor, targets: tf.Tensor) -> list[tf.Tensor]:
+        """Gives the fields of `Evaluated`."""
         outputs = self._widened(self._model(inputs, training=False))
-        return self._loss(targets, outputs) + self._penalty(), self._correct(targets, outputs)
+        errors = (
+            0.0
+            if self._setup.data.classes
+            else tf.reshape(targets, outputs.shape) - tf.cast(outputs, targets.dtype)
+        )
+        figures = self._loss(targets, outputs), self._penalty(), self._correct(targets, outputs)
+        return [*figures, tf.reduce_mean(tf.square(errors))]
+
+    def loss_of(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+        return self._loss(targets, tf.reshape(outputs, [-1, *self._description.output_shape]))
+
+    def with_all_dropout(self, inputs: tf.Tensor, masks: list[tf.Tensor]) -> tf.Tensor:
+        return Watch(self._model, applying(masks), fused_off=False)(inputs, training=True)
 
     def watch(self, masks: Sequence[tf.Tensor]) -> Watch:
         return Watch(self._model, applying(list(masks)) if masks else None, self._setup.checking)
@@ -69,9 +86,12 @@ class Objective:
             wide._keras_logits = tf.cast(outputs._keras_logits, self._dtype)
         return wide
 
-    def _gradients(self, tape: tf.GradientTape, total: tf.Tensor) -> list[tf.Tensor]:
-        found = tape.gradient(total, self._trained, unconnected_gradients="zero")
-        return [tf.convert_to_tensor(gradient) for gradient in found]
+    def _gradients(self, tape: tf.GradientTape, total: tf.Tensor) -> list[sparse.Gradient]:
+        found = tape.gradient(total, self._trained)
+        self._unconnected.update(name for name in found if found[name] is None)
+        return [
+            tf.zeros_like(v) if found[n] is None else found[n] for n, v in self._trained.items()
+        ]
 
     def _penalty(self) -> tf.Tensor:
         terms = [tf.cast(tf.reduce_sum(term), self._dtype) for term in self._model.losses]

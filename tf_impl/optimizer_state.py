@@ -6,9 +6,17 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_impl.building import OPTIMIZERS
+from shared.recipe import OptimizerSpec, horizon
 from tf_impl.graphs import compiled
 
+OPTIMIZERS = {
+    "adamw": keras.optimizers.AdamW,
+    "adam": keras.optimizers.Adam,
+    "adadelta": keras.optimizers.Adadelta,
+    "rmsprop": keras.optimizers.RMSprop,
+    "sgd": keras.optimizers.SGD,
+}
+CLIPS = ("clipnorm", "global_clipnorm", "clipvalue")
 _SLOTS = {
     "_momentums": "momentum",
     "momentums": "momentum",
@@ -20,8 +28,14 @@ _SLOTS = {
 }
 _SETTINGS = (
     *("beta_1", "beta_2", "rho", "epsilon", "momentum", "nesterov", "amsgrad", "centered"),
-    *("clipnorm", "global_clipnorm", "clipvalue", "use_ema"),
+    *CLIPS,
 )
+
+
+def unwrapped(optimizer: keras.optimizers.Optimizer) -> keras.optimizers.Optimizer:
+    """The one that does the updating."""
+    scales = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    return optimizer.inner_optimizer if scales else optimizer
 
 
 def kind_of(optimizer: keras.optimizers.Optimizer) -> str | None:
@@ -38,9 +52,10 @@ def slots(optimizer: keras.optimizers.Optimizer, variable: keras.Variable) -> di
 
 
 def settings(optimizer: keras.optimizers.Optimizer, variable: keras.Variable) -> dict[str, Any]:
-    declared = {name: getattr(optimizer, name) for name in _SETTINGS if hasattr(optimizer, name)}
+    optimizer = unwrapped(optimizer)
     decays = optimizer.weight_decay and optimizer._use_weight_decay(variable)
-    return declared | {
+    return _options(optimizer) | {
+        "gradient_accumulation_steps": optimizer.gradient_accumulation_steps,
         "kind": kind_of(optimizer) or type(optimizer).__name__.lower(),
         "style": "keras",
         "lr": float(keras.ops.convert_to_numpy(optimizer.learning_rate)),
@@ -50,9 +65,32 @@ def settings(optimizer: keras.optimizers.Optimizer, variable: keras.Variable) ->
 
 
 def planned_rates(optimizer: keras.optimizers.Optimizer, steps: int) -> np.ndarray:
+    optimizer = unwrapped(optimizer)
     schedule = optimizer._learning_rate
     if not isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule):
-        return np.full(steps, keras.ops.convert_to_numpy(optimizer.learning_rate), np.float64)
+        return np.full(steps + 1, keras.ops.convert_to_numpy(optimizer.learning_rate), np.float64)
     each = compiled(lambda step: tf.cast(schedule(step), tf.float64))
     every = compiled(lambda all_steps: tf.map_fn(each, all_steps, fn_output_signature=tf.float64))
+    steps = max(steps, horizon(vars(schedule)))
     return np.asarray(every(tf.range(steps, dtype=optimizer.iterations.dtype)))
+
+
+def spec_of(
+    optimizer: keras.optimizers.Optimizer, trained: dict[str, keras.Variable], rates: np.ndarray
+) -> OptimizerSpec | None:
+    """None for an optimizer that `torch_impl.optimizers` lacks."""
+    optimizer = unwrapped(optimizer)
+    name = next((name for name, known in OPTIMIZERS.items() if type(optimizer) is known), None)
+    if not name or optimizer.gradient_accumulation_steps:
+        return None
+    last_change = np.flatnonzero(np.diff(rates)).max(initial=-1)
+    return OptimizerSpec(
+        name=name,
+        options=_options(optimizer) | {"weight_decay": optimizer.weight_decay or 0.0},
+        rates=rates[: last_change + 2].tolist(),
+        undecayed=[n for n, v in trained.items() if not optimizer._use_weight_decay(v)],
+    )
+
+
+def _options(optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
+    return {name: getattr(optimizer, name) for name in _SETTINGS if hasattr(optimizer, name)}

@@ -60,7 +60,7 @@ def serve(job: Job, rank: int, setup: Setup) -> None:
 class TensorFlowServers:
     transport = "grpc"
 
-    def __init__(self, job: Job, rank: int, setup: Setup, replica: KerasReplica) -> None:
+    def __init__(self, job: Job, rank: int, replica: KerasReplica) -> None:
         self._replica, self._stepper = replica, Stepper(replica, None)
         self._server, options = _start(job, rank)
         held = shards(replica.description, job.config.layout.servers)
@@ -72,7 +72,7 @@ class TensorFlowServers:
                 with _device(server):
                     weights = {name: self._mirror(name) for name in names}
                     if any(variable.trainable for variable, _ in weights.values()):
-                        self._updaters.append(Updater(setup, weights, f"tf/server {server}"))
+                        self._updaters.append(replica.new_updater(weights, f"tf/server {server}"))
             with _device(0):
                 self._build_counts()
                 self._build_pull_and_push()
@@ -83,7 +83,7 @@ class TensorFlowServers:
         gradients, totals = self._stepper.gradients(batch)
         weights = self._replica.weights() if self._replica.statistics else {}
         statistics = {name: weights[name] for name in weights if name.endswith(STATISTICS)}
-        return self._replica.named(gradients) | statistics, totals
+        return self._replica.named(gradients).dense | statistics, totals
 
     def initialize(self, state: State) -> None:
         with self._session.graph.as_default():
@@ -185,4 +185,4 @@ def _update(updater: Updater, gradients: list[tf.Tensor], planned: tf.Tensor) ->
 def connect(job: Job, rank: int, setup: Setup) -> tuple[KerasReplica, TensorFlowServers]:
     process.configure(job, rank)
     replica = KerasReplica(setup)
-    return replica, TensorFlowServers(job, rank, setup, replica)
+    return replica, TensorFlowServers(job, rank, replica)

@@ -1,6 +1,7 @@
 """One worker's Keras model, loss and optimizer, in the neutral form."""
 
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
@@ -13,36 +14,49 @@ import tensorflow as tf
 from shared.description import STATISTICS, Tensors
 from shared.factories import first_use
 from shared.files import replacing
-from shared.interfaces import Intercept, Observation, Setup, State
+from shared.gradients import StepGradients
+from shared.interfaces import Alternative, Evaluated, Intercept, Observation, Setup, State
 from shared.plan import Batch
-from tf_impl import catalog, optimizer_state, profiling
+from shared.survey import Survey, collecting_warnings
+from tf_impl import catalog, optimizer_state, profiling, sparse
+from tf_impl.alternatives import Alternatives
 from tf_impl.building import build_model
+from tf_impl.construction import Construction
 from tf_impl.feeding import HostFeed
 from tf_impl.graphs import compiled
 from tf_impl.objective import Fed, Objective
+from tf_impl.recipe import Chooser
 from tf_impl.tracing import trace
-from tf_impl.updater import Updater, assignments, neutral, state_of
+from tf_impl.updater import Updater, assign, assignments, neutral, state_of
 
 
 class KerasReplica:
     def __init__(self, setup: Setup) -> None:
-        self.setup, self.model = setup, build_model(setup)
-        self.feeds_itself = setup.data_on_device
+        self.setup, self.feeds_itself = setup, setup.data_on_device
         self.copy = 0
         """Which copy of a mirrored variable is read."""
+        self._construction, self._warnings = Construction(setup.config), list[str]()
+        inputs, _ = setup.probe()
+        hint = f"It was given {inputs.dtype} of shape {inputs.shape}; data.shape changes that."
+        with self._construction.watched():
+            self.model = build_model(setup)
+            with first_use("The Keras model's first call", setup.config.precision, hint):
+                if not all(layer.built for _, layer in catalog.known_layers(self.model)):
+                    self.model(inputs, training=False)
         self._own_tf32 = tf.config.experimental.tensor_float_32_execution_enabled()
         if setup.on_gpu:
             tf.config.experimental.enable_tensor_float_32_execution(setup.config.tf32)
-        inputs, _ = setup.probe()
-        hint = f"It was given {inputs.dtype} of shape {inputs.shape}; data.shape changes that."
-        with first_use("The Keras model's first call", setup.config.precision, hint):
-            if not all(layer.built for _, layer in catalog.known_layers(self.model)):
-                self.model(inputs, training=False)
-            traced = trace(self.model, inputs, setup.config.model.pairs)
+        with collecting_warnings(self._warnings):
+            with first_use("The Keras model's first call", setup.config.precision, hint):
+                traced = trace(self.model, inputs, setup.config.model.pairs)
+            self._chooser = Chooser(setup, self.model)
+            loss = self._chooser.loss(traced.description)
         self.description, self._ends = traced.description, traced.ends
-        self.updater = Updater(setup, traced.weights)
-        trained = list(self.updater.trained.values())
-        self.objective = Objective(setup, self.model, self.description, trained)
+        self.recipe = self._chooser.recipe
+        self.updater = Updater(self._chooser.optimizer, traced.weights, self.recipe.follows_plan)
+        self._alternatives = Alternatives(self.updater, self._read)
+        self._rates = np.empty(0)
+        self.objective = Objective(setup, self.model, self.description, loss, self.updater)
         self.statistics = [v for n, (v, _) in traced.weights.items() if n.endswith(STATISTICS)]
         self.seeds = [v for v in self.model.variables if v.name == "seed_generator_state"]
         known = {id(v) for v in (*self.seeds, *(v for v, _ in traced.weights.values()))}
@@ -53,12 +67,34 @@ class KerasReplica:
         }
         self._compile()
 
+    def survey(self, *, with_spec: bool = False) -> Survey:
+        weights, optimizer = self.updater.weights.items(), self.updater.optimizer
+        recipe = self.recipe
+        if with_spec and recipe.sources["optimizer"] == "model":
+            rates = self.planned_rates(self.setup.plan.full_steps)[0]
+            spec = optimizer_state.spec_of(optimizer, self.updater.trained, rates)
+            recipe = replace(recipe, optimizer_spec=spec)
+        return Survey(
+            description=self.description,
+            recipe=recipe,
+            untrained=self.description.frozen,
+            loaded=[name for name, (v, _) in weights if self._construction.was_loaded(v)],
+            low_precision=sorted(self._construction.low_precision),
+            averages_weights=optimizer_state.unwrapped(optimizer).use_ema,
+            tf32=dict.fromkeys(("matrix products", "convolutions"), self._own_tf32),
+            warnings=self._warnings,
+        )
+
+    def new_updater(self, weights: dict[str, catalog.Weight], tag: str) -> Updater:
+        """For a parameter server's share of the weights."""
+        return Updater(self._chooser.another_optimizer(), weights, self.recipe.follows_plan, tag)
+
     def weights(self) -> Tensors:
         return neutral(self.updater.weights, self._read)
 
     def set_weights(self, weights: Tensors) -> None:
         for name, (variable, _) in self.updater.weights.items():
-            _assign(variable, weights[name])
+            assign(variable, weights[name])
 
     def state(self, step: int) -> State:
         state = state_of([self.updater], step, self._read)
@@ -66,12 +102,12 @@ class KerasReplica:
 
     def restore(self, state: State) -> None:
         for variable, value in assignments([self.updater], state):
-            _assign(variable, value)
+            assign(variable, value)
         self.set_unnamed(state.own)
 
     def set_unnamed(self, own: Tensors) -> list[str]:
         for name in self._unnamed.keys() & own.keys():
-            _assign(self._unnamed[name][0], own[name])
+            assign(self._unnamed[name][0], own[name])
         return [variable.path for name, (variable, _) in self._unnamed.items() if name not in own]
 
     def optimizer_state(self) -> Tensors:
@@ -79,25 +115,28 @@ class KerasReplica:
 
     def optimizer_settings(self, step: int) -> dict[str, dict[str, Any]]:
         optimizer, trained = self.updater.optimizer, self.updater.trained
-        planned = {} if self.setup.config.optimizer.tf else {"lr": self.setup.plan.rate(step)}
+        planned = {"lr": self.setup.plan.rate(step)} if self.recipe.follows_plan else {}
         return {n: optimizer_state.settings(optimizer, v) | planned for n, v in trained.items()}
 
     def planned_rates(self, steps: int) -> np.ndarray:
-        if not self.setup.config.optimizer.tf:
+        if self.recipe.follows_plan:
             return self.setup.plan.rates(steps)[None]
-        return optimizer_state.planned_rates(self.updater.optimizer, steps)[None]
+        if len(self._rates) < steps:
+            self._rates = optimizer_state.planned_rates(self.updater.optimizer, steps)
+        return self._rates[None]
 
     def predict(self, inputs: np.ndarray) -> np.ndarray:
         return np.asarray(self._predict(inputs))
 
-    def evaluate(self, inputs: np.ndarray, targets: np.ndarray) -> tuple[float, float]:
-        loss, correct = self._evaluate(inputs, targets)
-        return float(loss), float(correct)
+    def evaluate(self, inputs: np.ndarray, targets: np.ndarray) -> Evaluated:
+        return Evaluated(*map(float, self._evaluate(inputs, targets)))
 
     def observe(self, batch: Batch, *, gradients: bool) -> Observation:
         values, output, loss, found = self._observe(HostFeed().send(batch), gradients)
         flat = {name: value.numpy().ravel() for name, value in values.items()}
-        return Observation(flat, output.numpy(), float(loss), self.named(found) if found else {})
+        return Observation(
+            flat, output.numpy(), float(loss), self.named(found).dense if found else {}
+        )
 
     def set_epsilon(self, layer: str, epsilon: float) -> None:
         for path, own in catalog.known_layers(self.model):
@@ -105,8 +144,17 @@ class KerasReplica:
                 own.epsilon = epsilon
         self._compile()
 
-    def uses_tf32(self) -> dict[str, bool]:
-        return {"matrix products": self._own_tf32, "convolutions": self._own_tf32}
+    def loss_of(self, outputs: np.ndarray, targets: np.ndarray) -> float:
+        return float(self.objective.loss_of(tf.constant(outputs), tf.constant(targets)))
+
+    def with_all_dropout(self, inputs: np.ndarray, masks: list[np.ndarray]) -> np.ndarray:
+        return np.asarray(self._with_all_dropout(inputs, masks))
+
+    def hooked(self, gradients: Tensors) -> Tensors:
+        return {}
+
+    def alternatives(self, gradients: StepGradients, rate: float) -> Iterator[Alternative]:
+        return self._alternatives.of(gradients, rate)
 
     def export(self, folder: Path) -> None:
         savers = {"model.keras": self.model.save, "model.weights.h5": self.model.save_weights}
@@ -122,13 +170,18 @@ class KerasReplica:
             return None
         return int(tf.config.experimental.get_memory_info(f"GPU:{self.copy}")["peak"])
 
-    def named(self, gradients: list[tf.Tensor]) -> Tensors:
-        pairs = zip(self.updater.trained, gradients, strict=True)
-        return {name: value.numpy().reshape(self.updater.weights[name][1]) for name, value in pairs}
+    def named(self, gradients: list[sparse.Gradient]) -> StepGradients:
+        pairs = dict(zip(self.updater.trained, gradients, strict=True))
+        shapes = {name: shape for name, (_, shape) in self.updater.weights.items()}
+        return StepGradients(
+            {n: tf.convert_to_tensor(g).numpy().reshape(shapes[n]) for n, g in pairs.items()},
+            {n: sparse.to_rows(g) for n, g in pairs.items() if isinstance(g, tf.IndexedSlices)},
+        )
 
-    def intercepted(self, gradients: list[tf.Tensor], intercept: Intercept) -> list[np.ndarray]:
-        chosen = intercept(self.named(gradients))
-        return [chosen[name].reshape(v.shape) for name, v in self.updater.trained.items()]
+    def intercepted(
+        self, gradients: list[sparse.Gradient], intercept: Intercept
+    ) -> list[sparse.Gradient]:
+        return self.updater.listed(intercept(self.named(gradients)))
 
     def _read(self, variables: list[keras.Variable]) -> list[np.ndarray]:
         copies = (getattr(variable.value, "values", [variable.value]) for variable in variables)
@@ -138,6 +191,7 @@ class KerasReplica:
         self._observe = compiled(self._watched_pass)
         self._predict = compiled(lambda inputs: self.model(inputs, training=False))
         self._evaluate = compiled(self.objective.evaluation)
+        self._with_all_dropout = compiled(self.objective.with_all_dropout)
 
     def _watched_pass(
         self, fed: Fed, gradients: bool
@@ -153,7 +207,3 @@ class KerasReplica:
             if call.before_activation is not None:
                 values[f"{last}/output{again}"] = call.before_activation
         return values, *found
-
-
-def _assign(variable: keras.Variable, value: Any) -> None:
-    variable.assign(np.reshape(value, variable.shape).astype(variable.dtype, copy=False))

@@ -25,14 +25,14 @@ def combined(
     config: Config, allreduce: Allreduce, gradients: list[tf.Tensor], others: list[tf.Tensor]
 ) -> tuple[list[tf.Tensor], list[tf.Tensor], tf.Tensor]:
     """Both lists summed over the workers, and the seconds that it took."""
-    with tf.control_dependencies(gradients):
+    with tf.control_dependencies(tf.nest.flatten(gradients, expand_composites=True)):
         began = tf.timestamp()
     with tf.control_dependencies([began]):
         if config.layout.compression == "none":
             sums = allreduce([*gradients, *others])
         else:  # A group's tensors are all of one type.
             sums = allreduce([tf.cast(each, tf.float16) for each in gradients]) + allreduce(others)
-    with tf.control_dependencies(sums):
+    with tf.control_dependencies(tf.nest.flatten(sums, expand_composites=True)):
         seconds = tf.timestamp() - began
     count = len(gradients)
     return [tf.cast(each, config.dtype) for each in sums[:count]], sums[count:], seconds
@@ -52,7 +52,8 @@ class Stepper:
         sites = replica.description.dropouts
         self._feed = DeviceFeed(replica.setup, sites) if replica.feeds_itself else HostFeed()
         # Horovod's ops cannot sit inside XLA, so the parts on either side are compiled apart.
-        large = replica.description.values > _WORTH_FUSING and not self._config.optimizer.tf
+        ours = replica.recipe.sources["optimizer"] == "config"
+        large = ours and replica.description.values > _WORTH_FUSING
         self._add_pass = _with_xla(replica.objective.add_pass, self._config.compile)
         self._apply = _with_xla(replica.updater.apply, self._config.compile or large)
         self._earlier_pass, self._combine = compiled(self._pass), compiled(self._last_pass)

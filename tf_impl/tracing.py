@@ -14,6 +14,7 @@ from shared.description import (
     DropoutSite,
     Flow,
     Layer,
+    broadcast_shape,
     with_neutral_names,
 )
 from shared.errors import Float64UnavailableError, InputError
@@ -43,6 +44,14 @@ class Traced:
     """For each Keras layer's path, the neutral names of its first and last part."""
 
 
+@dataclass(frozen=True)
+class _Dropped:
+    input: tf.Tensor
+    output: tf.Tensor
+    rate: float
+    mask_shape: tuple[int, ...]
+
+
 class _Flows:
     """Follows a tensor back through the graph to the layers that made it."""
 
@@ -56,7 +65,7 @@ class _Flows:
         for tensor in tensors:
             if tensor.ref() not in self._known:
                 inputs = () if tensor.op.type in _CARRY_NO_DATA else tensor.op.inputs
-                self.set([tensor], self.of(*inputs).then(_RAW_OPERATIONS.get(tensor.op.type)))
+                self.set([tensor], self.of(*inputs).then(_operation(tensor.op)))
         flows = [self._known[tensor.ref()] for tensor in tensors]
         return Flow.merge([flow for flow in flows if flow != Flow()])
 
@@ -76,11 +85,12 @@ def trace(model: keras.Model, inputs: np.ndarray, pairs: dict[str, str]) -> Trac
         if call.outputs[0].dtype not in computed_in:
             _refuse_dtype(call.path, call.outputs[0].dtype.name)
         own = catalog.parts_of(call.layer, tuple(call.inputs[0].shape))
+        updates = call.training and call.layer.trainable
         for part in own:
             name = call.path + part.suffix
             if name not in parts:
                 parts[name] = part
-                layers.append((_place_in_code(call), _layer(name, part, flow)))
+                layers.append((_place_in_code(call), _layer(name, part, flow, updates)))
             flow = Flow((name,))
         ends[call.path] = call.path + own[0].suffix, name
         fused = vars(call.layer).get("activation")
@@ -94,19 +104,29 @@ def trace(model: keras.Model, inputs: np.ndarray, pairs: dict[str, str]) -> Trac
             name = variable.path if variable.path not in parts else f"{variable.path}#{len(parts)}"
             shape = tuple(size for size in variable.shape if size != 1)
             parts[name] = catalog.Part("weight", {"value": (variable, shape)})
-            layers.append((0, _layer(name, parts[name], Flow())))
+            layers.append((0, _layer(name, parts[name], Flow(), True)))
 
     left_on = _run(model, inputs, training=False)[2]
+    upstream = _upstream_of(output)
     traced = Description(
         layers=[layer for _, layer in sorted(layers, key=lambda pair: pair[0])],
         dropouts=[
-            DropoutSite(rate=rate, size=math.prod(shape) // len(inputs), input=flows.of(tensor))
-            for tensor, rate, shape in dropped
+            DropoutSite(
+                rate=each.rate,
+                size=math.prod(each.mask_shape) // len(inputs),
+                input=flows.of(each.input),
+                broadcast=broadcast_shape(each.mask_shape, each.input.shape),
+                discarded=each.output.graph is graph and each.output.op not in upstream,
+            )
+            for each in dropped
         ],
         output=flows.of(output),
         output_shape=tuple(output.shape[1:]),
-        dropout_in_evaluation=[f"rate {rate:g}" for _, rate, _ in left_on],
-        fused_dropout=watch.fused_dropout,
+        dropout_in_evaluation=[f"rate {each.rate:g}" for each in left_on],
+        fused_dropout={
+            path: parts[path].settings.get("own dropout", rate) if path in parts else rate
+            for path, rate in watch.fused_dropout.items()
+        },
         unused=[variable.path for variable in loose if _handle(variable) not in read],
     )
     description = with_neutral_names(traced, {name: name for name in pairs})
@@ -126,7 +146,7 @@ def trace(model: keras.Model, inputs: np.ndarray, pairs: dict[str, str]) -> Trac
 
 def _run(
     model: keras.Model, inputs: np.ndarray, *, training: bool
-) -> tuple[Watch, tf.Tensor, list[tuple[tf.Tensor, float, tuple[int, ...]]], tf.Graph]:
+) -> tuple[Watch, tf.Tensor, list[_Dropped], tf.Graph]:
     dropped, outputs = [], []
 
     def note(tensor: tf.Tensor, rate: float, shape: tuple[int, ...]) -> tf.Tensor:
@@ -135,13 +155,29 @@ def _run(
                 f"A Keras dropout's mask has shape {shape}, which is not a row for each sample, "
                 "so it cannot be shared. Start its noise_shape with None."
             )
-        dropped.append((tensor, rate, shape))
-        return tf.identity(tensor)
+        dropped.append(_Dropped(tensor, tf.identity(tensor), rate, shape))
+        return dropped[-1].output
 
     watch = Watch(model, note, fused_off=True)
     function = compiled(lambda x: outputs.append(watch(x, training=training)))
     graph = function.get_concrete_function(tf.TensorSpec(inputs.shape, inputs.dtype)).graph
     return watch, outputs[-1], dropped, graph
+
+
+def _operation(op: tf.Operation) -> str | None:
+    if op.type == "Minimum":
+        limits = [tf.get_static_value(each) for each in op.inputs if each.shape.rank == 0]
+        return next((f"relu{limit:g}" for limit in limits if limit is not None), None)
+    return _RAW_OPERATIONS.get(op.type)
+
+
+def _upstream_of(tensor: tf.Tensor) -> set[tf.Operation]:
+    found, waiting = set(), [tensor.op]
+    while waiting:
+        if (op := waiting.pop()) not in found and op.type not in _CARRY_NO_DATA:
+            found.add(op)
+            waiting += [each.op for each in op.inputs]
+    return found
 
 
 def _handle(variable: keras.Variable) -> int:
@@ -157,13 +193,13 @@ def _place_in_code(call: Call) -> int:
     return int(number) if number.isdigit() else 0
 
 
-def _layer(name: str, part: catalog.Part, flow: Flow) -> Layer:
+def _layer(name: str, part: catalog.Part, flow: Flow, updates_statistics: bool) -> Layer:
     frozen = [role for role, (variable, _) in part.weights.items() if not variable.trainable]
     return Layer(
         own_name=name,
         kind=part.kind,
         shapes={role: shape for role, (_, shape) in part.weights.items()},
-        frozen=tuple(role for role in frozen if role not in STATISTICS),
+        frozen=tuple(role for role in frozen if role not in STATISTICS or not updates_statistics),
         constrained=any(variable.constraint for variable, _ in part.weights.values()),
         settings=part.settings,
         input=flow,

@@ -8,20 +8,28 @@ import numpy as np
 import tensorflow as tf
 
 from shared.checkpoints import require_same_optimizer
-from shared.interfaces import Setup, State
-from tf_impl import optimizer_state
-from tf_impl.building import build_optimizer
+from shared.gradients import StepGradients
+from shared.interfaces import State
+from tf_impl import optimizer_state, sparse
 from tf_impl.catalog import Weight
 
 Read = Callable[[list[keras.Variable]], Sequence[np.ndarray]]
 
 
 class Updater:
-    def __init__(self, setup: Setup, weights: dict[str, Weight], tag: str = "tf") -> None:
+    def __init__(
+        self,
+        optimizer: keras.optimizers.Optimizer,
+        weights: dict[str, Weight],
+        follows_plan: bool,
+        tag: str = "tf",
+    ) -> None:
         """`tag` starts the names of the state that has no neutral form."""
-        self._follows_plan, self.weights = not setup.config.optimizer.tf, weights
+        self._follows_plan, self.weights = follows_plan, weights
         self.trained = {name: v for name, (v, _) in weights.items() if v.trainable}
-        self.optimizer = optimizer = build_optimizer(setup)
+        self.unconnected: set[str] = set()
+        """The tensors that no gradient reaches. `fit` skips them, so they do not decay."""
+        self.optimizer = optimizer
         optimizer.build(list(self.trained.values()))
         self.kind = optimizer_state.kind_of(optimizer) or f"Keras's {type(optimizer).__name__}"
         self.slots: dict[str, Weight] = {
@@ -47,8 +55,27 @@ class Updater:
         self.optimizer.learning_rate = tf.cast(planned, keras.config.floatx())
         return planned
 
-    def apply(self, gradients: list[tf.Tensor]) -> None:
-        self.optimizer.apply(gradients, list(self.trained.values()))
+    def listed(self, gradients: StepGradients) -> list[sparse.Gradient]:
+        """As `apply` takes them."""
+        return [
+            sparse.from_rows(gradients.sparse[name], tuple(variable.shape))
+            if name in gradients.sparse
+            else tf.constant(gradients.dense[name].reshape(variable.shape))
+            for name, variable in self.trained.items()
+        ]
+
+    def apply(self, gradients: list[sparse.Gradient]) -> None:
+        optimizer = self.optimizer
+        if optimizer.loss_scale_factor or optimizer is not optimizer_state.unwrapped(optimizer):
+            # `fit` scales the loss, and the optimizer divides the gradients again.
+            scale = optimizer.scale_loss(tf.ones((), keras.config.floatx()))
+            gradients = [sparse.scaled(gradient, scale) for gradient in gradients]
+        pairs = zip(gradients, self.trained.items(), strict=True)
+        optimizer.apply_gradients([(g, v) for g, (n, v) in pairs if n not in self.unconnected])
+
+
+def assign(variable: keras.Variable, value: Any) -> None:
+    variable.assign(np.reshape(value, variable.shape).astype(variable.dtype, copy=False))
 
 
 def state_of(updaters: list[Updater], step: int, read: Read) -> State:

@@ -23,6 +23,7 @@ class Call:
     outputs: list[tf.Tensor]
     before_activation: tf.Tensor | None
     """None if the layer has an activation that cannot be seen into."""
+    training: bool
 
 
 @contextmanager
@@ -82,7 +83,10 @@ class Watch:
             if getattr(output, "graph", None) is graph:  # Not inside a loop or a branch.
                 inputs = [value for value in given if tf.is_tensor(value)]
                 before = None if hidden else seen[-1] if seen else output
-                self.calls.append(Call(path, layer, inputs, tf.nest.flatten(outputs), before))
+                training = bool(keywords.get("training"))
+                self.calls.append(
+                    Call(path, layer, inputs, tf.nest.flatten(outputs), before, training)
+                )
             return outputs
 
         return recorded

@@ -65,6 +65,11 @@ class Arrangement:
             return cls(axes)
         return cls(axes, in_order.reshape(samples, -1)[0].argsort())
 
+    @property
+    def is_plain(self) -> bool:
+        """The tensor is in Keras's order as it is."""
+        return self.order is None and self.axes == sorted(self.axes)
+
     def on(self, device: torch.device) -> "Arrangement":
         return self if self.order is None else Arrangement(self.axes, self.order.to(device))
 

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from shared.interfaces import Alone, Group, Program, take_steps
 from shared.job import Job
 from torch_impl import process, rendezvous
+from torch_impl.gradients import gathered
 from torch_impl.replica import TorchReplica
 from torch_impl.stepping import Exchange, Stepper
 from torch_impl.strategy import build
@@ -48,8 +49,9 @@ class TorchGroup:
 
 
 class DdpExchange(Exchange):
-    def __init__(self, replica: TorchReplica, ddp: DistributedDataParallel) -> None:
+    def __init__(self, replica: TorchReplica, ddp: DistributedDataParallel, group: Group) -> None:
         super().__init__(replica)
+        self._group = group
         self._ddp, self._compresses = ddp, replica.setup.config.layout.compression == "fp16"
         ddp.register_comm_hook(self, _sum_bucket)
 
@@ -67,6 +69,10 @@ def _sum_bucket(exchange: DdpExchange, bucket: distributed.GradBucket) -> Future
     if bucket.is_last():
         exchange.stopwatch.start()
     gradients = bucket.buffer()
+    if gradients.is_sparse:
+        joined: Future[Tensor] = Future()
+        joined.set_result(gathered(gradients, exchange._group.gather))
+        return joined
     sent = gradients.half() if exchange._compresses else gradients
 
     def received(summing: Future[Any]) -> Tensor:
@@ -86,6 +92,6 @@ def fit(replica: TorchReplica, group: Group, program: Program) -> None:
     exchange = Exchange(replica)
     if group.size > 1:
         ddp = DistributedDataParallel(replica.objective, **DDP_OPTIONS)
-        exchange = DdpExchange(replica, ddp)
+        exchange = DdpExchange(replica, ddp, group)
         exchange.objective = ddp
     take_steps(program, Stepper(replica, exchange).step)

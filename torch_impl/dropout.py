@@ -14,15 +14,16 @@ from torch_impl.arrangement import Arrangement
 
 _BY_VALUE = (functional.dropout, torch.dropout, torch.dropout_)
 _BY_CHANNEL = (functional.dropout1d, functional.dropout2d, functional.dropout3d)
-_ATTENTION_RATE = 4
-"""The position of `dropout_p` among the arguments of `scaled_dot_product_attention`."""
+_ATTENTION = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+"""The positional arguments of `scaled_dot_product_attention`."""
 
 
 @dataclass(frozen=True)
 class DropoutCall:
     inputs: Tensor
     rate: float
-    by_channel: bool
+    drawn_axes: int
+    """How many of the leading axes have a draw for each position."""
     in_place: bool
 
     @classmethod
@@ -36,36 +37,55 @@ class DropoutCall:
         if not given["p"] or not given.get("training", given.get("train")):
             return None
         in_place = given.get("inplace", function is torch.dropout_)
-        return cls(given["input"], float(given["p"]), function in _BY_CHANNEL, in_place)
+        axes = _drawn_axes(function, given["input"].ndim)
+        return cls(given["input"], float(given["p"]), axes, in_place)
 
     @property
     def mask_shape(self) -> tuple[int, ...]:
         shape = tuple(self.inputs.shape)
-        return shape[:2] + (1,) * (len(shape) - 2) if self.by_channel else shape
+        return shape[: self.drawn_axes] + (1,) * (len(shape) - self.drawn_axes)
+
+
+def _drawn_axes(function: Callable[..., Any], rank: int) -> int:
+    """Given too few axes, two of these take the batch for channels, and drop whole samples."""
+    if function in _BY_VALUE:
+        return rank
+    unbatched = {functional.dropout1d: rank < 3, functional.dropout3d: rank < 5}
+    return 1 if unbatched.get(function) else min(rank, 2)
 
 
 def attention_rate(function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> float:
     if function is not functional.scaled_dot_product_attention:
         return 0.0
-    positional = arguments[_ATTENTION_RATE : _ATTENTION_RATE + 1]
-    return float(keywords.get("dropout_p", sum(positional)))
+    return float((dict(zip(_ATTENTION, arguments, strict=False)) | keywords).get("dropout_p", 0))
+
+
+class UnfusedAttention(TorchFunctionMode):
+    """Takes the dropout out of `scaled_dot_product_attention`, so that it can get a shared mask."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not (rate := attention_rate(func, args, kwargs)):
+            return func(*args, **kwargs)
+        given = dict(zip(_ATTENTION, args, strict=False)) | kwargs | {"dropout_p": 0.0}
+        value = given["value"]
+        identity = torch.eye(value.shape[-2], dtype=value.dtype, device=value.device)
+        # A product's axes are in their plain order, whatever the order of the query's.
+        weights = func(**given | {"value": identity.expand(*value.shape[:-2], -1, -1)}) @ identity
+        if given.get("enable_gqa"):
+            value = value.repeat_interleave(weights.shape[-3] // value.shape[-3], -3)
+        return func(**given) + (functional.dropout(weights, rate) - weights) @ value
 
 
 class Masks(TorchFunctionMode):
-    def __init__(
-        self, masks: list[Tensor], arrangements: list[Arrangement], fused_off: bool
-    ) -> None:
+    def __init__(self, masks: list[Tensor], arrangements: list[Arrangement]) -> None:
         super().__init__()
-        self._masks, self._arrangements, self._fused_off = masks, arrangements, fused_off
+        self._masks, self._arrangements = masks, arrangements
         self._used = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._fused_off and attention_rate(func, args, kwargs):
-            if "dropout_p" in kwargs:
-                return func(*args, **kwargs | {"dropout_p": 0.0})
-            return func(*args[:_ATTENTION_RATE], 0.0, *args[_ATTENTION_RATE + 1 :], **kwargs)
-        if not self._masks or not (call := DropoutCall.of(func, args, kwargs)):
+        if not (call := DropoutCall.of(func, args, kwargs)):
             return func(*args, **kwargs)
         if self._used == len(self._masks):
             raise InputError(

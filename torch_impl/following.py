@@ -34,6 +34,13 @@ class Mark:
     keys: Tensor
 
 
+@dataclass(frozen=True)
+class Dropped:
+    call: DropoutCall
+    input: Mark
+    output: Tensor
+
+
 def tensors_in(*values: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
@@ -42,8 +49,8 @@ class Follower(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._marks: dict[int, tuple[Tensor, Mark]] = {}  # The tensor is kept, and so its id.
-        self.touched: set[int] = set()
-        self.dropouts: list[tuple[DropoutCall, Mark]] = []
+        self.touched: dict[int, Tensor] = {}
+        self.dropouts: list[Dropped] = []
         self.attention_dropout = 0.0
 
     def mark(self, tensor: Tensor, flow: Flow, keys: Tensor) -> None:
@@ -66,10 +73,10 @@ class Follower(TorchFunctionMode):
         given = tensors_in(args, kwargs)
         if not outputs or name in _CARRY_NO_DATA:
             return result
-        self.touched.update(map(id, given))
+        self.touched |= {id(tensor): tensor for tensor in given}
         self.attention_dropout = attention_rate(func, args, kwargs) or self.attention_dropout
         if call := DropoutCall.of(func, args, kwargs):
-            self.dropouts.append((call, self.mark_of(call.inputs)))
+            self.dropouts.append(Dropped(call, self.mark_of(call.inputs), result))
         if marked := [tensor for tensor in given if id(tensor) in self._marks]:
             flow = self.flow_of(marked).then(_operation(name.rstrip("_"), args, kwargs))
             moved = self._moved(func, name, args, kwargs) if name in _MOVES else None
@@ -114,6 +121,11 @@ def _side_by_side(parts: Sequence[Tensor]) -> Tensor:
     return torch.arange(samples)[:, None] * total + row
 
 
+def _constant(arguments: Any) -> float | None:
+    value = torch.as_tensor(arguments[0] if arguments else [])
+    return float(value) if value.numel() == 1 and not value.requires_grad else None
+
+
 def _operation(name: str, args: Any, kwargs: dict[str, Any]) -> str | None:
     """What a function does, in the words that both sides use."""
 
@@ -122,6 +134,8 @@ def _operation(name: str, args: Any, kwargs: dict[str, Any]) -> str | None:
 
     if name in _ACTIVATIONS:
         return name
+    if name == "scaled_dot_product_attention":
+        return "softmax"
     if name == "gelu":
         return "gelu(tanh)" if kwargs.get("approximate") == "tanh" else "gelu"
     if name == "leaky_relu":
@@ -129,7 +143,15 @@ def _operation(name: str, args: Any, kwargs: dict[str, Any]) -> str | None:
     if name in ("hardtanh", "clamp", "clip"):
         limits = given("min", "max")
         low, high = (limits.get(end, limits.get(f"{end}_val")) for end in ("min", "max"))
-        return f"relu{high:g}" if isinstance(high, int | float) and low in (0, None) else None
+        if isinstance(low, Tensor) or low not in (0, None):
+            return None
+        return (
+            f"relu{high:g}" if isinstance(high, int | float) else "relu" if high is None else None
+        )
+    if name in ("clamp_min", "maximum") and _constant(args[1:]) == 0:
+        return "relu"
+    if name in ("clamp_max", "minimum") and (limit := _constant(args[1:])) is not None:
+        return f"relu{limit:g}"
     if name == "mean" or name.startswith("adaptive_avg_pool"):
         return "mean"
     if name in ("max", "amax") or name.startswith("adaptive_max_pool"):

@@ -38,13 +38,13 @@ class _StartedAlready(LightningEnvironment):
 
 
 class _Module(LightningModule):
-    def __init__(self, replica: TorchReplica, program: Program) -> None:
+    def __init__(self, replica: TorchReplica, group: Group, program: Program) -> None:
         super().__init__()
         # With automatic optimization the backward pass runs inside `optimizer.step`, too late
         # for a user's optimizer that clips the gradients first.
         self.automatic_optimization = False
         self.model = replica.model
-        self._replica, self._program = replica, program
+        self._replica, self._group, self._program = replica, group, program
 
     def configure_optimizers(self) -> Optimizer:
         return self._replica.updater.optimizer
@@ -53,7 +53,7 @@ class _Module(LightningModule):
         replica, wrapped = self._replica, self.trainer.strategy.model
         exchange: Any = Exchange(replica)
         if isinstance(wrapped, torch.nn.parallel.DistributedDataParallel):
-            exchange = DdpExchange(replica, wrapped)
+            exchange = DdpExchange(replica, wrapped, self._group)
         exchange.backward = self.manual_backward
         self._stepper = Stepper(replica, exchange)
 
@@ -80,4 +80,4 @@ def fit(replica: TorchReplica, group: Group, program: Program) -> None:
         use_distributed_sampler=False,
         barebones=True,
     )
-    trainer.fit(_Module(replica, program), train_dataloaders=program.steps)
+    trainer.fit(_Module(replica, group, program), train_dataloaders=program.steps)

@@ -1,12 +1,14 @@
 """What a pass over a batch computes, as one module that DDP can wrap and that can be compiled."""
 
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from shared.interfaces import Setup
-from torch_impl.building import build_loss
+from torch_impl.building import Loss
 from torch_impl.dropout import Masks
 from torch_impl.tracing import Traced
 
@@ -24,38 +26,42 @@ class Objective(nn.Module):
         self,
         setup: Setup,
         model: nn.Module,
+        adapted: Callable[[], AbstractContextManager[Any]] | None,
+        loss: Loss,
         traced: Traced,
         channels_last: bool,
         device: torch.device,
     ) -> None:
         super().__init__()
         description = traced.description
-        self.model, self.loss = model, build_loss(setup, description)
+        self.model, self.loss, self._adapted = model, loss, adapted
         self._images, self._channels_last = setup.data.kind == "image", channels_last
         self._arrangements = [arrangement.on(device) for arrangement in traced.masks]
-        self._checking, self._mixed = setup.checking, setup.config.precision == "bfloat16"
+        self._mixed = setup.config.precision == "bfloat16"
         self._classifies, self._binary = (
             bool(setup.data.classes),
             description.output_shape in ((), (1,)),
         )
-        self._threshold = 0.5 if description.output.operations[-1:] == ("sigmoid",) else 0.0
+        self._threshold = 0.5 if description.output.ends_in("sigmoid") else 0.0
         self._zero = torch.zeros((), device=device)
 
     def forward(
         self, inputs: Tensor, targets: Tensor, masks: list[Tensor]
     ) -> tuple[Tensor, Tensor]:
         """What is minimized; and apart from it the loss, penalty and correct answers."""
-        outputs = self.outputs(inputs, masks)
+        return self.figures(self.outputs(inputs, masks), targets)
+
+    def figures(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         loss, penalty = self.loss(outputs, targets), self.penalty()
         figures = [loss.detach(), penalty.detach(), self._correct(outputs.detach(), targets)]
         return loss if penalty is self._zero else loss + penalty, torch.stack(figures)
 
     def outputs(self, inputs: Tensor, masks: list[Tensor]) -> Tensor:
         inputs = model_input(inputs, self._images, self._channels_last)
-        shared = masks or self._checking
         with (
             torch.autocast(inputs.device.type, torch.bfloat16) if self._mixed else nullcontext(),
-            Masks(masks, self._arrangements, self._checking) if shared else nullcontext(),
+            Masks(masks, self._arrangements) if masks else nullcontext(),
+            self._adapted() if self._adapted else nullcontext(),
         ):
             outputs: Tensor = self.model(inputs)
         return outputs.float() if self._mixed else outputs

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torch_impl.building import OPTIMIZERS, Updater
+from shared.recipe import horizon
 from torch_impl.optimizers import KerasOptimizer
+from torch_impl.updater import OPTIMIZERS, Updater
 
 _SLOTS = {
     "adam": {"exp_avg": "momentum", "exp_avg_sq": "velocity", "max_exp_avg_sq": "max_velocity"},
@@ -66,12 +67,15 @@ def settings(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
 
 
 def planned_rates(fresh: Updater, steps: int) -> np.ndarray:
-    rates = []
+    if not fresh.scheduler:
+        return np.array([fresh.rates()] * (steps + 1)).T
+    declared: Any = getattr(fresh.scheduler, "state_dict", dict)()
+    steps, rates = max(steps, horizon(declared, fresh.scheduler_every)), []
     with warnings.catch_warnings(action="ignore"):  # That the optimizer has taken no step.
         for step in range(1, steps + 1):
             rates.append(fresh.rates())
             try:
                 fresh.advance_schedule(step)
-            except ValueError:  # OneCycleLR, past its last step.
+            except (ValueError, LookupError, ArithmeticError):  # As OneCycleLR's past its end.
                 break
     return np.array(rates).T

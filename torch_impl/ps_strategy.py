@@ -14,6 +14,7 @@ from torch.distributed import register_rendezvous_handler, rpc
 
 from shared.asynchronous import Tally, Update, shards
 from shared.description import STATISTICS, Tensors
+from shared.gradients import StepGradients
 from shared.interfaces import Setup, State, Totals
 from shared.job import Job
 from shared.plan import Batch
@@ -54,7 +55,7 @@ class _Server:
             name: changes.pop(name) for name in list(changes) if name.endswith(STATISTICS)
         }
         self._replica.set_weights(statistics)
-        self._replica.set_gradients(changes)
+        self._replica.set_gradients(StepGradients(changes))
         step = self.tally("step", 1)
         noted = replace(update, rate=self._replica.update(step, update.rate))
         if counts:
@@ -117,7 +118,7 @@ class TorchServers:
 
     def step_alone(self, batch: Batch) -> tuple[Tensors, Totals]:
         figures, _ = self._stepper.backward(batch)
-        changes = self._replica.gradients() | self._replica.weights(self._statistics)
+        changes = self._replica.gradients().dense | self._replica.weights(self._statistics)
         return changes, Totals(*[*figures.tolist(), batch.rate])
 
     def initialize(self, state: State) -> None:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,69 +13,120 @@ from torch import Tensor, nn
 from shared.description import STATISTICS, Tensors
 from shared.factories import first_use
 from shared.files import replacing
-from shared.interfaces import Observation, Setup, State
+from shared.gradients import StepGradients
+from shared.interfaces import Alternative, Evaluated, Observation, Setup, State
 from shared.plan import Batch
+from shared.survey import Survey, collecting_warnings
 from torch_impl import optimizer_state
-from torch_impl.building import build_model, build_updater
+from torch_impl.building import build_model
 from torch_impl.catalog import Pick
+from torch_impl.dropout import UnfusedAttention
 from torch_impl.feeding import HostFeed
+from torch_impl.gradients import Hooks, from_rows, gradient_of, to_rows
+from torch_impl.modes import Modes
 from torch_impl.objective import Objective, model_input
+from torch_impl.precision import Widening
+from torch_impl.recipe import Chooser, lightning_base
 from torch_impl.saving import Saver
 from torch_impl.tracing import fuses_dropout, trace, watching
 
 
-def gradient_of(parameter: Tensor) -> Tensor:
-    if parameter.grad is None:
-        parameter.grad = torch.zeros_like(parameter)
-    return parameter.grad
-
-
 class TorchReplica:
     def __init__(self, setup: Setup) -> None:
-        self.setup, self.model, config = setup, build_model(setup), setup.config
+        self.setup, config = setup, setup.config
         self.device = torch.device("cuda" if setup.on_gpu else "cpu")
         self.feeds_itself, self._feed = setup.data_on_device, HostFeed(self.device)
-        self._own_tf32 = {name: use.fp32_precision == "tf32" for name, use in _tf32_uses().items()}
+        self._widening, self._warnings = Widening(), list[str]()
         inputs, targets = setup.probe()
-        images, dtype = setup.data.kind == "image", torch.get_default_dtype()
+        images = setup.data.kind == "image"
         probe = model_input(torch.from_numpy(inputs), images, channels_last=False)
-        hint = f"It was given {probe.dtype} of shape {tuple(probe.shape)}; data.shape changes that."
-        with first_use("The PyTorch model's first call", config.precision, hint):
-            with torch.no_grad():
-                outputs = self.model.cpu().eval()(probe.clone())  # Lazy modules take shape.
-            self._traced = trace(self.model, probe, dtype, images, config.model)
+        with self._widening.noting_autocast():
+            outputs = self._build_and_trace(probe, images)
+        self._own_tf32 = {name: use.fp32_precision == "tf32" for name, use in _tf32_uses().items()}
         self.description, self._weights = self._traced.description, self._traced.weights
         # A GPU gains from channels-last only with its tensor cores, and else pays for transposes.
         gains = not setup.on_gpu or config.tf32 or config.precision == "bfloat16"
-        gains = gains and images and dtype == torch.float32
+        gains = gains and images and config.dtype == "float32"
         channels_last = gains and self._try_channels_last(probe)
         if setup.on_gpu:
             self._move_to_gpu()
         for name in self.description.unused:
             self.model.get_parameter(name).requires_grad_(False)  # DDP would wait for them.
-        for module in filter(fuses_dropout, self.model.modules() if setup.checking else ()):
-            module.dropout = 0.0  # type: ignore[assignment]
+        fusing: list[Any] = list(filter(fuses_dropout, self.model.modules()))
+        self._fused_rates = {module: module.dropout for module in fusing if setup.checking}
+        self._switch_fused_dropout(on=False)
         self._trained = {name: weight for name, weight in self._weights.items() if weight.trained}
         self.parameters = [each for each in self.model.parameters() if each.requires_grad]
         self.statistics = [w.tensors[0] for n, w in self._weights.items() if n.endswith(STATISTICS)]
-        self.objective = Objective(setup, self.model, self._traced, channels_last, self.device)
+        self._chooser = Chooser(setup, self.model, self._traced)
+        self.recipe, self.updater = self._chooser.recipe, self._chooser.updater
+        self._output, outputs = self._traced.output.on(self.device), outputs.to(self.device)
+        self._output_shape = outputs.shape[1:]
         with first_use("loss.torch", config.precision, "It is called as loss(output, target)."):
-            self.objective.loss(outputs.to(self.device), self._feed.tensor(targets))
-        self.updater = build_updater(setup, self.model)
+            loss = self._chooser.loss(outputs, self._output)
+            with collecting_warnings(self._warnings):
+                loss(outputs, self._feed.tensor(targets))
+        adapted = self._adapted if setup.checking or self._widening.computes_in else None
+        self.objective = Objective(
+            setup, self.model, adapted, loss, self._traced, channels_last, self.device
+        )
+        self._hooks = Hooks(list(self.parameters) if setup.checking else [])
         self._saver = Saver(self.model, self._weights, self.updater)
+
+    def survey(self, *, with_spec: bool = False) -> Survey:
+        optimized = self.optimizer_settings(1)
+        left_out = [name for name in self._trained if name not in optimized]
+        return Survey(
+            description=self.description,
+            recipe=self.recipe,
+            untrained=self.description.frozen + left_out,
+            low_precision=self._widening.found,
+            tf32=self._own_tf32,
+            warnings=self._warnings,
+            eval_undone=self._modes.undone,
+        )
 
     def update(self, step: int, planned_rate: float) -> float:
         """Applies the gradients. Gives the rate that it used."""
-        if not self.setup.config.optimizer.torch:
-            self.updater.optimizer.param_groups[0]["lr"] = planned_rate
+        for group in self.updater.optimizer.param_groups if self.recipe.follows_plan else ():
+            group["lr"] = planned_rate
         return self.updater.update(step)
 
-    def gradients(self) -> Tensors:
-        return self._neutral(gradient_of)
+    def gradients(self) -> StepGradients:
+        def dense(parameter: Tensor) -> Tensor:
+            gradient = parameter.grad
+            return torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
 
-    def set_gradients(self, gradients: Tensors) -> None:
-        for name, value in gradients.items():
-            self._trained[name].write(value, gradient_of)
+        found = {name: weight.trained[0].grad for name, weight in self._trained.items()}
+        sparse = {name: to_rows(g) for name, g in found.items() if g is not None and g.is_sparse}
+        return StepGradients(self._neutral(dense), sparse)
+
+    def set_gradients(self, gradients: StepGradients) -> None:
+        """A sparse gradient stays sparse, since some optimizers take no other."""
+        for name, value in gradients.dense.items():
+            weight = self._trained[name]
+            parameter = weight.trained[0]
+            if parameter.grad is None and not value.any():
+                continue  # The optimizer skips it, as Keras's does.
+            if not gradient_of(parameter).is_sparse:
+                weight.write(value, gradient_of)
+            elif name in gradients.sparse:
+                parameter.grad = from_rows([gradients.sparse[name]], parameter)
+            else:
+                parameter.grad = parameter.new_tensor(value).reshape_as(parameter).to_sparse(1)
+
+    def hooked(self, gradients: Tensors) -> Tensors:
+        weights = {
+            n: w for n, w in self._trained.items() if any(t in self._hooks for t in w.trained)
+        }
+        held = {each: torch.zeros_like(each) for w in weights.values() for each in w.trained}
+        for name, weight in weights.items():
+            weight.write(gradients[name], held.__getitem__)
+        held = {parameter: self._hooks.apply(parameter, held[parameter]) for parameter in held}
+        return {name: weight.read(held.__getitem__) for name, weight in weights.items()}
+
+    def alternatives(self, gradients: StepGradients, rate: float) -> Iterator[Alternative]:
+        return iter(())
 
     def weights(self, names: list[str] | None = None) -> Tensors:
         return {n: self._weights[n].read() for n in (self._weights if names is None else names)}
@@ -88,7 +139,7 @@ class TorchReplica:
         return self._saver.state(step)
 
     def restore(self, state: State) -> None:
-        planned = None if self.setup.config.optimizer.torch else self.setup.plan.rate(state.step)
+        planned = self.setup.plan.rate(state.step) if self.recipe.follows_plan else None
         self._saver.restore(state, planned)
 
     def optimizer_state(self) -> Tensors:
@@ -97,23 +148,26 @@ class TorchReplica:
     def optimizer_settings(self, step: int) -> dict[str, dict[str, Any]]:
         optimizer, trained = self.updater.optimizer, self._trained.items()
         groups = {n: optimizer_state.group_of(optimizer, w.trained[0]) for n, w in trained}
-        planned = {} if self.setup.config.optimizer.torch else {"lr": self.setup.plan.rate(step)}
+        planned = {"lr": self.setup.plan.rate(step)} if self.recipe.follows_plan else {}
         return {n: optimizer_state.settings(optimizer, g) | planned for n, g in groups.items() if g}
 
     def planned_rates(self, steps: int) -> np.ndarray:
-        if not self.setup.config.optimizer.torch:
+        if self.recipe.follows_plan:
             return self.setup.plan.rates(steps)[None]
-        return optimizer_state.planned_rates(build_updater(self.setup, self.model), steps)
+        return optimizer_state.planned_rates(self._chooser.another_updater(), steps)
 
     def predict(self, inputs: np.ndarray) -> np.ndarray:
-        with self._evaluating():
+        with self._modes.evaluating(), self._fused_dropout_on():
             return self._in_keras_order(self.objective.outputs(self._feed.tensor(inputs), []))
 
-    def evaluate(self, inputs: np.ndarray, targets: np.ndarray) -> tuple[float, float]:
-        tensor = self._feed.tensor
-        with self._evaluating():
-            total, figures = self.objective.forward(tensor(inputs), tensor(targets), [])
-        return float(total), float(figures[-1])
+    def evaluate(self, inputs: np.ndarray, targets: np.ndarray) -> Evaluated:
+        with self._modes.evaluating():
+            outputs = self.objective.outputs(self._feed.tensor(inputs), [])
+            loss, penalty, correct = self.objective.figures(outputs, self._feed.tensor(targets))[1]
+        squares = 0.0
+        if not self.setup.data.classes:
+            squares = np.mean((self._in_keras_order(outputs).ravel() - targets.ravel()) ** 2)
+        return Evaluated(*map(float, (loss, penalty, correct, squares)))
 
     def observe(self, batch: Batch, *, gradients: bool) -> Observation:
         values, times, fed = {}, Counter[nn.Module](), self._feed(batch)
@@ -134,7 +188,7 @@ class TorchReplica:
         if gradients:  # Not by `backward`, which DDP would take for a step.
             each = torch.autograd.grad(total, self.parameters, materialize_grads=True)
             by_id = dict(zip(map(id, self.parameters), each, strict=True))
-            found = self._neutral(lambda parameter: by_id[id(parameter)])
+            found = self._neutral(lambda parameter: by_id[id(parameter)].to_dense())
         arrays = {name: value.numpy() for name, value in values.items()}
         return Observation(arrays, self._in_keras_order(outputs), loss.item(), found)
 
@@ -143,8 +197,17 @@ class TorchReplica:
             if taps[0][0].layer == layer:
                 module.eps = epsilon  # type: ignore[assignment]
 
-    def uses_tf32(self) -> dict[str, bool]:
-        return self._own_tf32
+    def loss_of(self, outputs: np.ndarray, targets: np.ndarray) -> float:
+        shape = len(outputs), *self._output_shape
+        arranged = self._output.from_keras(self._feed.tensor(outputs), shape).contiguous()
+        return float(self.objective.loss(arranged, self._feed.tensor(targets)))
+
+    def with_all_dropout(self, inputs: np.ndarray, masks: list[np.ndarray]) -> np.ndarray:
+        tensor = self._feed.tensor
+        with torch.no_grad(), self._fused_dropout_on():
+            return self._in_keras_order(
+                self.objective.outputs(tensor(inputs), [*map(tensor, masks)])
+            )
 
     def set_unnamed(self, own: Tensors) -> list[str]:
         return self._saver.set_unnamed(own)
@@ -164,12 +227,38 @@ class TorchReplica:
     def peak_device_bytes(self) -> int | None:
         return torch.cuda.max_memory_allocated() if self.setup.on_gpu else None
 
+    def _build_and_trace(self, probe: Tensor, images: bool) -> Tensor:
+        """Gives the model's outputs for `probe`."""
+        config, model = self.setup.config, build_model(self.setup)
+        self._widening.note_weights(model)
+        self.model = model.to("cpu", torch.get_default_dtype())
+        under_lightning = config.framework == "lightning" or bool(lightning_base(model))
+        self._modes = Modes(model, under_lightning=under_lightning)
+        hint = f"It was given {probe.dtype} of shape {tuple(probe.shape)}; data.shape changes that."
+        with first_use("The PyTorch model's first call", config.precision, hint):
+            with self._modes.evaluating(), self._adapted(), collecting_warnings(self._warnings):
+                outputs: Tensor = model(probe.clone())  # Lazy modules take shape.
+            self._traced = trace(model, self._modes, self._adapted, probe, images, config.model)
+        return outputs
+
     @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        self.model.eval()
-        with torch.no_grad():
+    def _adapted(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self.setup.config.precision != "bfloat16":
+                stack.enter_context(self._widening)
+            if self.setup.checking:
+                stack.enter_context(UnfusedAttention())
             yield
-        self.model.train()
+
+    def _switch_fused_dropout(self, *, on: bool) -> None:
+        for module, rate in self._fused_rates.items():
+            module.dropout = rate if on else 0.0
+
+    @contextmanager
+    def _fused_dropout_on(self) -> Iterator[None]:
+        self._switch_fused_dropout(on=True)
+        yield
+        self._switch_fused_dropout(on=False)
 
     def _move_to_gpu(self) -> None:
         """`to` alone would put new buffers in place of those that the trace refers to."""
@@ -186,14 +275,12 @@ class TorchReplica:
             return False
         try:
             self.model.to(memory_format=torch.channels_last)
-            with torch.no_grad():
-                self.model.eval()(probe.clone(memory_format=torch.channels_last))
+            with self._modes.evaluating(), self._adapted():
+                self.model(probe.clone(memory_format=torch.channels_last))
         except RuntimeError:
             for parameter in self.model.parameters():
                 parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
             return False
-        finally:
-            self.model.train()
         return True
 
     def _neutral(self, pick: Pick) -> Tensors:

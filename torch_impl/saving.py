@@ -12,9 +12,9 @@ from shared.checkpoints import require_same_optimizer
 from shared.description import Tensors
 from shared.interfaces import State
 from torch_impl import optimizer_state
-from torch_impl.building import Updater
 from torch_impl.catalog import Pick, Weight
 from torch_impl.optimizers import KerasOptimizer
+from torch_impl.updater import Updater
 
 
 class Saver:

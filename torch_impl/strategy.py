@@ -7,8 +7,9 @@ from shared.horovod_group import HorovodGroup
 from shared.interfaces import Alone, Group, Program, Setup, take_steps
 from shared.job import Job
 from torch_impl import process
+from torch_impl.gradients import gathered, gradient_of
 from torch_impl.optimizers import as_it_lies
-from torch_impl.replica import TorchReplica, gradient_of
+from torch_impl.replica import TorchReplica
 from torch_impl.stepping import Exchange, Stepper
 
 
@@ -34,7 +35,12 @@ class HorovodExchange(Exchange):
     def last_backward(self, total: Tensor, others: Tensor) -> None:
         self.backward(total)
         self.stopwatch.start()
-        gradients = [as_it_lies(gradient_of(parameter)) for parameter in self._parameters]
+        gradients = []
+        for parameter in self._parameters:
+            if (gradient := gradient_of(parameter)).is_sparse:
+                parameter.grad = gathered(gradient, self._group.gather)
+            else:
+                gradients.append(as_it_lies(gradient))
         sent = [each.half() for each in gradients] if self._compresses else gradients
         self._group.allreduce([*sent, others], "step")
         if self._compresses:

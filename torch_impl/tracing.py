@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,12 +17,14 @@ from shared.description import (
     DropoutSite,
     Flow,
     Layer,
+    broadcast_shape,
     with_neutral_names,
 )
 from shared.errors import Float64UnavailableError, InputError
 from torch_impl import catalog
-from torch_impl.arrangement import Arrangement, channels_first, keys_for, with_features
-from torch_impl.following import Follower, tensors_in
+from torch_impl.arrangement import Arrangement, axes_of, channels_first, keys_for, with_features
+from torch_impl.following import Dropped, Follower, tensors_in
+from torch_impl.modes import Modes
 
 OnCall = Callable[[nn.Module, list[Tensor], list[Tensor]], None]
 
@@ -72,17 +74,21 @@ class _Tracer:
         self.layers: list[Layer] = []
         self.taps: dict[nn.Module, list[tuple[Tap, Tap | None]]] = defaultdict(list)
         self.fused_dropout: dict[str, float] = {}
+        self.buffers = {buffer: buffer.clone() for buffer in model.buffers()}
 
     def add(self, name: str, part: catalog.Part, flow: Flow) -> None:
         if name in self.parts:
             return
         self.parts[name] = part
         frozen = [role for role, weight in part.weights.items() if not weight.trained]
+        statistics = [part.weights[role].tensors[0] for role in STATISTICS if role in part.weights]
+        if not all(torch.equal(each, self.buffers.get(each, each)) for each in statistics):
+            frozen = [role for role in frozen if role not in STATISTICS]
         layer = Layer(
             own_name=name,
             kind=part.kind,
             shapes={role: weight.read().shape for role, weight in part.weights.items()},
-            frozen=tuple(role for role in frozen if role not in STATISTICS),
+            frozen=tuple(frozen),
             constrained=bool(part.settings.get("max_norm")),
             settings=part.settings,
             input=flow,
@@ -112,7 +118,7 @@ class _Tracer:
             first = Tap(path + parts[0].suffix, Arrangement.of(keys, self._samples))
             last = Tap(flow.sources[0], Arrangement.of(output_keys, self._samples))
             self.taps[module].append((first, last if len(flow.sources) == 1 else None))
-            if fuses_dropout(module) and module.dropout:
+            if fuses_dropout(module) and module.dropout and module.training:
                 dropped = [part for part in parts if part.level or part.kind == "attention"]
                 self.fused_dropout |= {path + part.suffix: module.dropout for part in dropped}
 
@@ -123,18 +129,24 @@ def fuses_dropout(module: nn.Module) -> bool:
 
 
 def trace(
-    model: nn.Module, inputs: Tensor, dtype: torch.dtype, images: bool, config: ModelConfig
+    model: nn.Module,
+    modes: Modes,
+    adapted: Callable[[], AbstractContextManager[Any]],
+    inputs: Tensor,
+    images: bool,
+    config: ModelConfig,
 ) -> Traced:
-    samples, tracer = len(inputs), _Tracer(model, inputs, dtype, config.keep_order)
+    """`adapted` gives the context in which the model is always called."""
+    samples = len(inputs)
+    tracer = _Tracer(model, inputs, torch.get_default_dtype(), config.keep_order)
     follower, in_evaluation = tracer.follower, Follower()
     follower.mark(inputs, Flow(), (channels_first if images else keys_for)(inputs.shape))
     with torch.no_grad():
-        buffers = [buffer.clone() for buffer in model.buffers()]
-        with in_evaluation:
-            model.eval()(inputs.clone())
-        with watching(model, tracer.on_call), follower:
-            output = model.train()(inputs)
-        for buffer, before in zip(model.buffers(), buffers, strict=True):
+        with modes.evaluating(), in_evaluation, adapted():
+            model(inputs.clone())
+        with watching(model, tracer.on_call), follower, adapted():
+            output = model(inputs)
+        for buffer, before in zip(model.buffers(), tracer.buffers.values(), strict=True):
             buffer.copy_(before)
     if not isinstance(output, Tensor):
         raise InputError("The PyTorch model must give one tensor, not several. Wrap it.")
@@ -145,19 +157,18 @@ def trace(
         if id(parameter) in follower.touched:
             weight = catalog.Weight((parameter,), torch.squeeze)
             tracer.add(name, catalog.Part("weight", {"value": weight}), Flow())
-    for call, _ in follower.dropouts:
-        if math.prod(call.mask_shape) % samples:
+    for each in follower.dropouts:
+        if math.prod(each.call.mask_shape) % samples:
             raise InputError("A PyTorch dropout acts on something other than a batch of samples.")
 
     traced = Description(
         layers=tracer.layers,
         dropouts=[
-            DropoutSite(rate=call.rate, size=math.prod(call.mask_shape) // samples, input=mark.flow)
-            for call, mark in follower.dropouts
+            _site(each, samples, {*follower.touched, id(output)}) for each in follower.dropouts
         ],
         output=follower.mark_of(output).flow,
         output_shape=tuple(output.shape[1:]),
-        dropout_in_evaluation=[f"rate {call.rate:g}" for call, _ in in_evaluation.dropouts],
+        dropout_in_evaluation=[f"rate {each.call.rate:g}" for each in in_evaluation.dropouts],
         fused_dropout=tracer.fused_dropout
         | ({"attention": rate} if (rate := follower.attention_dropout) else {}),
         unused=[name for name, parameter in loose.items() if id(parameter) not in follower.touched],
@@ -177,12 +188,27 @@ def trace(
         replace(description, notes=_flatten_notes(weights)),
         weights,
         {m: [(named(a), b and named(b)) for a, b in taps] for m, taps in tracer.taps.items()},
-        [
-            Arrangement.of(keys_for(call.mask_shape) if call.by_channel else mark.keys, samples)
-            for call, mark in follower.dropouts
-        ],
+        [Arrangement.of(_mask_keys(each), samples) for each in follower.dropouts],
         Arrangement.of(follower.mark_of(output).keys, samples),
     )
+
+
+def _site(dropped: Dropped, samples: int, used: set[int]) -> DropoutSite:
+    call, axes = dropped.call, axes_of(dropped.input.keys)
+    shapes = ([shape[axis] for axis in axes] for shape in (call.mask_shape, call.inputs.shape))
+    return DropoutSite(
+        rate=call.rate,
+        size=math.prod(call.mask_shape) // samples,
+        input=dropped.input.flow,
+        broadcast=broadcast_shape(*shapes),
+        discarded=id(dropped.output) not in used,
+    )
+
+
+def _mask_keys(dropped: Dropped) -> Tensor:
+    keys = dropped.input.keys
+    shared = list(range(dropped.call.drawn_axes, keys.ndim))
+    return keys.amin(shared, keepdim=True) if shared else keys
 
 
 def _output_keys(module: Any, keys: Tensor, output: Tensor, index: int) -> Tensor:

@@ -27,13 +27,20 @@ def first_difference(
     one: Config, other: Config, ignoring: Iterable[str] = ()
 ) -> tuple[str, Any, Any] | None:
     """A key that bears on training, and its two values."""
-    values, others = as_flat(one), as_flat(other)
+    values, others = _in_effect(one), _in_effect(other)
     ignored = (*_WITHOUT_EFFECT, *ignoring)
     for key in values | others:
         skipped = any(f"{key}.".startswith(f"{each}.") for each in ignored)
         if not skipped and values.get(key) != others.get(key):
             return key, values.get(key), others.get(key)
     return None
+
+
+def _in_effect(config: Config) -> dict[str, Any]:
+    values = as_flat(config)
+    if config.model.recipe != "own" or config.model.built_in:
+        values |= {"model.recipe": "config", "model.explicit_keys": ()}
+    return values
 
 
 def require_comparable(runs: dict[str, Run]) -> None:

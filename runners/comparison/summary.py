@@ -1,60 +1,34 @@
 """What a set of runs says: each framework's figures, their differences, and the verdict."""
 
 import dataclasses
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
 from statistics import fmean, median, stdev
 from typing import Any
 
 import numpy as np
-from scipy import stats
 
-from runners.comparison.equivalence import equivalence
+from runners.comparison.testing import Context, Runs, step_losses, tests_of
 from runners.verdicts import overall
-from shared.config.schema import Config, ParityConfig
-from shared.data.dataset import Dataset
-from shared.errors import InputError
+from shared.config.schema import Config
 from shared.initializers import initializer_warnings
-from shared.run_folder import Run, read_result
-
-Runs = dict[str, list[Run]]
-"""By label, the reference first; each list has a run for each seed."""
-
-_ACCURACY_MARGIN_POINTS, _LOSS_MARGIN_PERCENT = 0.5, 5.0
+from shared.run_folder import Run
 
 
-@dataclass(frozen=True)
-class Baseline:
-    folder: str
-    evaluations: dict[int, dict[str, Any]]
-    """By seed."""
-
-    @classmethod
-    def open(cls, folder: str, data: Dataset) -> "Baseline":
-        result = read_result(Path(folder))
-        if result.get("command") == "run":
-            evaluations = {result["seed"]: result["eval"]}
-        elif result.get("command") == "compare" and result["frameworks"][0] in result["runs"]:
-            reference = result["runs"][result["frameworks"][0]]
-            evaluations = dict(zip(result["seeds"], reference["evals"], strict=True))
-        else:
-            raise InputError(f"parity.baseline={folder} must be a finished run or comparison.")
-        if result["data_sha256"] != data.sha256:
-            raise InputError(f"parity.baseline={folder} was trained on other data. Name another.")
-        return cls(folder, evaluations)
-
-
-def summarize(config: Config, runs: Runs, baseline: Baseline | None) -> dict[str, Any]:
+def summarize(config: Config, runs: Runs, context: Context | None) -> dict[str, Any]:
+    """Runs that were finished beforehand have no `context`, and get no verdict."""
     parity, (reference, *others) = config.parity, runs
     target = parity.floor if parity.target is None else parity.target
-    tests = list(_tests(parity, runs, baseline)) if len(runs[reference]) > 1 else []
+    tests = tests_of(config, runs, context) if context and len(runs[reference]) > 1 else []
+    warnings = context.inspection.warnings if context else _warnings(runs)
+    if context and not tests:
+        warnings = [test["words"] for test in context.inspection.tests] + warnings
     figures = {label: _figures(each, target) for label, each in runs.items()}
     return {
         "verdict": overall(test["verdict"] for test in tests) if tests else None,
         "tests": tests,
         "target": target,
-        "warnings": _warnings(runs),
+        "warnings": warnings,
+        "accepted": context.inspection.accepted if context else [],
+        "scope": dataclasses.asdict(context.inspection.scope) if context else None,
         "seeds": [run.config.seed for run in runs[reference]],
         "runs": figures,
         "differences": {
@@ -76,14 +50,6 @@ def _warnings(runs: Runs) -> list[str]:
     return initializer_warnings(
         {label: run.result["initializers"] for label, run in firsts.items()}
     )
-
-
-def _learned(runs: list[Run]) -> bool:
-    """Whether the training loss is clearly lower in the last quarter than in the first."""
-    losses = step_losses(runs)
-    quarter = max(1, losses.shape[1] // 4)
-    first, last = losses[:, :quarter].ravel(), losses[:, -quarter:].ravel()
-    return bool(stats.mannwhitneyu(first, last, alternative="greater").pvalue < 0.001)
 
 
 def _figures(runs: list[Run], target: float | None) -> dict[str, Any]:
@@ -131,73 +97,11 @@ def in_step(*sides: list[Run]) -> bool:
     return len({tuple(line["step"] for line in runs[0].evaluations) for runs in sides}) == 1
 
 
-def step_losses(runs: list[Run]) -> np.ndarray:
-    return np.array([[line["loss"] for line in run.steps] for run in runs])
-
-
 def step_differences(reference: list[Run], runs: list[Run]) -> np.ndarray:
     """In the training loss, relative to the larger of the two; a row for each seed."""
     theirs, ours = step_losses(reference), step_losses(runs)
     larger = np.maximum(np.abs(theirs), np.abs(ours))
     return np.asarray(np.abs(theirs - ours) / np.where(larger > 0, larger, 1))
-
-
-def _tests(parity: ParityConfig, runs: Runs, baseline: Baseline | None) -> Iterator[dict[str, Any]]:
-    reference = next(iter(runs))
-    evals = {label: [run.result["eval"] for run in each] for label, each in runs.items()}
-    classifies = evals[reference][0]["accuracy"] is not None
-    margin = parity.margin or (_ACCURACY_MARGIN_POINTS if classifies else _LOSS_MARGIN_PERCENT)
-    unit = "points of accuracy" if classifies else "percent less loss"
-    resolution = 100 / evals[reference][0]["samples"] if classifies else 0.0
-
-    def scores(evaluations: list[dict[str, Any]]) -> np.ndarray:
-        """Higher is better."""
-        if classifies:
-            return 100 * np.array([each["accuracy"] for each in evaluations])
-        usual = abs(fmean(each["loss"] for each in evals[reference])) or 1.0
-        return -100 * np.array([each["loss"] for each in evaluations]) / usual
-
-    def tested(kind: str, label: str, against: str, others: np.ndarray) -> dict[str, Any]:
-        one_sided = kind == "baseline"
-        differences = scores(evals[label]) - others
-        found = equivalence(differences, margin, resolution=resolution, better_is_fine=one_sided)
-        words = (
-            f"{label} against {against}: {found.mean:+.2f} {unit}, 90% interval "
-            f"{found.low:+.2f} to {found.high:+.2f}, margin {'-' if one_sided else '±'}{margin:g}."
-        )
-        if found.verdict == "inconclusive":
-            enough = f"About {found.seeds_needed}" if found.seeds_needed else "More than 1,000"
-            words += f" {enough} seeds would decide it."
-        about = {"test": kind, "framework": label, "margin": margin, "words": words}
-        return about | dataclasses.asdict(found)
-
-    if not _learned(runs[reference]):
-        words = f"{reference}'s training loss did not clearly fall, so agreement proves nothing."
-        yield {
-            "test": "learning",
-            "framework": reference,
-            "words": words,
-            "verdict": "inconclusive",
-        }
-    for label in list(runs)[1:]:
-        yield tested("equivalence", label, reference, scores(evals[reference]))
-    for label in runs if baseline else ():
-        assert baseline
-        seeds, earlier = [run.config.seed for run in runs[label]], baseline.evaluations
-        if set(seeds) <= earlier.keys():
-            yield tested("baseline", label, "the baseline", scores([earlier[s] for s in seeds]))
-        else:
-            yield tested("baseline", label, "the baseline", scores([*earlier.values()]).mean())
-    for label in runs if parity.floor is not None else ():
-        assert parity.floor is not None
-        mean = fmean(each["accuracy"] for each in evals[label])
-        reached = round(mean, 12) >= parity.floor
-        words = (
-            f"{label} reaches {mean:.2%}, {'above' if reached else 'below'} the floor of "
-            f"{parity.floor:.2%} (parity.floor)."
-        )
-        verdict = "pass" if reached else "fail"
-        yield {"test": "floor", "framework": label, "words": words, "verdict": verdict}
 
 
 def table(result: dict[str, Any]) -> list[list[str]]:

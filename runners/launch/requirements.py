@@ -76,7 +76,7 @@ def fingerprint(config: Config, frameworks: Sequence[Framework]) -> dict[str, st
     values, found = as_flat(config), {}
     for side in sorted(sides | ({"tf"} if config.model.init == "keras" else set())):
         if not values[f"model.{side}"]:
-            raise InputError(f"There is no model for {side}. Set model.{side}=file.py:function.")
+            raise InputError(f"model.{side} is missing. Set model.{side}=file.py:function.")
         for key in (key for key in FACTORIES if key.endswith(side) and values[key]):
             factories.validate(key, values[key])
             if file := factories.file_of(values[key]):

@@ -12,7 +12,8 @@ from matplotlib import colors, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from runners.comparison.summary import Runs, step_differences, step_losses
+from runners.comparison.summary import step_differences
+from runners.comparison.testing import Runs, step_losses
 
 COLORS = ("#e8710a", "#1a73e8", "#8e44ad", "#0b8043", "#5f6368")
 _DASHES = ("-", (0, (5, 2)), (0, (1.2, 1.8)))
@@ -130,7 +131,8 @@ def bars(values: dict[str, float], unit: str, form: str) -> Markup:
 
 def ratios(measures: list[dict[str, Any]], steps: int) -> Markup:
     """Difference over tolerance: a row for each layer, a column for each step of each stage."""
-    measures = [each for each in measures if each["stage"] not in ("batch", "schedule", "settings")]
+    once = ("weights", "batch", "schedule", "settings", "probe")
+    measures = [each for each in measures if each["stage"] not in once]
     layers = list(dict.fromkeys(each["layer"] for each in measures))
     stages = list(dict.fromkeys(each["stage"] for each in measures))
     grid = np.full((len(layers), len(stages) * (steps + 1) - 1), np.nan)
@@ -157,7 +159,7 @@ def ratios(measures: list[dict[str, Any]], steps: int) -> Markup:
     shown = np.unique(np.linspace(1, steps, min(steps, 5)).astype(int))
     columns = [start + step - 0.5 for start in starts for step in shown]
     chart.axes.set_xticks(columns, [str(step) for step in shown] * len(stages))
-    chart.axes.set_yticks(np.arange(len(layers)) + 0.5, layers)
+    chart.axes.set_yticks(np.arange(len(layers)) + 0.5, layers, parse_math=False)
     top = chart.axes.secondary_xaxis("top")
     top.set_xticks(starts + steps / 2, stages)
     for axes in (chart.axes, top):

@@ -7,10 +7,11 @@ import jinja2
 from markupsafe import Markup
 
 from runners.benchmark.summary import table as bench_table
-from runners.comparison.summary import Runs, in_step, table
+from runners.comparison.summary import in_step, table
+from runners.comparison.testing import Runs
 from runners.report import bench_charts, charts
 from shared import run_folder
-from shared.config.loading import to_yaml
+from shared.config.loading import title, to_yaml
 from shared.config.schema import Config
 from shared.files import write_text
 from shared.parity.measures import SAFETY
@@ -46,11 +47,10 @@ def write_compare_report(folder: Path, config: Config, runs: Runs, result: dict[
 
 def write_check_report(folder: Path, config: Config, result: dict[str, Any]) -> None:
     ports = result["ports"]
+    measures = {name: _in_users_names(port) for name, port in ports.items()}
     with charts.styled():
-        maps = {
-            name: charts.ratios(port["measures"], result["steps"]) for name, port in ports.items()
-        }
-    worst = {name: _worst_by_tensor(port["measures"]) for name, port in ports.items()}
+        maps = {name: charts.ratios(each, result["steps"]) for name, each in measures.items()}
+    worst = {name: _worst_by_tensor(each) for name, each in measures.items()}
     sides = {result["frameworks"][0]: result["reference"], **ports}
     _write(
         folder,
@@ -89,6 +89,11 @@ def _curves(runs: Runs) -> dict[str, Markup]:
     return curves
 
 
+def _in_users_names(port: dict[str, Any]) -> list[dict[str, Any]]:
+    titles = {layer["name"]: layer["title"] for layer in port["layers"]}
+    return [each | {"layer": titles.get(each["layer"], each["layer"])} for each in port["measures"]]
+
+
 def _worst_by_tensor(measures: list[dict[str, Any]]) -> list[dict[str, Any]]:
     worst: dict[tuple[str, ...], dict[str, Any]] = {}
     for each in measures:
@@ -112,7 +117,12 @@ def _write(
         *([n, *(each.get(n, "-") for each in facts.values())] for n in names),
     ]
     page = _TEMPLATES.get_template(template).render(
-        config=config, yaml=to_yaml(config), result=result, environment=environment, **values
+        config=config,
+        title=title(config),
+        yaml=to_yaml(config),
+        result=result,
+        environment=environment,
+        **values,
     )
     write_text(folder / run_folder.REPORT, page)
 

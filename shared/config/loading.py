@@ -15,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from shared.config import hosts, interpolation
 from shared.config.keys import Flat, as_flat, build, flatten, is_text, nest, suggestion
-from shared.config.schema import Config
+from shared.config.schema import Config, is_built_in
 from shared.errors import InputError
 from shared.factories import anchored, is_saved_model
 
@@ -25,6 +25,7 @@ _PATHS = ("out", "resume", "data.path", "parity.baseline", "layout.ssh_config")
 _OF_ONE_COMMAND = ("out", "overwrite", "resume", *hosts.TASK_KEYS)
 _INTERPRETERS = ("python.tf", "python.torch")
 FACTORIES = tuple(f"{a}.{b}" for a in ("model", "optimizer", "loss") for b in ("tf", "torch"))
+_EXPLICIT = "model.explicit_keys"
 
 
 def load(arguments: Sequence[str], launched_workers: int | None = None) -> Config:
@@ -39,7 +40,7 @@ def load(arguments: Sequence[str], launched_workers: int | None = None) -> Confi
     saved = _read(_find("experiment", experiment))
     if resuming and (launched_workers or (layout | overrides).get("layout.hosts")):
         saved.pop("layout.workers", None)
-    values = _overlay(saved, layout | overrides)
+    values = _overlay(saved, layout | _with_explicit_keys(overrides))
     if is_saved_model(str(values.get("model.tf"))):
         values.setdefault("model.init", "keras")
     resolved = interpolation.resolve(nest(values))
@@ -59,6 +60,13 @@ def to_yaml(config: Config) -> str:
 def built_in(group: str) -> dict[str, Path]:
     folder = Path(str(resources.files("configs") / group))
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def title(config: Config) -> str:
+    """The experiment's name, unless that is a built-in one's and the models are the user's."""
+    users = [each for each in (config.model.tf, config.model.torch) if each]
+    users = [Path(each).name for each in users if not is_built_in(each)]
+    return " and ".join(users) if users and config.name in built_in("experiment") else config.name
 
 
 def _resumed(given: dict[str, str]) -> str:
@@ -120,7 +128,15 @@ def _read(path: Path, extended_by: tuple[Path, ...] = ()) -> Flat:
     if base is not None:
         inherited = _read(_find("experiment", str(base), path.parent), (*extended_by, path))
     named = {} if path.parent.parts[-1:] == ("layout",) else {"name": _literal(path.stem)}
+    if path not in built_in("experiment").values():
+        values = _with_explicit_keys(values)
     return _overlay(inherited, named | values)
+
+
+def _with_explicit_keys(values: Flat) -> Flat:
+    """A run's own config.yaml has every key, and so names the explicit ones itself."""
+    keys = (key for key in values if key.startswith(("optimizer.", "loss.")))
+    return {_EXPLICIT: [k for k in keys if k not in FACTORIES and values[k] is not None]} | values
 
 
 def _read_yaml(path: Path) -> dict[Any, Any]:
@@ -145,14 +161,20 @@ def _read_yaml(path: Path) -> dict[Any, Any]:
 
 
 def _overlay(base: Flat, changes: Flat) -> Flat:
-    """An accuracy floor does not carry over to another reference model, or from the sample."""
+    """An accuracy floor does not carry over to another reference model, or from the sample.
+    Nor is the default experiment's PyTorch model a port of another Keras model."""
     other_model = changes.get("model.tf", base.get("model.tf")) != base.get("model.tf")
     other_data = changes.get("data.name", base.get("data.name")) != base.get("data.name") or (
         changes.get("data.path") and base.get("data.name") == "mnist_sample"
     )
     if other_model or other_data:
         base = {key: base[key] for key in base if key not in ("parity.floor", "parity.target")}
-    return base | changes
+    if other_model and base.get("name") == "quickstart" and is_built_in(base.get("model.torch")):
+        base = base | {"model.torch": None}
+    explicit = base.get(_EXPLICIT, []), changes.get(_EXPLICIT, [])
+    if not all(isinstance(keys, list) for keys in explicit):
+        raise InputError(f"{_EXPLICIT} must be a list in brackets.")
+    return base | changes | {_EXPLICIT: sorted({str(key) for keys in explicit for key in keys})}
 
 
 def _anchor(values: Flat, folder: Path) -> Flat:

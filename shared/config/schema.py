@@ -20,6 +20,9 @@ Difference = Literal[
     "lstm_bias",
     "weight_constraint",
     "weight_averaging",
+    "initializers",
+    "sparse_updates",
+    "recurrent_dropout",
 ]
 """The differences that `parity.accept` can name."""
 
@@ -31,6 +34,10 @@ def side_of(framework: Framework) -> Side:
 
 def is_asynchronous(framework: Framework) -> bool:
     return framework in ("tf_ps", "torch_ps")
+
+
+def is_built_in(factory: str | None) -> bool:
+    return (factory or "").startswith(("tf_impl.", "torch_impl."))
 
 
 def uses_horovod(framework: Framework, workers: int) -> bool:
@@ -108,12 +115,15 @@ class ModelConfig(PerSide):
     """Keras layer name to PyTorch module name, for layers that do not pair by themselves."""
     keep_order: tuple[str, ...] = ()
     """PyTorch modules whose input is in Keras's order already, as Keras moves axes too."""
+    recipe: Literal["own", "config"] | None = None
+    """The optimizer and loss that the model declares, or the config's. Unset: `own` for `check`
+    and `compare`, and `config` for the other commands."""
+    explicit_keys: tuple[str, ...] = ()
+    """The `optimizer.*` and `loss.*` keys that the user set, which win over the model's own."""
 
     @property
     def built_in(self) -> bool:
-        return all(
-            (each or "").startswith(("tf_impl.", "torch_impl.")) for each in (self.tf, self.torch)
-        )
+        return is_built_in(self.tf) and is_built_in(self.torch)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -293,3 +303,7 @@ class Config:
 
     def on(self, framework: Framework, **layout: Any) -> "Config":
         return replace(self, framework=framework, layout=replace(self.layout, **layout))
+
+    def for_a_verdict(self) -> "Config":
+        """A verdict is about the model's own recipe, unless the user asks for the config's."""
+        return replace(self, model=replace(self.model, recipe=self.model.recipe or "own"))

@@ -14,6 +14,8 @@ class Evidence:
     """For each stage in which a difference begins. An empty list: nothing explains it."""
     accepted: list[Cause] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
+    excused: set[Stage] = field(default_factory=set)
+    """The stages in which a stand-in of ours could be the reason for a difference."""
     warnings: list[str] = field(default_factory=list)
     notes: dict[str, str] = field(default_factory=dict)
     not_compared: list[str] = field(default_factory=list)
@@ -42,3 +44,9 @@ class Evidence:
         causes = list(causes)
         self.accepted += [cause for cause in causes if cause.kind in self.acceptable]
         return [cause for cause in causes if cause.kind not in self.acceptable]
+
+    def doubt(self, causes: Iterable[Cause]) -> None:
+        """Each keeps the verdict from being a pass, unless the user accepts it."""
+        for cause in self.unaccepted(causes):
+            vouch = f"If it is as you mean it, say so with parity.accept=[{cause.kind}]."
+            self.doubts.append(" ".join(filter(None, (f"{cause.words}.", cause.fix, vouch))))

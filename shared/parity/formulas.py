@@ -40,6 +40,7 @@ class Formula:
     weight_decay: float = 0.0
     decoupled: bool = True
     clip: Clip | None = None
+    gradient_accumulation_steps: int | None = None
     copies: int = 1
     """How many trained tensors add up to this one: an LSTM's bias in PyTorch has two."""
 

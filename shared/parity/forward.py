@@ -1,20 +1,26 @@
 """The forward pass: the batch, each layer's output, and the output in evaluation mode."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from shared.description import Flow, Tensors
+from shared.description import STATISTICS, Flow, Tensors
 from shared.interfaces import Observation
+from shared.parity import dropout
 from shared.parity.losses import sigmoid, softmax
 from shared.parity.measures import Cause, Measure, Stage, best_factor, distance, magnitude
-from shared.parity.sides import ReferenceStep, Sides, same_constant
+from shared.parity.sides import ReferenceStep, Sides
+from shared.parity.statistics import frozen_cause
 from shared.plan import Batch
 
 Link = Callable[[np.ndarray], np.ndarray]
 
 _EPSILON_KINDS = {"batch_norm": "BatchNorm", "layer_norm": "LayerNorm", "group_norm": "GroupNorm"}
-_NOT_IN_THE_FORWARD_PASS = ("epsilon", "momentum", "variance", "padding_idx", "trained biases")
+_NOT_IN_THE_FORWARD_PASS = (
+    *("epsilon", "momentum", "variance", "padding_idx", "trained biases"),
+    *("own dropout", "recurrent dropout"),
+)
 _SETTING_FIXES = {
     "padding": "Keras's `same` puts any extra at the bottom and right. Do so with F.pad or "
     "nn.ZeroPad2d, and give the convolution padding=0.",
@@ -30,7 +36,7 @@ class Forward:
     def __init__(
         self, sides: Sides, step: ReferenceStep, seen: Observation, classify: bool
     ) -> None:
-        self._sides, self._step, self._seen = sides, step, seen
+        self._sides, self._step, self._seen, self._classify = sides, step, seen, classify
         self._links = self._closest_links() if classify else (_unchanged, _unchanged)
         self.not_compared: list[str] = []
         self.output = self._ends("forward", "output", seen.output)
@@ -45,12 +51,21 @@ class Forward:
     def evaluation(self, outputs: np.ndarray) -> Measure:
         return self._ends("evaluation", "evaluation", outputs)
 
-    def causes(self) -> list[Cause]:
+    def comparable(self, theirs: np.ndarray, ours: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The two models' outputs, both as probabilities if one side gives those."""
+        return self._links[0](theirs), self._links[1](ours)
+
+    def causes(self, first: Measure | None = None) -> list[Cause]:
         """Of the first difference. Later ones may be its consequences."""
-        first = next(measure for measure in [*self.layers, self.output] if measure.differs)
+        first = first or next(each for each in [*self.layers, self.output] if each.differs)
         theirs, ours = self._sides.theirs.layer(first.layer), self._sides.ours.layer(first.layer)
         if not (theirs and ours):
             flows = self._sides.theirs.output, self._sides.ours.output
+            flows = (
+                (_before_the_link(flows[0]), _before_the_link(flows[1]))
+                if self._classify
+                else flows
+            )
             return self._on_the_way("the output", *flows, "output", {"output": self._seen.output})
         name = f"{first.layer}/{first.tensor.replace('output', 'input')}"
         if name in self._seen.values and self._input_agrees(name):
@@ -89,8 +104,7 @@ class Forward:
 
     def _ends(self, stage: Stage, name: str, ours: np.ndarray) -> Measure:
         theirs = self._step.values[name].reshape(len(self._step.values[name]), -1)
-        their_link, our_link = self._links
-        return self._measure(stage, "model", name, their_link(theirs), our_link(ours))
+        return self._measure(stage, "model", name, *self.comparable(theirs, ours))
 
     def _closest_links(self) -> tuple[Link, Link]:
         """One classifier may give probabilities and the other logits. The loss then decides."""
@@ -163,6 +177,12 @@ class Forward:
         return Cause("scale", words, "Scale it alike on both sides.")
 
 
+def _before_the_link(flow: Flow) -> Flow:
+    """A classifier may leave its last softmax or sigmoid to the loss."""
+    linked = flow.ends_in("softmax", "log_softmax", "sigmoid")
+    return replace(flow, operations=flow.operations[:-1]) if linked else flow
+
+
 def _log_softmax(logits: np.ndarray) -> np.ndarray:
     shifted = logits - logits.max(axis=-1, keepdims=True)
     return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
@@ -174,7 +194,8 @@ def _operations(sides: Sides, place: str, theirs: tuple[str, ...], ours: tuple[s
     if "counting the padding" in text:
         words = f"average pooling before {place} counts the padding on one side only: {text}"
         return Cause("pooling_padding", words, "Pass count_include_pad=False.")
-    kind = "pooling" if any(word in text for word in ("pooling", "mean", "max ")) else "activation"
+    pools = any("pooling" in each or each in ("mean", "max") for side in only for each in side)
+    kind = "pooling" if pools else "activation"
     return Cause(
         kind, f"the {kind} before {place} is {text}", f"Use the same {kind} on both sides."
     )
@@ -182,7 +203,13 @@ def _operations(sides: Sides, place: str, theirs: tuple[str, ...], ours: tuple[s
 
 def declared_causes(sides: Sides) -> list[Cause]:
     """Settings that are sure to change a forward pass, wherever they stand."""
-    return [*epsilon_differences(sides).values(), *_dropout_causes(sides)]
+    causes = [*epsilon_differences(sides).values(), *dropout.masked_causes(sides)]
+    theirs, ours = (
+        {name for name in model.frozen if name.endswith(STATISTICS)}
+        for model in (sides.theirs, sides.ours)
+    )
+    frozen = ((sides.their_name, theirs - ours), (sides.our_name, ours - theirs))
+    return causes + [frozen_cause(side) for side, only_there in frozen if only_there]
 
 
 def epsilon_differences(sides: Sides) -> dict[tuple[str, ...], Cause]:
@@ -199,35 +226,3 @@ def epsilon_differences(sides: Sides) -> dict[tuple[str, ...], Cause]:
         )
         for (kind, theirs, ours), layers in alike.items()
     }
-
-
-def _dropout_causes(sides: Sides) -> Iterator[Cause]:
-    theirs, ours = (
-        {site.name: site for site in d.dropouts if not site.fusable}
-        for d in (sides.theirs, sides.ours)
-    )
-    for name in theirs | ours:
-        if name not in theirs or name not in ours:
-            having = sides.their_name if name in theirs else sides.our_name
-            fix = "Put dropout in the same places, and pass it the training flag."
-            yield Cause("dropout_missing", f"only {having} has {name}", fix)
-        elif not same_constant(theirs[name].rate, ours[name].rate):
-            words = f"the rate of {name} is {sides.both(theirs[name].rate, ours[name].rate)}"
-            yield Cause("dropout_rate", words, "Both frameworks take the share that is dropped.")
-        elif theirs[name].size != ours[name].size:
-            words = f"{name} draws {sides.both(theirs[name].size, ours[name].size)} values a sample"
-            fix = "Put it on the same side of any pooling. Dropout2d is Keras's SpatialDropout2D."
-            yield Cause("dropout_place", words, fix)
-
-
-def evaluation_causes(sides: Sides) -> list[Cause]:
-    return [
-        Cause(
-            "dropout_in_evaluation",
-            f"dropout is left on in evaluation in {name} "
-            f"({', '.join(model.dropout_in_evaluation)})",
-            "Pass the training flag on: F.dropout(x, p, training=self.training).",
-        )
-        for name, model in ((sides.their_name, sides.theirs), (sides.our_name, sides.ours))
-        if model.dropout_in_evaluation
-    ]

@@ -3,6 +3,7 @@
 import numpy as np
 
 from shared.description import Tensors
+from shared.gradients import SparseRows, StepGradients
 from shared.parity.measures import (
     SAFETY,
     Cause,
@@ -17,28 +18,47 @@ from shared.parity.sides import ReferenceStep, Sides
 
 class Gradients:
     """Keras's L2 penalty is part of the gradient, and PyTorch's weight decay is added later, by
-    the optimizer. So a gradient may agree only once the declared decay is added to it."""
+    the optimizer. So a gradient may agree only once the declared decay is added to it. Likewise
+    a gradient hook may stand for a part of Keras's backward pass, or of its optimizer."""
 
     def __init__(
-        self, sides: Sides, step: ReferenceStep, ours: Tensors, decays: dict[str, float]
+        self,
+        sides: Sides,
+        step: ReferenceStep,
+        found: StepGradients,
+        hooked: Tensors,
+        decays: dict[str, float],
     ) -> None:
-        self._sides, self._step, self._ours = sides, step, ours
+        in_backward = {
+            name: value
+            for name, value in hooked.items()
+            if name in step.gradients
+            and distance(step.gradients[name], value)
+            < distance(step.gradients[name], found.dense[name])
+        }
+        ours = found.dense | in_backward
+        self._sides, self._step, self._ours, self._sparse = sides, step, ours, found.sparse
+        self.hooks_in_optimizer = hooked.keys() - in_backward.keys()
         self.moved_to_optimizer: dict[str, float] = {}
         """The decay, by tensor, that their gradient holds and our optimizer is to add."""
-        names = [name for name in ours if name in step.gradients][
-            ::-1
-        ]  # As the backward pass goes.
+        names = [n for n in reversed(ours) if n in step.gradients]  # As the backward pass goes.
         largest = max((magnitude(step.gradients[name]) for name in names), default=0.0)
         self.measures = [self._measure(name, decays.get(name, 0.0), largest) for name in names]
 
-    def for_optimizer(self, stress: float) -> Tensors:
+    def for_optimizer(self, stress: float) -> StepGradients:
         """Their gradients, so that the update is compared apart from all that came before it."""
         chosen = dict(self._ours)
         for name in (name for name in chosen if name in self._step.gradients):
             chosen[name] = self._step.gradients[name] * stress
             if decay := self.moved_to_optimizer.get(name):
                 chosen[name] -= decay * self._step.before[name]
-        return chosen
+        sparse = {
+            name: SparseRows(rows.indices, rows.values * stress)
+            for name, rows in self._step.sparse.items()
+            if name in self._sparse
+            and np.array_equal(rows.occurrences, self._sparse[name].occurrences)
+        }
+        return StepGradients(chosen, sparse)
 
     def causes(self, share: float) -> list[Cause]:
         first = next(measure for measure in self.measures if measure.differs)

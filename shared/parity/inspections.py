@@ -1,36 +1,64 @@
-"""What a comparison from the same state cannot see. It is looked at apart, and only warned of."""
+"""What twinrun replaces or skips in `check` and `compare` alike, looked at apart from training."""
 
-from typing import Any
+from collections.abc import Iterator
 
-from shared.config.schema import Config
-from shared.initializers import initializer_warnings
+from shared.parity.evidence import Evidence
+from shared.parity.measures import Cause, Stage
 from shared.parity.sides import Sides
+from shared.recipe import Part
+
+_STAGES_OF: dict[Part, set[Stage]] = {
+    "loss": {"loss", "gradient"},
+    "optimizer": {"update", "state", "schedule"},
+}
 
 
-def warnings(
-    sides: Sides,
-    config: Config,
-    reference: dict[str, Any],
-    spreads: dict[str, Any],
-    tf32: dict[str, bool],
-) -> list[str]:
-    found = []
-    if config.model.init != "keras":
-        found += initializer_warnings(
-            {sides.their_name: reference["spreads"], sides.our_name: spreads}
-        )
-    if apart := [use for use, enabled in tf32.items() if enabled != reference["tf32"][use]]:
-        states = ("on" if side[apart[0]] else "off" for side in (reference["tf32"], tf32))
-        found.append(f"On a GPU, TF32 for {' and '.join(apart)} would be {sides.both(*states)}.")
-    for name, model in ((sides.their_name, sides.theirs), (sides.our_name, sides.ours)):
-        if model.unused:
-            found.append(f"The {name} model never uses {', '.join(model.unused)}.")
-        if model.fused_dropout:
-            rates = ", ".join(f"{layer} at {rate:g}" for layer, rate in model.fused_dropout.items())
-            both = sides.theirs.fused_dropout and sides.ours.fused_dropout
-            found.append(
-                f"Dropout in recurrent or attention layers was switched off in {name} ({rates}), "
-                "since it cannot take shared masks."
-                + ("" if both else " The other side has none, so it will train otherwise.")
+def inspect(sides: Sides, evidence: Evidence) -> None:
+    for _, survey in sides.each():
+        for gap in survey.recipe.gaps:
+            evidence.doubts += [] if gap.words in evidence.doubts else [gap.words]
+            evidence.excused.update(*(_STAGES_OF[part] for part in gap.parts))
+    sources = {survey.recipe.sources["optimizer"] for _, survey in sides.each()}
+    if sources == {"model", "config"} and sides.config.semantics != "native":
+        evidence.excused |= _STAGES_OF[
+            "optimizer"
+        ]  # Nobody says that the config's is the real one.
+    evidence.doubt(_outside_the_step(sides))
+    evidence.warnings += _warnings(sides)
+
+
+def _outside_the_step(sides: Sides) -> Iterator[Cause]:
+    """What a PyTorch port does in its own loop, if at all."""
+    unseen = "twinrun cannot see whether the other side's loop does the same."
+    for name, survey in sides.each():
+        if layers := [layer.name for layer in survey.description.layers if layer.constrained]:
+            words = f"There is a constraint on the weights of {', '.join(layers)} in {name}"
+            yield Cause("weight_constraint", words, unseen)
+        if survey.averages_weights:
+            words = "The Keras optimizer averages the weights (use_ema)"
+            yield Cause("weight_averaging", words, unseen)
+
+
+def _warnings(sides: Sides) -> Iterator[str]:
+    for name, survey in sides.each():
+        yield from (f"{name} warns: {warning}" for warning in survey.warnings)
+        if survey.description.unused:
+            yield f"The {name} model never uses {', '.join(survey.description.unused)}."
+        if survey.eval_undone:
+            yield (
+                f"{', '.join(survey.eval_undone)} in {name} was built in eval mode, and trains "
+                "here, as it would after a plain loop's model.train()."
             )
-    return found
+
+
+def warnings_of_a_check(sides: Sides) -> Iterator[str]:
+    theirs, ours = sides.their_survey.tf32, sides.our_survey.tf32
+    if apart := [use for use in ours if ours[use] != theirs[use]]:
+        states = ("on" if side[apart[0]] else "off" for side in (theirs, ours))
+        yield f"On a GPU, TF32 for {' and '.join(apart)} would be {sides.both(*states)}."
+    for name, survey in sides.each():
+        if fused := survey.description.fused_dropout:
+            yield sides.in_users_names(
+                f"Dropout in recurrent or attention layers was switched off in {name} "
+                f"({', '.join(fused)}). It was compared by its rate and its effect."
+            )

@@ -8,12 +8,14 @@ from shared.parity.measures import Cause
 from shared.parity.sides import Sides
 
 _TWICE = "cross-entropy with the softmax applied twice"
-_BROADCAST = "squared error broadcast from (N,1) and (N,) to (N,N)"
+_BROADCAST = "broadcast from (N,1) and (N,) to (N,N)"
 _FIXES = {
     _TWICE: "F.cross_entropy takes logits. Remove the softmax before it, or, if your loss "
     "takes probabilities, pass it as loss.torch.",
     "sigmoid applied twice": "BCEWithLogitsLoss takes logits. Remove the sigmoid before it.",
     _BROADCAST: "Give the output and the target one shape: output.squeeze(-1).",
+    "fixed": "Divide by the batch's own size, since an epoch's last batch is short.",
+    "weight": "Weigh the classes alike on both sides. twinrun does not see fit's class_weight.",
     "summed": "Average over the batch: reduction='mean'.",
     "label smoothing": "Use the same label_smoothing on both sides.",
 }
@@ -33,31 +35,60 @@ def loss_causes(
     targets: np.ndarray,
     theirs: tuple[np.ndarray, float],
     ours: tuple[np.ndarray, float],
+    *,
+    outputs_differ: bool = False,
 ) -> list[Cause]:
-    """Each side is its outputs and its loss."""
+    """Each side is its outputs and its loss. If the outputs differ, that alone explains a loss
+    that no formula gives."""
     precision = sides.rounding.tolerance(0, 1)
-    names = [identify(outputs, targets, loss, precision) for outputs, loss in (theirs, ours)]
-    if names[0] == names[1]:
+    names = [
+        identify(outputs, targets, loss, precision, model.output.ends_in("sigmoid"))
+        for (outputs, loss), model in ((theirs, sides.theirs), (ours, sides.ours))
+    ]
+    if names[0] == names[1] or (outputs_differ and None in names):
         return []
     text = sides.both(*(name or "a formula of its own" for name in names))
     fix = next((fix for sign, fix in _FIXES.items() if sign in text), "Use the same loss.")
     return [Cause("loss", f"the loss is {text}", fix)]
 
 
-def identify(outputs: np.ndarray, targets: np.ndarray, loss: float, precision: float) -> str | None:
+def identify(
+    outputs: np.ndarray, targets: np.ndarray, loss: float, precision: float, ends_in_sigmoid: bool
+) -> str | None:
     outputs = outputs.reshape(len(targets), -1).astype(np.float64)
     with np.errstate(all="ignore"):
         if targets.dtype.kind == "f":
             formulas = dict(_regression(outputs, targets.reshape(outputs.shape)))
         elif outputs.shape[1] == 1:
-            formulas = dict(_binary(outputs[:, 0], targets))
+            formulas = dict(_binary(outputs[:, 0], targets, ends_in_sigmoid))
         else:
             formulas = dict(_classification(outputs, targets, loss))
-    for name, terms in formulas.items():
-        for value, how in ((terms.mean(), ""), (terms.sum(), ", summed and not averaged")):
-            if abs(value - loss) <= precision * abs(loss):
-                return name + how
-    return None
+        reductions = [
+            (order, name + how, value)
+            for name, terms in formulas.items()
+            for order, (how, value) in enumerate(_reductions(terms, targets, loss))
+        ]
+    fitting = (each for each in reductions if abs(each[2] - loss) <= precision * abs(loss))
+    return min(fitting, key=lambda each: each[0], default=(0, None, 0))[1]
+
+
+def _reductions(terms: np.ndarray, targets: np.ndarray, loss: float) -> Iterator[tuple[str, float]]:
+    """The likeliest first. Only a round number counts as found: some number would fit any loss."""
+    yield "", terms.mean()
+    yield ", summed and not averaged", terms.sum()
+    size = np.round(terms.sum() / terms[0].size / loss)
+    yield f", divided by a fixed batch size of {size:g}", terms.sum() / terms[0].size / size
+    for label in np.unique(targets) if targets.dtype.kind != "f" else ():
+        own, rest = terms[targets == label], terms[targets != label]
+        for divisor, weight in (
+            (0, (loss * len(terms) - rest.sum()) / own.sum()),
+            (1, (loss * len(rest) - rest.sum()) / (own.sum() - loss * len(own))),
+        ):
+            weight = float(f"{weight:.3g}")
+            count = len(rest) + len(own) * weight**divisor
+            value = (rest.sum() + weight * own.sum()) / count
+            if weight > 0 and len(rest):
+                yield f", with class {label} weighted by {weight:g}", value
 
 
 def _classification(
@@ -81,22 +112,27 @@ def _classification(
         yield f"cross-entropy with label smoothing {smoothing:g}", smoothed
 
 
-def _binary(outputs: np.ndarray, labels: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+def _binary(
+    outputs: np.ndarray, labels: np.ndarray, probabilities: bool
+) -> Iterator[tuple[str, np.ndarray]]:
     def entropy(probabilities: np.ndarray) -> np.ndarray:
         return np.asarray(-np.log(np.where(labels == 1, probabilities, 1 - probabilities)))
 
-    if outputs.min() >= 0 and outputs.max() <= 1:
+    if probabilities:
         yield "binary cross-entropy", entropy(outputs)
-        yield "binary cross-entropy with the sigmoid applied twice", entropy(sigmoid(outputs))
-    else:
-        yield "binary cross-entropy", entropy(sigmoid(outputs))
+    twice = " with the sigmoid applied twice" if probabilities else ""
+    yield f"binary cross-entropy{twice}", entropy(sigmoid(outputs))
 
 
 def _regression(outputs: np.ndarray, targets: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-    errors = np.abs(outputs - targets)
+    yield from _distances(np.abs(outputs - targets))
+    if outputs.shape[1] == 1:
+        for name, terms in _distances(np.abs(outputs - targets.T)):
+            yield f"{name} {_BROADCAST}", terms
+
+
+def _distances(errors: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
     yield "squared error", errors**2
     yield "half the squared error", errors**2 / 2
     yield "absolute error", errors
     yield "Huber loss", np.where(errors < 1, errors**2 / 2, errors - 0.5)
-    if outputs.shape[1] == 1:
-        yield _BROADCAST, (outputs - targets.T) ** 2

@@ -14,6 +14,7 @@ SAFETY = 16
 """A tolerance is this many times the noise, which is one random draw of a random quantity."""
 
 Stage = Literal[
+    "weights",
     "batch",
     "forward",
     "loss",
@@ -24,6 +25,7 @@ Stage = Literal[
     "evaluation",
     "schedule",
     "settings",
+    "probe",
 ]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 """In the order in which a step goes through them."""
@@ -82,6 +84,10 @@ class Measure:
     @property
     def differs(self) -> bool:
         return self.ratio > 1
+
+    def is_blunt(self, size: float | None = None) -> bool:
+        """Whether its tolerance is so large a share of the size that it could hide anything."""
+        return self.tolerance > 0.1 * (self.size if size is None else size)
 
 
 @dataclass(frozen=True)

@@ -77,3 +77,13 @@ def _clip(formula: Formula) -> str:
         return "off"
     how, limit = formula.clip
     return f"of {_CLIPS.get(how, 'each value')} ({how}) to {limit:g}"
+
+
+def sparse_cause(sides: Sides, tensors: list[str]) -> Cause:
+    return Cause(
+        "sparse_updates",
+        f"the sparse gradient of {', '.join(tensors)} is squared for each occurrence of a token "
+        "by Keras's fit, and summed first by the other side",
+        "Use nn.Embedding(sparse=True) with an optimizer from torch_impl.optimizers, or accept it "
+        "with parity.accept=[sparse_updates].",
+    )

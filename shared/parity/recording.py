@@ -12,9 +12,10 @@ import numpy as np
 from shared.description import STATISTICS, Tensors
 from shared.errors import RunError
 from shared.files import write_text
-from shared.initializers import Spreads
+from shared.gradients import StepGradients
 from shared.interfaces import Group, Intercept, Observation, PendingTotals, Replica, Setup
 from shared.job import Job
+from shared.parity import probes
 from shared.parity.measures import nudged
 from shared.parity.stepping import CheckedSide
 from shared.plan import Batch
@@ -24,16 +25,17 @@ from shared.training import all_hold_the_same
 
 class Recording(CheckedSide):
     def __init__(
-        self, job: Job, setup: Setup, replica: Replica, group: Group, own_spreads: Spreads
+        self, job: Job, setup: Setup, replica: Replica, group: Group, own_weights: Tensors
     ) -> None:
         super().__init__(job, setup, replica, group)
         self.intercept: Intercept | None = self._on_gradients
-        self._own_spreads = own_spreads
         self._keeps_files = job.place(group.rank).keeps_files and job.is_process(group.rank)
         self._step = 0
         self._facts: dict[str, Any] = {}
         self._local_gradients: Tensors = {}
         self._nudged_gradients: Tensors = {}
+        self._rate = 0.0
+        self._save_once("own", own_weights)
         self._save_once("weights", replica.weights())
 
     def begin(self, step: int) -> Batch:
@@ -43,8 +45,7 @@ class Recording(CheckedSide):
         seen, values = self._pass(batch, weights, gradients=in_parts)
         moved = nudged(weights, self.rounding.nudge, step)
         seen_nudged, values_nudged = self._pass(batch, moved, gradients=True)
-        self.replica.set_weights(weights)
-        noise = {name: self.rounding.noise(values[name], values_nudged[name]) for name in values}
+        noise = self._noise(values, values_nudged)
         statistics = {name: noise[name] for name in noise if name.endswith(STATISTICS)}
         self._facts = {
             "noise": noise | self.worst_of_all_workers(statistics),
@@ -54,6 +55,10 @@ class Recording(CheckedSide):
         local = {f"local/{name}": value for name, value in seen.gradients.items()}
         given = {"inputs": batch.inputs, "targets": batch.targets}
         save_tensors(self.tensor_path(step, f"rank-{self.group.rank}"), values | local | given)
+        if step == 1:
+            self._probe(batch, weights, seen.output, in_parts)
+        self.replica.set_weights(weights)
+        self._rate = batch.rate
         return batch
 
     def end(self, batch: Batch, totals: PendingTotals) -> bool:
@@ -66,15 +71,41 @@ class Recording(CheckedSide):
     def finish(self) -> dict[str, Any]:
         if not all_hold_the_same(self.replica.weights(), self.group):
             raise RunError("The reference's workers ended with different weights.")
-        facts = {
-            "framework": self.setup.config.framework,
-            "description": dataclasses.asdict(self.replica.description),
-            "spreads": self._own_spreads,
-            "tf32": self.replica.uses_tf32(),
-            "rates": self.planned_rates().tolist(),
-        }
+        survey = dataclasses.asdict(self.replica.survey(with_spec=True))
+        facts = {"framework": self.setup.config.framework, "survey": survey}
         write_text(self.facts_path(0), json.dumps(facts))
-        return {"code_sha256": self.setup.factories.hashes(), "transport": self.group.transport}
+        self._save_once("rates", {"rates": self.replica.planned_rates(self.run_length)})
+        return {
+            "code_sha256": self.setup.factories.hashes(),
+            "transport": self.group.transport,
+            "steps": len(self.steps),
+            "survey": survey,
+        }
+
+    def _noise(self, values: Tensors, nudged_values: Tensors) -> dict[str, float]:
+        return {name: self.rounding.noise(values[name], nudged_values[name]) for name in values}
+
+    def _probe(self, batch: Batch, weights: Tensors, outputs: np.ndarray, gradients: bool) -> None:
+        def passed(weights: Tensors, outputs: np.ndarray) -> Tensors:
+            self.replica.set_weights(weights)
+            seen = self.replica.observe(batch, gradients=gradients)
+            values = seen.values | {"output": seen.output}
+            if not self.setup.data.classes:
+                loss = self.replica.loss_of(outputs, batch.targets)
+                values |= {"fitted outputs": outputs, "fitted loss": np.array([loss])}
+            return values
+
+        if not self.setup.data.classes:
+            outputs = probes.nearly_fitted(outputs, batch.targets)
+        large, nudge = probes.amplified(self.description, weights), self.rounding.nudge
+        with np.errstate(all="ignore"):
+            values = passed(large, outputs)
+            moved = nudged(large, nudge), nudged({"outputs": outputs}, nudge)["outputs"]
+            self._facts["probe"] = {"noise": self._noise(values, passed(*moved))}
+        if self.description.fused_dropout:
+            self.replica.set_weights(weights)
+            values["dropout"] = probes.dropout_passes(self.replica, self.description, batch)
+        save_tensors(self.tensor_path(1, f"probe-{self.group.rank}"), values)
 
     def _pass(self, batch: Batch, weights: Tensors, gradients: bool) -> tuple[Observation, Tensors]:
         self.replica.set_weights(weights)
@@ -85,13 +116,22 @@ class Recording(CheckedSide):
         ends = {"output": seen.output, "loss": np.array([seen.loss]), "evaluation": evaluation}
         return seen, seen.values | statistics | ends
 
-    def _on_gradients(self, gradients: Tensors) -> Tensors:
+    def _on_gradients(self, found: StepGradients) -> StepGradients:
+        gradients, given = found.dense, found.scaled(self.stress(self._step))
         local = self._local_gradients or gradients
         noise = {n: self.rounding.noise(local[n], self._nudged_gradients[n]) for n in gradients}
         self._facts["gradient_noise"] = self.worst_of_all_workers(noise)
         self._local_gradients = self._nudged_gradients = {}
         self._save_once("gradients", gradients)
-        return {name: value * self.stress(self._step) for name, value in gradients.items()}
+        self._save_once("indices", {name: rows.indices for name, rows in found.sparse.items()})
+        self._save_once("rows", {name: rows.values for name, rows in found.sparse.items()})
+        kinds: list[tuple[bool, bool]] = []
+        for each in self.replica.alternatives(given, self._rate) if self._keeps_files else ():
+            self._save_once(f"weights-{len(kinds)}", dict(each.weights))
+            self._save_once(f"state-{len(kinds)}", dict(each.state))
+            kinds.append((each.dense, each.unconstrained))
+        self._facts["alternatives"] = self.group.gather(kinds)[0]
+        return given.replacing(self.replica.hooked(given.dense))
 
     def _save_once(self, what: str, tensors: Tensors) -> None:
         if self._keeps_files:

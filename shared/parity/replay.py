@@ -5,30 +5,48 @@ The optimizer's state is never copied; it is the tested optimizer's own work.
 """
 
 import hashlib
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
-from shared.description import Description, Tensors
+from shared.description import Tensors
 from shared.files import read_json
-from shared.initializers import spreads
-from shared.interfaces import Group, Intercept, Observation, PendingTotals, Replica, Setup, Totals
+from shared.gradients import SparseRows, StepGradients
+from shared.interfaces import (
+    Alternative,
+    Group,
+    Intercept,
+    Observation,
+    PendingTotals,
+    Replica,
+    Setup,
+    Totals,
+)
 from shared.job import Job
 from shared.pairing import require_paired
-from shared.parity import forward, inspections, kinks, latent
+from shared.parity import dropout, forward, inspections, kinks, latent, probes
 from shared.parity.evidence import Evidence
 from shared.parity.forward import Forward
 from shared.parity.gradients import Gradients
 from shared.parity.losses import loss_causes
 from shared.parity.measures import Cause, Measure
+from shared.parity.optimizer_causes import sparse_cause
 from shared.parity.schedules import Schedules
 from shared.parity.sides import ReferenceStep, Sides
 from shared.parity.statistics import RunningStatistics, bessel_terms
 from shared.parity.stepping import CheckedSide, TensorFile
-from shared.parity.updates import Updates
+from shared.parity.updates import Updates, squares_each_row
 from shared.parity.verdict import judge
+from shared.parity.weights import OwnWeights
 from shared.plan import Batch
+from shared.survey import Survey
 from shared.training import all_hold_the_same
+
+_LOCAL_HOOKS = (
+    "A gradient hook acts on each worker's and each pass's own gradient, and Keras's optimizer on "
+    "their average. Do it in the optimizer, or check with one worker and one backward pass."
+)
 
 
 class Replay(CheckedSide):
@@ -43,28 +61,25 @@ class Replay(CheckedSide):
         super().__init__(job, setup, replica, group)
         self.intercept: Intercept | None = self._on_gradients
         reference, config = read_json(self.facts_path(0)), setup.config
-        theirs = Description.from_json(reference["description"])
-        require_paired({reference["framework"]: theirs, config.framework: replica.description})
-        self._sides = Sides(
-            their_name=reference["framework"],
-            our_name=config.framework,
-            theirs=theirs,
-            ours=replica.description,
-            rounding=self.rounding,
-            workers=group.size,
-            accepted=config.parity.accept,
-        )
-        self._their_rates = np.array(reference["rates"])
-        self._evidence, self._updates = Evidence(config.parity.accept), Updates(self._sides)
+        name, theirs = reference["framework"], Survey.from_json(reference["survey"])
+        require_paired({name: theirs.description, config.framework: replica.description})
+        self.description = dropout.aligned(theirs.description, replica.description)
+        ours = replace(replica.survey(), description=self.description)
+        self._sides = sides = Sides(name, config.framework, theirs, ours, config)
+        self._evidence, self._updates = Evidence(config.parity.accept), Updates(sides)
         self._update_measures: list[Measure] = []
-        self._evidence.warnings += inspections.warnings(
-            self._sides, config, reference, spreads(replica.weights()), replica.uses_tf32()
-        )
-        for layers, cause in forward.epsilon_differences(self._sides).items():
+        self._probes: list[probes.Finding] = []
+        self._only_we_keep_rows: dict[str, None] = {}
+        own = OwnWeights(sides, TensorFile(self.tensor_path(0, "own")), replica.weights())
+        group.gather(None)  # Mirrored replicas share their weights, so all must have read them.
+        own.compare(self._evidence, all_must_agree=config.model.init == "own")
+        inspections.inspect(sides, self._evidence)
+        self._evidence.warnings += inspections.warnings_of_a_check(sides)
+        for layers, cause in forward.epsilon_differences(sides).items():
             if not self._evidence.unaccepted([cause]):
                 # It would change all that follows, so it is undone for the length of the check.
                 for layer in layers:
-                    replica.set_epsilon(layer, self._sides.setting(layer, "epsilon")[0])
+                    replica.set_epsilon(layer, sides.setting(layer, "epsilon")[0])
 
     def begin(self, step: int) -> Batch:
         self._step, batch = self._open(step), self.batch(step)
@@ -74,6 +89,8 @@ class Replay(CheckedSide):
         seen = self.replica.observe(batch, gradients=False)
         self.replica.set_weights(weights)
         self._compare_passes(batch, seen, evaluation)
+        if step == 1 and not self._forward_differs:
+            self._probe(batch, weights)
         return batch
 
     def end(self, batch: Batch, totals: PendingTotals) -> bool:
@@ -87,22 +104,29 @@ class Replay(CheckedSide):
 
     def finish(self) -> dict[str, Any]:
         evidence, updates = self._evidence, self._updates
-        schedules = Schedules.of(self._sides, self._their_rates, self.planned_rates())
+        theirs = TensorFile(self.tensor_path(self.steps[-1], "rates"))["rates"]
+        schedules = Schedules.of(self._sides, theirs, self.replica.planned_rates(self.run_length))
         updates_differ = evidence.enter(self._update_measures, lambda: updates.causes(schedules))
         evidence.accepted += updates.accepted
+        evidence.unaccepted(updates.sparse_causes())
         self._compare_schedules(schedules, updates_differ)
-        self._compare_declared(updates_differ)
+        self._compare_declared(updates_differ or "update" in evidence.excused)
+        # Where anything else differs, a probe may show no more than that.
+        alone = not self._anywhere(bool(evidence.causes.keys() - evidence.excused))
+        for measures, causes in self._probes if alone else ():
+            evidence.enter(probes.as_probes(measures, self.steps[-1]), causes.copy)
         return judge(self._sides, self.group.gather(evidence)) | {
             "code_sha256": self.setup.factories.hashes(),
             "transport": self.group.transport,
+            "survey": asdict(self._sides.our_survey),
         }
 
     def _compare_schedules(self, schedules: Schedules, updates_differ: bool) -> None:
         evidence, length = self._evidence, self.run_length
         measure, causes = schedules.compare(self._updates.momentum_causes())
-        if measure.differs and measure.step > length:
+        if measure.differs and measure.step > max(length, schedules.end_of_decay):
             late = f"After the config's {length:,} steps, {causes[0].words}."
-            if schedules.ends_by(length):
+            if schedules.end_of_decay <= length:
                 evidence.warnings.append(late)
             else:
                 evidence.doubts.append(f"{late} Set train.epochs to the length of your real run.")
@@ -113,40 +137,60 @@ class Replay(CheckedSide):
                 "The optimizers' schedules differ within the checked steps and yet their updates "
                 "do not, so the rest of the run could not be compared."
             )
-        optimizer = self.setup.config.optimizer
-        if (optimizer.tf or optimizer.torch) and not measure.differs:
+        planned = all(survey.recipe.follows_plan for _, survey in self._sides.each())
+        if not planned and not measure.differs and np.ptp(schedules.theirs[0]):
             evidence.notes["schedule"] = f"The rates agree over {schedules.ours.shape[1]:,} steps."
 
-    def _compare_declared(self, updates_differ: bool) -> None:
+    def _compare_declared(self, skip_optimizer: bool) -> None:
         evidence, last = self._evidence, self.steps[-1]
         found = [
             *latent.certain(self._sides),
-            *([] if updates_differ else self._updates.decay_causes()),
+            *([] if skip_optimizer else self._updates.declared_causes()),
         ]
+        if self._only_we_keep_rows:
+            found.append(("optimizer", sparse_cause(self._sides, list(self._only_we_keep_rows))))
+        found = [(layer, cause) for layer, cause in found if evidence.unaccepted([cause])]
         measures = (Measure(last, "settings", layer, cause.kind, 1, 0, 1) for layer, cause in found)
         evidence.enter(measures, lambda: [cause for _, cause in found])
-        settings = {
-            n: own | self._step.facts["optimizer"].get(n, {})
-            for n, own in self.replica.optimizer_settings(last).items()
-        }
-        for cause in evidence.unaccepted(latent.uncheckable(self._sides, settings)):
-            evidence.doubts.append(
-                f"All else agrees, but {cause.words}, which a few steps cannot check. If the port "
-                f"does the same, say so with parity.accept=[{cause.kind}]."
-            )
+
+    def _probe(self, batch: Batch, weights: Tensors) -> None:
+        sides, replica = self._sides, self.replica
+        values = TensorFile(self.tensor_path(1, f"probe-{self.group.rank}"))
+        probe = replace(self._step, values=values, facts=self._step.facts["probe"])
+        waived = "recurrent_dropout" in sides.accepted and any(
+            cause.kind == "recurrent_dropout" for _, cause in dropout.rate_causes(sides)
+        )
+        if "dropout" in values and not waived:
+            ours = probes.dropout_passes(replica, self.description, batch)
+            found = probes.dropout_effect(sides, self._step, self._forward, values["dropout"], ours)
+            self._probes.append(found)
+        if "fitted loss" in values and "loss" not in self._evidence.excused:
+            self._probes.append(probes.late_loss(sides, probe, replica, batch.targets))
+        replica.set_weights(probes.amplified(sides.theirs, weights))
+        seen = replica.observe(batch, gradients=False)
+        replica.set_weights(weights)
+        with np.errstate(all="ignore"):
+            passes = Forward(sides, probe, seen, bool(self.setup.data.classes))
+            self._probes.append(probes.large_activations(passes))
 
     def _open(self, step: int) -> ReferenceStep:
         def file(what: str, at: int = step) -> TensorFile:
             return TensorFile(self.tensor_path(at, what))
 
+        facts, rows = read_json(self.facts_path(step)), file("rows")
         return ReferenceStep(
             number=step,
-            facts=read_json(self.facts_path(step)),
+            facts=facts,
             values=file(f"rank-{self.group.rank}"),
             before=file("weights", step - 1),
             gradients=file("gradients"),
+            sparse={name: SparseRows(each, rows[name]) for name, each in file("indices").items()},
             after=file("weights"),
             state=file("state"),
+            alternatives=[
+                Alternative(dense, unconstrained, file(f"weights-{n}"), file(f"state-{n}"))
+                for n, (dense, unconstrained) in enumerate(facts["alternatives"])
+            ],
         )
 
     def _anywhere(self, flag: bool) -> bool:
@@ -168,12 +212,16 @@ class Replay(CheckedSide):
         ours = seen.output, seen.loss
         differs = enter(
             [self._loss("loss", theirs[1], ours[1])],
-            lambda: [] if fed_wrongly else loss_causes(sides, batch.targets, theirs, ours),
+            lambda: (
+                []
+                if fed_wrongly
+                else loss_causes(sides, batch.targets, theirs, ours, outputs_differ=downstream)
+            ),
             downstream=downstream,
         )
         self._loss_differs = self._anywhere(differs) or downstream
         evaluated = [passes.evaluation(evaluation)]
-        enter(evaluated, lambda: forward.evaluation_causes(sides), downstream=downstream)
+        enter(evaluated, lambda: dropout.evaluation_causes(sides), downstream=downstream)
 
     def _loss(self, name: str, theirs: float, ours: float) -> Measure:
         noise = self._step.facts["noise"]["loss"] + self._step.facts["noise"]["output"]
@@ -190,13 +238,23 @@ class Replay(CheckedSide):
                 "loss. The losses were compared without it."
             )
 
-    def _on_gradients(self, gradients: Tensors) -> Tensors:
-        settings = self.replica.optimizer_settings(self._step.number)
-        decays = self._updates.decays(self._step, settings)
-        self._gradients = Gradients(self._sides, self._step, gradients, decays)
-        chosen = self._gradients.for_optimizer(self.stress(self._step.number))
-        self._updates.expect(chosen, settings, self._gradients.moved_to_optimizer)
-        return chosen
+    def _on_gradients(self, found: StepGradients) -> StepGradients:
+        step, settings = self._step, self.replica.optimizer_settings(self._step.number)
+        decays, hooked = self._updates.decays(step, settings), self.replica.hooked(found.dense)
+        self._gradients = gradients = Gradients(self._sides, step, found, hooked, decays)
+        given = gradients.for_optimizer(self.stress(step.number))
+        changed = {
+            name: value
+            for name, value in (self.replica.hooked(given.dense) if hooked else {}).items()
+            if name in gradients.hooks_in_optimizer and not np.array_equal(value, given.dense[name])
+        }
+        self._updates.expect(given, settings, gradients.moved_to_optimizer, set(changed))
+        if changed and self.plan.global_batch > self.setup.config.train.batch_size:
+            self._evidence.doubts += [] if _LOCAL_HOOKS in self._evidence.doubts else [_LOCAL_HOOKS]
+        for name in found.sparse.keys() - step.sparse.keys():
+            if squares_each_row(settings.get(name, {})):
+                self._only_we_keep_rows[name] = None
+        return given.replacing(changed)
 
     def _compare_gradients(self, batch: Batch) -> None:
         measures = self._gradients.measures

@@ -1,11 +1,15 @@
 """The learning rate over the whole run, which is known without training it."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from shared.parity.measures import SAFETY, Cause, Measure
 from shared.parity.sides import Sides
+
+_SMOOTH = 10
+"""A schedule that changes more often than this is a curve, and no list of drops."""
 
 
 @dataclass(frozen=True)
@@ -17,12 +21,26 @@ class Schedules:
 
     @classmethod
     def of(cls, sides: Sides, theirs: np.ndarray, ours: np.ndarray) -> "Schedules":
-        steps = min(theirs.shape[1], ours.shape[1])  # A scheduler may refuse to go past its end.
-        return cls(sides, theirs[:, :steps], ours[:, :steps])
+        """A rate that has stopped changing holds; a scheduler may refuse to go past its end."""
+        ends = [
+            len(r[0]) for r in (theirs, ours) if len(r[0]) < 2 or np.ptp(r[:, -2:], axis=1).any()
+        ]
+        steps = min(ends, default=max(theirs.shape[1], ours.shape[1]))
 
-    def ends_by(self, step: int) -> bool:
-        """Whether the reference's schedule has run its course, so that what follows is moot."""
-        return bool(np.ptp(self.theirs[0, :step]) and not np.ptp(self.theirs[0, step:]))
+        def fitted(rates: np.ndarray) -> np.ndarray:
+            return np.pad(rates[:, :steps], ((0, 0), (0, max(steps - rates.shape[1], 0))), "edge")
+
+        return cls(sides, fitted(theirs), fitted(ours))
+
+    @property
+    def end_of_decay(self) -> float:
+        """The step at which a smooth decay of the reference's has run its course. The same formula
+        in PyTorch goes on from there, as a cosine does when it rises again."""
+        changes = np.flatnonzero(np.diff(self.theirs[0]))
+        ended = (
+            len(changes) > _SMOOTH and self.theirs[0, changes[-1] + 1] < self.theirs[0, changes[-1]]
+        )
+        return float(changes[-1] + 1) if ended else math.inf
 
     def compare(self, on_a_change: list[Cause]) -> tuple[Measure, list[Cause]]:
         """At the first step that differs, or else at the one that comes nearest to it.
@@ -30,8 +48,8 @@ class Schedules:
         theirs = self.theirs if len(self.theirs) == len(self.ours) else self.theirs[:1]
         theirs, ours = np.broadcast_arrays(theirs, self.ours)
         # Keras computes schedules in float32, and a power's rounding grows with its exponent.
-        steps = np.arange(1, ours.shape[1] + 1)
-        tolerance = SAFETY * 2.0**-24 * (np.abs(theirs).max() + steps * np.abs(theirs))
+        exponent = 1 + np.cumsum(np.diff(theirs, prepend=theirs[:, :1]) != 0, axis=1)
+        tolerance = SAFETY * 2.0**-24 * (np.abs(theirs).max() + exponent * np.abs(theirs))
         apart = np.abs(theirs - ours)
         outside, changes = ~(apart <= tolerance), np.flatnonzero(np.diff(theirs[0])) + 1
         if on_a_change and len(changes) and not outside.any():

@@ -1,13 +1,18 @@
 """The two sides of a check, as the diagnosis sees them."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from shared.config.schema import Config
 from shared.description import Description
+from shared.gradients import SparseRows
+from shared.interfaces import Alternative
 from shared.parity.measures import Rounding
+from shared.survey import Survey
 
 
 @dataclass(frozen=True)
@@ -16,11 +21,50 @@ class Sides:
 
     their_name: str
     our_name: str
-    theirs: Description
-    ours: Description
-    rounding: Rounding
-    workers: int
-    accepted: tuple[str, ...]
+    their_survey: Survey
+    our_survey: Survey
+    config: Config
+
+    @property
+    def theirs(self) -> Description:
+        return self.their_survey.description
+
+    @property
+    def ours(self) -> Description:
+        return self.our_survey.description
+
+    @property
+    def rounding(self) -> Rounding:
+        return Rounding.of(self.config.precision)
+
+    @property
+    def workers(self) -> int:
+        return self.config.layout.workers
+
+    @property
+    def accepted(self) -> tuple[str, ...]:
+        return self.config.parity.accept
+
+    def each(self) -> Iterator[tuple[str, Survey]]:
+        yield self.their_name, self.their_survey
+        yield self.our_name, self.our_survey
+
+    def title(self, layer: str) -> str:
+        """A layer's names in the user's two models."""
+        pair = self.theirs.layer(layer), self.ours.layer(layer)
+        if self.config.model.built_in or not any(pair):
+            return layer
+        return " / ".join(dict.fromkeys(each.own_name for each in pair if each))
+
+    def in_users_names(self, text: str) -> str:
+        """`text`, with the user's names for the layers in place of the neutral ones."""
+
+        def renamed(match: re.Match[str]) -> str:
+            if self.config.model.built_in or not self.theirs.layer(match[1]):
+                return match[0]
+            return f"the {match[2]} of {self.title(match[1])}" if match[2] else self.title(match[1])
+
+        return re.sub(r"\b([a-z_]+_\d+)\b(?:/(\w+))?", renamed, text)
 
     def both(self, theirs: Any, ours: Any) -> str:
         return f"{_shown(theirs)} in {self.their_name} and {_shown(ours)} in {self.our_name}"
@@ -52,8 +96,10 @@ class ReferenceStep:
     """This rank's: its batch, its layers' values, its own gradients."""
     before: Mapping[str, np.ndarray]
     gradients: Mapping[str, np.ndarray]
+    sparse: dict[str, SparseRows]
     after: Mapping[str, np.ndarray]
     state: Mapping[str, np.ndarray]
+    alternatives: list[Alternative]
 
 
 def same_constant(one: Any, other: Any) -> bool:

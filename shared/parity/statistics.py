@@ -9,6 +9,15 @@ from shared.parity.sides import ReferenceStep, Sides, same_constant
 _FIX = "Use torch_impl.layers.BatchNorm"
 
 
+def frozen_cause(side: str) -> Cause:
+    return Cause(
+        "batchnorm_frozen",
+        f"BatchNorm stays in evaluation mode while training in {side}",
+        "Freeze it on both sides or on neither. A plain loop's model.train() undoes eval(), so "
+        "override train() to keep it frozen.",
+    )
+
+
 def bessel_terms(sides: Sides, step: ReferenceStep, share: float) -> Tensors:
     """This worker's part of what an unbiased variance has beyond the biased one, by layer."""
     terms = {}
@@ -50,9 +59,7 @@ class RunningStatistics:
                 measure.differs for measure in self._against(self._momentum, self._unbiased)
             ):
                 return []
-            still = sides.their_name if self._frozen else sides.our_name
-            words = f"BatchNorm stays in evaluation mode while training in {still}"
-            return [Cause("batchnorm_frozen", words, "Freeze it on both sides or on neither.")]
+            return [frozen_cause(sides.their_name if self._frozen else sides.our_name)]
         if momentum is None:
             return []
         if not same_constant(self._momentum, momentum):

@@ -7,17 +7,20 @@ from pathlib import Path
 import numpy as np
 from safetensors import safe_open
 
+from shared.description import Description
 from shared.interfaces import Group, Replica, Setup
 from shared.job import Job
+from shared.parity.batches import samples_of_steps
 from shared.parity.measures import Rounding
 from shared.plan import Batch
 from shared.watchdog import Watchdog
 
 DEFAULT_STEPS = 5
 STRESS = 2.0**12
-"""The last update gets gradients this much larger, to set off any clipping."""
+"""The last update gets gradients this much larger, to set off any clipping. Of four steps or
+more, the one before it gets them this much smaller, so that a running maximum shows."""
 _EVAL_SAMPLES = 16
-_USERS_SCHEDULE, _LONGEST_SCHEDULE = 20_000, 200_000
+_LONGEST_SCHEDULE = 200_000
 
 
 class TensorFile(Mapping[str, np.ndarray]):
@@ -46,29 +49,26 @@ class CheckedSide:
         self.setup, self.replica, self.group = setup, replica, group
         self.folder, self.plan = job.reference, setup.plan
         self.rounding = Rounding.of(setup.config.precision)
-        self.steps = range(1, (setup.config.train.max_steps or DEFAULT_STEPS) + 1)
-        data = setup.data
+        self.description: Description = replica.description
+        data, steps = setup.data, setup.config.train.max_steps or DEFAULT_STEPS
+        self._samples = samples_of_steps(self.plan, data, steps)
+        self.steps = range(1, len(self._samples) + 1)
         rows = np.arange(min(_EVAL_SAMPLES, len(data.eval)))
         self.eval_inputs = data.take(data.eval, rows, setup.config.dtype)[0]
 
     def batch(self, step: int) -> Batch:
         Watchdog(self.setup.config.layout.timeout_seconds).allow_set_up()
-        sites = self.replica.description.dropouts
-        sites = [replace(site, size=0) if site.fusable else site for site in sites]
-        return self.plan.batch(step, self.group.rank, self.setup.data, sites)
+        sites = [replace(s, size=0) if s.fusable else s for s in self.description.dropouts]
+        samples = self._samples[step - 1]
+        return self.plan.batch_of(samples, step, self.group.rank, self.setup.data, sites)
 
     def stress(self, step: int) -> float:
-        return STRESS if step == self.steps[-1] > 1 else 1.0
+        last = self.steps[-1]
+        return STRESS if step == last else 1 / STRESS if step == last - 1 > 2 else 1.0
 
     @property
     def run_length(self) -> int:
         return max(min(self.plan.full_steps, _LONGEST_SCHEDULE), len(self.steps))
-
-    def planned_rates(self) -> np.ndarray:
-        """A user's schedule may be meant for a longer run than the config's."""
-        optimizer = self.setup.config.optimizer
-        least = _USERS_SCHEDULE if optimizer.tf or optimizer.torch else 0
-        return self.replica.planned_rates(max(self.run_length, least))
 
     def tensor_path(self, step: int, what: str) -> Path:
         return self.folder / f"{step}-{what}.safetensors"

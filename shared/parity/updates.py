@@ -5,22 +5,30 @@ Both optimizers get the reference's gradients, so whatever differs here is the o
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from shared.description import STATISTICS, Tensors
-from shared.parity.formulas import Formula, Simulation, StepInput
+from shared.gradients import StepGradients
+from shared.interfaces import Alternative
+from shared.parity.formulas import CLIPS, Formula, Simulation, StepInput
 from shared.parity.measures import SAFETY, Cause, Measure, distance, magnitude, split_name
-from shared.parity.optimizer_causes import ACCEPTABLE_FIELDS, formula_causes
+from shared.parity.optimizer_causes import ACCEPTABLE_FIELDS, formula_causes, sparse_cause
 from shared.parity.schedules import Schedules
 from shared.parity.sides import ReferenceStep, Sides
 
 _SAMPLE = 512
 _TORCH_CLIP_EPSILON = 1e-6
 """What `clip_grad_norm_` adds to the norm that it divides by."""
+
+_DECLARED = (
+    *(("weight_decay", "decoupled"), ("amsgrad",), ("clip",), ("centered",), ("nesterov",)),
+    *(("epsilon", "epsilon_style"), ("beta_1",), ("beta_2",), ("rho",), ("momentum",)),
+)
+"""The fields of a `Formula` that can differ without a few steps showing it."""
 
 Settings = dict[str, dict[str, Any]]
 
@@ -35,6 +43,20 @@ class _Seen:
     """Theirs and ours, like the rates."""
     measure: Measure
 
+    @classmethod
+    def of(
+        cls,
+        given: StepInput,
+        rates: tuple[float, float],
+        updates: tuple[np.ndarray, np.ndarray],
+        measure: Measure,
+    ) -> "_Seen":
+        sample = slice(None, None, max(1, given.weight.size // _SAMPLE) | 1)
+        weight, gradient, theirs, ours = (
+            each.ravel()[sample].copy() for each in (given.weight, given.gradient, *updates)
+        )
+        return cls(replace(given, weight=weight, gradient=gradient), rates, (theirs, ours), measure)
+
 
 class Updates:
     def __init__(self, sides: Sides) -> None:
@@ -43,7 +65,9 @@ class Updates:
         self._formulas: dict[str, tuple[Formula, Formula]] = {}
         self._tolerated: dict[str, tuple[Simulation, Simulation]] = {}
         self._differing: dict[str, None] = {}
-        self._given: Tensors = {}
+        self._sparse: dict[str, None] = {}
+        self._given = StepGradients({})
+        self._hooked: set[str] = set()
         self._settings: Settings = {}
         self._moved: dict[str, float] = {}
         self.accepted: list[Cause] = []
@@ -59,38 +83,79 @@ class Updates:
             name: coupled(own) - coupled(theirs.get(name, {})) for name, own in settings.items()
         }
 
-    def expect(self, gradients: Tensors, settings: Settings, moved: dict[str, float]) -> None:
-        """Before the update: what our optimizer is given, and the decay left for it to add."""
-        self._given, self._settings, self._moved = gradients, settings, moved
+    def expect(
+        self, given: StepGradients, settings: Settings, moved: dict[str, float], hooked: set[str]
+    ) -> None:
+        """Before the update: what our optimizer is given, the decay left for it to add, and the
+        tensors whose gradient a hook changes on the way."""
+        self._given, self._settings, self._moved = given, settings, moved
+        self._hooked |= hooked
 
     def compare(self, step: ReferenceStep, after: Tensors, state: Tensors) -> Iterator[Measure]:
-        norms = {name: float(np.linalg.norm(value)) for name, value in self._given.items()}
+        gradients = self._given.dense
+        norms = {name: float(np.linalg.norm(value)) for name, value in gradients.items()}
         global_norm = math.hypot(*norms.values())
         for name in (name for name in after if not name.endswith(STATISTICS)):
-            before = step.before[name]
-            theirs, ours = step.after[name] - before, after[name] - before
-            own = {n: state[n] for n in state if split_name(n)[0] == name}
-            expected = {n: step.state[n] for n in own if n in step.state}
-            declared = step.facts["optimizer"].get(name)
-            if declared and name in self._settings:
-                given = StepInput(before, self._given[name], norms[name], global_norm)
-                self._declare(name, declared)
-                rates = declared["lr"], self._settings[name]["lr"]
-                theirs, expected = self._with_accepted(name, given, rates[0], theirs, expected)
-            update = self._measure(step, "update", name, theirs, ours, magnitude(before))
-            if name in self._formulas:
-                sample = slice(None, None, max(1, before.size // _SAMPLE) | 1)
-                weight, gradient, *updates = (
-                    each.ravel()[sample].copy()
-                    for each in (before, self._given[name], step.after[name] - before, ours)
-                )
-                part = replace(given, weight=weight, gradient=gradient)
-                self._history[name].append(_Seen(part, rates, (updates[0], updates[1]), update))
-            states = [self._measure(step, "state", n, expected[n], own[n], 0.0) for n in expected]
-            if any(measure.differs for measure in (update, *states)):
-                self._differing[name] = None
-            yield from (update, *states)
-        self._given = {}
+            given = None
+            if step.facts["optimizer"].get(name) and name in self._settings:
+                given = StepInput(step.before[name], gradients[name], norms[name], global_norm)
+            own = {n: state[n] for n in state if split_name(n)[0] == name and n in step.state}
+            yield from self._compare_tensor(step, name, given, after[name], own)
+        self._given = StepGradients({})
+
+    def _compare_tensor(
+        self,
+        step: ReferenceStep,
+        name: str,
+        given: StepInput | None,
+        after: np.ndarray,
+        state: Tensors,
+    ) -> list[Measure]:
+        before = given.weight if given else step.before[name]
+        shifts: Tensors = {}
+        if given:
+            self._declare(name, declared := step.facts["optimizer"][name])
+            shifts = self._accepted_shifts(name, given, declared["lr"])
+
+        def against(expected: Alternative) -> list[Measure]:
+            update = expected.weights[name] - before + shifts.get(name, 0)
+            slots = {n: expected.state[n] + shifts.get(n, 0) for n in state}
+            return [
+                self._measure(step, "update", name, update, after - before, magnitude(before)),
+                *(self._measure(step, "state", n, slots[n], state[n], 0.0) for n in state),
+            ]
+
+        options = [Alternative(False, False, step.after, step.state), *step.alternatives]
+        chosen, measures = self._nearest(options, against)
+        if any(measure.differs for measure in measures):
+            self._differing[name] = None
+        if given:
+            updates = chosen.weights[name] - before, after - before
+            rates = declared["lr"], self._settings[name]["lr"]
+            self._history[name].append(_Seen.of(given, rates, updates, measures[0]))
+        if not chosen.dense:
+            return measures
+        as_fit = next(o for o in options if o.unconstrained == chosen.unconstrained)
+        updates = as_fit.weights[name] - before, chosen.weights[name] - before
+        if not self._measure(step, "update", name, *updates, magnitude(before)).differs:
+            return measures
+        self._sparse |= dict.fromkeys(step.sparse)
+        return measures if "sparse_updates" in self._sides.accepted else against(as_fit)
+
+    def _nearest(
+        self, options: list[Alternative], against: Callable[[Alternative], list[Measure]]
+    ) -> tuple[Alternative, list[Measure]]:
+        """The first that agrees. If none does, the one that the port could be expected to make."""
+        tried = []
+        for option in options:
+            tried.append((option, against(option)))
+            if not any(measure.differs for measure in tried[-1][1]):
+                return tried[-1]
+        styles = {self._settings.get(name, {}).get("style") for name in self._given.sparse}
+        return [each for each in tried if not (each[0].dense and "keras" in styles)][-1]
+
+    def sparse_causes(self) -> list[Cause]:
+        return [sparse_cause(self._sides, list(self._sparse))] if self._sparse else []
 
     def causes(self, schedules: Schedules) -> list[Cause]:
         causes, explained = [], set()
@@ -104,7 +169,15 @@ class Updates:
             found = self._formula_causes(name) + schedules.explain(rates)
             explained |= {alike} if found else set()
             causes += found
-        return causes
+        return (causes or self._causes_outside_the_formula()) + self.sparse_causes()
+
+    def _causes_outside_the_formula(self) -> list[Cause]:
+        sides = self._sides
+        for name in self._differing:
+            if name in self._hooked:
+                words = f"a hook changes the gradient of {name} in {sides.our_name}"
+                return [Cause("gradient_hook", words, "Do in it what the Keras optimizer does.")]
+        return []
 
     def momentum_causes(self) -> list[Cause]:
         """Of a difference that only a change of rate, after the checked steps, would show."""
@@ -115,13 +188,30 @@ class Updates:
                 return formula_causes(self._sides, theirs, restyled, name)
         return []
 
-    def decay_causes(self) -> Iterator[tuple[str, Cause]]:
-        """By layer. A usual weight decay is smaller than the rounding of Adam's constants."""
-        for name, (theirs, ours) in self._formulas.items():
-            decayed = replace(theirs, weight_decay=ours.weight_decay, decoupled=ours.decoupled)
-            if self._history[name][-1].given.weight.any():
-                layer = split_name(name)[0]
-                yield from ((layer, c) for c in formula_causes(self._sides, theirs, decayed, layer))
+    def declared_causes(self) -> Iterator[tuple[str, Cause]]:
+        """By layer, for updates that agree: the settings that differ, and that these steps could
+        not show. One that would have shown is made up for elsewhere, as clipping is in a hook."""
+        waived = {f for kind in self._sides.accepted for f in ACCEPTABLE_FIELDS.get(kind, ())}
+        for fields in (fields for fields in _DECLARED if fields[0] not in waived):
+            changed = {
+                name: replace(theirs, **{field: getattr(ours, field) for field in fields})
+                for name, (theirs, ours) in self._formulas.items()
+                if theirs.known or fields[0] in ("weight_decay", "amsgrad")
+                if fields[0] != "weight_decay" or self._history[name][-1].given.weight.any()
+            }
+            changed = {n: f for n, f in changed.items() if f.differences(self._formulas[n][0])}
+            if not any(self._would_show(formula, name) for name, formula in changed.items()):
+                for name, formula in changed.items():
+                    layer, theirs = split_name(name)[0], self._formulas[name][0]
+                    yield from (
+                        (layer, c) for c in formula_causes(self._sides, theirs, formula, layer)
+                    )
+
+    def _would_show(self, changed: Formula, name: str) -> bool:
+        theirs = self._formulas[name][0]
+        return theirs.known and self._reproduces(theirs, name, 0) > self._reproduces(
+            changed, name, 0
+        )
 
     def _declare(self, name: str, declared: dict[str, Any]) -> None:
         copies = [each or 1 for each in self._sides.setting(split_name(name)[0], "trained biases")]
@@ -141,16 +231,14 @@ class Updates:
             self._tolerated[name] = Simulation(theirs), Simulation(tolerated)
             self.accepted += formula_causes(self._sides, theirs, tolerated, split_name(name)[0])
 
-    def _with_accepted(
-        self, name: str, given: StepInput, rate: float, update: np.ndarray, state: Tensors
-    ) -> tuple[np.ndarray, Tensors]:
-        """The reference's update and state, plus just what the accepted differences change."""
+    def _accepted_shifts(self, name: str, given: StepInput, rate: float) -> Tensors:
+        """What the accepted differences change in the reference's update and in its slots."""
         if name not in self._tolerated:
-            return update, state
+            return {}
         plain, changed = self._tolerated[name]
-        update = update + changed.update(given, rate) - plain.update(given, rate)
-        slots = {each: split_name(each)[1] for each in state}
-        return update, {n: state[n] + changed.slots[s] - plain.slots[s] for n, s in slots.items()}
+        update = changed.update(given, rate) - plain.update(given, rate)
+        slots = {f"{name}/{slot}": changed.slots[slot] - plain.slots[slot] for slot in plain.slots}
+        return slots | {name: update}
 
     def _measure(
         self, step: ReferenceStep, stage: Any, name: str, theirs: Any, ours: Any, weight: float
@@ -167,6 +255,9 @@ class Updates:
 
     def _formula_causes(self, name: str) -> list[Cause]:
         (theirs, ours), layer = self._formulas[name], split_name(name)[0]
+        if (steps := ours.gradient_accumulation_steps) != theirs.gradient_accumulation_steps:
+            summed = replace(theirs, gradient_accumulation_steps=steps)
+            return formula_causes(self._sides, theirs, summed, layer)
         if not (theirs.known and ours.known):
             return (
                 formula_causes(self._sides, theirs, ours, layer) if ours.kind != theirs.kind else []
@@ -201,6 +292,12 @@ class Updates:
         side = sides.their_name if name in self._settings else sides.our_name
         words = f"the optimizer in {side} was not given the weights of {layer}"
         return Cause("not_optimized", words, "Build the optimizer from model.parameters().")
+
+
+def squares_each_row(settings: dict[str, Any]) -> bool:
+    """Whether it matters to this optimizer that a sparse gradient's rows are kept apart."""
+    linear = settings.get("kind") == "sgd" and not any(map(settings.get, CLIPS))
+    return settings.get("style") == "keras" and bool(settings["decoupled"]) and not linear
 
 
 def _sensitivity(settings: dict[str, Any]) -> float:

@@ -10,8 +10,6 @@ from shared.parity.evidence import Evidence
 from shared.parity.measures import STAGES, Cause, Measure, Stage
 from shared.parity.sides import Sides
 
-_BLUNT = 0.1
-"""A tolerance above this share of a tensor's size could hide anything."""
 _UNKNOWN_FIXES: dict[Stage, str] = {
     "forward": "Compare the code of that layer, and of what lies between it and the one before.",
     "loss": "The models' outputs agree, so compare the code of the losses.",
@@ -22,26 +20,42 @@ _UNKNOWN_FIXES: dict[Stage, str] = {
 
 
 def judge(sides: Sides, workers: list[Evidence]) -> dict[str, Any]:
-    measures, first = _worst(workers), workers[0]
-    differing = [measure for measure in measures if measure.differs]
-    doubts = [] if differing else [*first.doubts, *_doubts(measures, workers)]
+    measures, first, named = _worst(workers), workers[0], sides.in_users_names
+    every = [measure for measure in measures if measure.differs]
+    differing = [measure for measure in every if measure.stage not in first.excused]
+    doubts = [] if differing else [*first.doubts, *_excuse(every, workers)]
+    doubts += [] if every else _doubts(measures, workers)
     accepted = dict.fromkeys(cause for worker in workers for cause in worker.accepted)
     return {
         "verdict": "fail" if differing else "inconclusive" if doubts else "pass",
         "divergence": _divergence(sides, differing, workers) if differing else None,
-        "reason": " ".join(doubts) or None,
-        "accepted": [{"name": cause.kind, "difference": cause.words} for cause in accepted],
-        "warnings": first.warnings + ([] if differing else list(_unseen(sides, measures))),
-        "notes": [*sides.theirs.notes, *sides.ours.notes, *_notes(first, measures)],
+        "reason": named(" ".join(doubts)) or None,
+        "accepted": [{"name": cause.kind, "difference": named(cause.words)} for cause in accepted],
+        "warnings": first.warnings + ([] if every else list(map(named, _unseen(sides, measures)))),
+        "notes": list(
+            map(named, [*sides.theirs.notes, *sides.ours.notes, *_notes(first, measures)])
+        ),
         "worst_ratio": max(measure.ratio for measure in measures),
         "measures": [dataclasses.asdict(each) | {"ratio": each.ratio} for each in measures],
         "layers": [
-            {"name": layer.name, "own_names": [layer.own_name, partner.own_name]}
+            {"name": layer.name, "title": sides.title(layer.name)}
+            | {"own_names": [layer.own_name, partner.own_name]}
             | {"settings": [layer.settings, partner.settings]}
             for layer in sides.theirs.layers
             if (partner := sides.ours.layer(layer.name))
         ],
     }
+
+
+def _excuse(excused: list[Measure], workers: list[Evidence]) -> Iterator[str]:
+    if excused:
+        stage = excused[0].stage
+        causes = (cause.words for worker in workers for cause in worker.causes.get(stage, []))
+        known = "; ".join(dict.fromkeys(causes))
+        yield (
+            f"The sides differ in the {stage} stage{known and f' ({known})'}, but a stand-in of "
+            "twinrun's took part in it. Give both sides their real optimizer and loss."
+        )
 
 
 def _worst(workers: list[Evidence]) -> list[Measure]:
@@ -55,7 +69,10 @@ def _worst(workers: list[Evidence]) -> list[Measure]:
 
 def _divergence(sides: Sides, differing: list[Measure], workers: list[Evidence]) -> dict[str, Any]:
     first = differing[0]
-    causes = list(dict.fromkeys(_causes(differing, workers)))
+    causes = [
+        dataclasses.replace(c, words=sides.in_users_names(c.words), fix=sides.in_users_names(c.fix))
+        for c in dict.fromkeys(_causes(differing, workers))
+    ]
     unexplained = any(cause.kind in ("unknown", "connections", "activation") for cause in causes)
     unexplained |= any(x.interchangeable for x in sides.theirs.layers if x.name == first.layer)
     models = {sides.their_name: sides.theirs, sides.our_name: sides.ours}
@@ -80,7 +97,7 @@ def _divergence(sides: Sides, differing: list[Measure], workers: list[Evidence])
 
 def _amount(measure: Measure) -> str:
     if measure.stage == "settings":
-        return "too little to measure in these steps, but the settings differ"
+        return "nothing that these steps measure, but the settings differ"
     return f"{measure.difference:.2g}, against a tolerance of {measure.tolerance:.2g}"
 
 
@@ -90,6 +107,7 @@ def _causes(differing: list[Measure], workers: list[Evidence]) -> Iterator[Cause
         yield Cause("not_finite", words, "Lower the rate, or look for a division by zero.")
         return
     begun = [stage for stage in STAGES if any(stage in worker.causes for worker in workers)]
+    begun = [stage for stage in begun if stage not in workers[0].excused]
     found = {s: [cause for w in workers for cause in w.causes.get(s, [])] for s in begun}
     for stage in begun or [first.stage]:
         if found.get(stage):
@@ -102,12 +120,8 @@ def _causes(differing: list[Measure], workers: list[Evidence]) -> Iterator[Cause
 
 def _doubts(measures: list[Measure], workers: list[Evidence]) -> Iterator[str]:
     """Reasons why agreement proves nothing."""
-
-    def blunt(measure: Measure, size: float | None = None) -> bool:
-        return measure.tolerance > _BLUNT * (measure.size if size is None else size)
-
     outputs = [each for each in measures if each.stage in ("forward", "evaluation") and each.size]
-    if random := next(filter(blunt, outputs), None):
+    if random := next(filter(Measure.is_blunt, outputs), None):
         yield (
             f"The reference does not repeat its own {random.stage} pass at {random.layer}. "
             "Take out random layers other than dropout, and dropout that stays on in evaluation."
@@ -115,14 +129,14 @@ def _doubts(measures: list[Measure], workers: list[Evidence]) -> Iterator[str]:
         return
     gradients = [each for each in measures if each.stage == "gradient"]
     largest = max((each.size for each in gradients), default=0.0)
-    moved = any(each.stage == "update" and each.size and not blunt(each) for each in measures)
+    moved = any(each.stage == "update" and each.size and not each.is_blunt() for each in measures)
     if not (largest and moved):
         yield "Nothing was learned: the gradients or the updates are zero. Check the rate and data."
         return
     if vague := [
         n
         for n, every in _by_tensor(gradients)
-        if all(e.at_kink or blunt(e, largest) for e in every)
+        if all(e.at_kink or e.is_blunt(largest) for e in every)
     ]:
         yield (
             f"The gradient of {vague[0]} was too sensitive to rounding to be compared at any "
@@ -142,6 +156,7 @@ def _unseen(sides: Sides, measures: list[Measure]) -> Iterator[str]:
         "padding",
         "backwards",
         "own dropout",
+        "recurrent dropout",
         *(waived.get(kind) for kind in sides.accepted),
     }
     for layer in sides.theirs.layers:

@@ -1,0 +1,33 @@
+"""The samples of a check's steps: the run's first batches, made to hold what is rare."""
+
+import numpy as np
+
+from shared.data.dataset import Dataset
+from shared.plan import Plan
+
+
+def samples_of_steps(plan: Plan, data: Dataset, steps: int) -> list[np.ndarray]:
+    """Each step's global batch. One is short, and steps are added if the classes need the room."""
+    needed = _telling_samples(data)
+    batches = [plan.samples(step) for step in range(1, steps + 1)]
+    while sum(map(len, batches)) <= len(needed):
+        batches.append(plan.samples(len(batches) + 1))
+    # BatchNorm cannot train on one sample.
+    if min(map(len, batches)) == plan.global_batch and plan.config.train.batch_size > 2:
+        batches[-1] = batches[-1][:-1]
+    samples = np.concatenate(batches)
+    kinds = data.train.targets if data.classes else np.arange(len(data.train))
+    _, firsts = np.unique(kinds[samples], return_index=True)
+    missing = needed[~np.isin(kinds[needed], kinds[samples])]
+    kept = firsts[np.isin(kinds[samples[firsts]], kinds[needed])]
+    samples[np.setdiff1d(np.arange(len(samples)), kept)[: len(missing)]] = missing
+    return np.split(samples, np.cumsum([len(batch) for batch in batches[:-1]]))
+
+
+def _telling_samples(data: Dataset) -> np.ndarray:
+    """One of each class, or those with the lowest and the highest target."""
+    targets = data.train.targets
+    if data.classes:
+        return np.unique(targets, return_index=True)[1]
+    per_sample = targets[0].size
+    return np.unique([targets.argmin() // per_sample, targets.argmax() // per_sample])

@@ -1,0 +1,180 @@
+"""The optimizer and loss of a Keras model: a factory's, its own from `compile`, or the config's."""
+
+from typing import Any
+
+import keras
+
+from shared.advice import refuse_horovod_wrapper
+from shared.description import Description
+from shared.errors import InputError
+from shared.factories import is_saved_model
+from shared.interfaces import Setup
+from shared.recipe import (
+    OVERRIDE_ADVICE,
+    Gap,
+    LossSpec,
+    Part,
+    Recipe,
+    explicit_options,
+    rate_is_explicit,
+)
+from tf_impl import saved_models
+from tf_impl.building import Loss, configs_loss, gives_probabilities, users_loss
+from tf_impl.optimizer_state import CLIPS, OPTIMIZERS, unwrapped
+
+_OVERRIDES: dict[str, list[Part]] = {
+    "compute_loss": ["loss"],
+    **{
+        name: ["loss", "optimizer"]
+        for name in ("train_step", "make_train_function", "train_on_batch", "fit")
+    },
+}
+_LOSSES = {
+    keras.losses.sparse_categorical_crossentropy: "cross_entropy",
+    keras.losses.categorical_crossentropy: "cross_entropy",
+    keras.losses.binary_crossentropy: "binary_cross_entropy",
+    keras.losses.mean_squared_error: "squared_error",
+    keras.losses.mean_absolute_error: "absolute_error",
+    keras.losses.huber: "huber",
+}
+
+
+class Chooser:
+    """Makes each choice once, and notes it in `recipe`."""
+
+    def __init__(self, setup: Setup, model: keras.Model) -> None:
+        self._setup, self._config = setup, setup.config
+        self.recipe = Recipe()
+        self._compiled = _compile_arguments(setup, model)
+        for name, parts in _OVERRIDES.items():
+            method = getattr(model, name)
+            if getattr(method, "__func__", None) is not getattr(keras.Model, name):
+                self.recipe.skip(self._config, f"the Keras model's {name}", parts, OVERRIDE_ADVICE)
+        self.optimizer = self._optimizer()
+
+    def another_optimizer(self) -> keras.optimizers.Optimizer:
+        """Like `optimizer`, for a parameter server."""
+        if self.recipe.sources["optimizer"] == "model":
+            return _changed(self.optimizer, {})
+        return self._configured_optimizer()
+
+    def loss(self, description: Description) -> Loss:
+        setup, recipe, saved = self._setup, self.recipe, self._compiled.get("loss")
+        spec = setup.loss_spec(description.output_shape)
+        declared = "the loss of the Keras model's compile()"
+        if saved is not None and recipe.takes_own(self._config, "tf", "loss", declared):
+            try:
+                function = self._own_loss(saved)
+                weight = _only(self._compiled.get("loss_weights") or 1)
+            except Exception as error:
+                self._cannot_use("loss", declared, error)
+            else:
+                title = getattr(function, "__name__", type(function).__name__)
+                recipe.chose("loss", "model", title)
+                recipe.loss_spec = _spec_of(function, spec, description) if weight == 1 else None
+                return users_loss(setup, function, description, weight)
+        elif saved is None and self._compiled.get("optimizer") and not self._config.loss.tf:
+            declared = "the Keras model as it is compiled, without a loss"
+            recipe.skip(self._config, declared, ["loss"], "Give compile() or loss.tf a loss.")
+        if factory := self._config.loss.tf:
+            recipe.chose("loss", "factory", "loss.tf")
+            return users_loss(setup, setup.factories.call("loss.tf", factory), description)
+        recipe.chose("loss", "config", spec.name)
+        return configs_loss(spec, description)
+
+    def _own_loss(self, saved: Any) -> Loss:
+        serialized = isinstance(saved, dict) and "class_name" in saved
+        function: Loss = keras.losses.get(saved if serialized else _only(saved))
+        return function
+
+    def _optimizer(self) -> keras.optimizers.Optimizer:
+        config, recipe, saved = self._config, self.recipe, self._compiled.get("optimizer")
+        declared = "the optimizer of the Keras model's compile()"
+        if saved is not None and recipe.takes_own(config, "tf", "optimizer", declared):
+            refuse_horovod_wrapper("model.tf", saved)
+            try:
+                optimizer = self._own_optimizer(saved)
+            except Exception as error:
+                self._cannot_use("optimizer", declared, error)
+            else:
+                recipe.chose("optimizer", "model", type(unwrapped(optimizer)).__name__)
+                recipe.follows_plan = rate_is_explicit(config)
+                return optimizer
+        optimizer = self._configured_optimizer()
+        source = "factory" if config.optimizer.tf else "config"
+        recipe.chose("optimizer", source, type(unwrapped(optimizer)).__name__)  # type: ignore[arg-type]
+        recipe.follows_plan = not config.optimizer.tf
+        return optimizer
+
+    def _own_optimizer(self, saved: Any) -> keras.optimizers.Optimizer:
+        optimizer, changes = saved_models.optimizer_from(saved), explicit_options(self._config)
+        float(optimizer.learning_rate)  # One that has no single rate raises.
+        if changes.keys() & set(CLIPS):
+            changes = dict.fromkeys(CLIPS) | changes
+        if rate_is_explicit(self._config):
+            changes["learning_rate"] = self._config.optimizer.lr
+        # One that is built has trained already, and has state that the other side lacks.
+        return _changed(optimizer, changes) if changes or optimizer.built else optimizer
+
+    def _configured_optimizer(self) -> keras.optimizers.Optimizer:
+        settings = self._config.optimizer
+        if not settings.tf:
+            return OPTIMIZERS[settings.name](settings.lr, **settings.options)
+        optimizer = self._setup.factories.call("optimizer.tf", settings.tf)
+        refuse_horovod_wrapper("optimizer.tf", optimizer)
+        if not isinstance(optimizer, keras.optimizers.Optimizer):
+            raise InputError(
+                f"optimizer.tf gave a {type(optimizer).__name__}. Return one of keras.optimizers; "
+                "TensorFlow 1's and Keras 2's do not work with Keras 3."
+            )
+        return optimizer
+
+    def _cannot_use(self, part: Part, declared: str, error: Exception) -> None:
+        cause = str(error).strip().partition("\n")[0][:200]
+        self.recipe.gaps.append(
+            Gap(declared, f"It failed ({cause}). Give it as {part}.tf.", [part])
+        )
+
+
+def _compile_arguments(setup: Setup, model: keras.Model) -> dict[str, Any]:
+    path = setup.config.model.tf
+    if path and is_saved_model(path):
+        return saved_models.compile_arguments(path, setup.config.dtype)
+    if not model.compiled:
+        return {}
+    loss = model._compile_loss
+    own = {"loss": loss._user_loss, "loss_weights": loss._user_loss_weights} if loss else {}
+    return own | {"optimizer": model.optimizer}
+
+
+def _changed(optimizer: keras.optimizers.Optimizer, changes: dict[str, Any]) -> Any:
+    """A new optimizer. Loss scaling is left off, since it changes no update."""
+    inner = unwrapped(optimizer)
+    changed = type(inner).from_config(inner.get_config() | changes)
+    for name in ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern"):
+        vars(changed).update({name: vars(inner)[name]} if name in vars(inner) else {})
+    return changed
+
+
+def _only(value: Any) -> Any:
+    """`compile` takes a list or a dict with an entry for each output."""
+    (only,) = keras.tree.flatten(value) if not isinstance(value, list | tuple) else value
+    return only
+
+
+def _spec_of(function: Any, usual: LossSpec, description: Description) -> LossSpec | None:
+    """None unless PyTorch's side can compute the very same. `usual` is the data's own loss."""
+    options = {}
+    if isinstance(function, keras.Loss):
+        stock = type(function).__module__.startswith("keras.") and hasattr(function, "fn")
+        if not stock or function.reduction not in ("sum_over_batch_size", "mean"):
+            return None
+        function, options = function.fn, dict(function._fn_kwargs)
+    name = next((name for known, name in _LOSSES.items() if function is known), None)
+    if not name or (name == "cross_entropy") != (usual.name == "cross_entropy"):
+        return None
+    if "entropy" in name and options.pop("from_logits", False) == gives_probabilities(description):
+        return None
+    if options.pop("ignore_class", None) is not None or options.pop("axis", -1) != -1:
+        return None
+    return LossSpec(name=name, **options)

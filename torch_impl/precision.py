@@ -1,0 +1,73 @@
+"""Finds the half precision that a model asks for, and gives it the config's precision instead."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+_HALF = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
+_CASTS = (Tensor.to, Tensor.type, Tensor.half, Tensor.bfloat16, Tensor.float)
+
+
+class Widening(TorchFunctionMode):
+    """While it is entered, autocast is off and casts to half precision do nothing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._weights: set[str] = set()
+        self.computes_in: set[str] = set()
+
+    @property
+    def found(self) -> list[str]:
+        mixed = sorted(self.computes_in - self._weights)
+        return [
+            *(f"{each} weights" for each in sorted(self._weights)),
+            *map("mixed {}".format, mixed),
+        ]
+
+    def note_weights(self, model: nn.Module) -> None:
+        self._weights = {_HALF[each.dtype] for each in model.parameters() if each.dtype in _HALF}
+
+    @contextmanager
+    def noting_autocast(self) -> Iterator[None]:
+        """By what was asked for, since autocast for a GPU switches itself off without one."""
+        create, enter = torch.autocast.__init__, torch.autocast.__enter__
+
+        def created(
+            autocast: Any,
+            device_type: str,
+            dtype: Any = None,
+            enabled: bool = True,
+            *a: Any,
+            **k: Any,
+        ) -> None:
+            create(autocast, device_type, dtype, enabled, *a, **k)
+            autocast.asked_for = enabled and _HALF.get(
+                dtype or torch.get_autocast_dtype(device_type)
+            )
+
+        def entered(autocast: Any) -> Any:
+            if asked_for := getattr(autocast, "asked_for", None):
+                self.computes_in.add(asked_for)
+            return enter(autocast)
+
+        with patch.multiple(torch.autocast, __init__=created, __enter__=entered):
+            yield
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tensors = (each for each in args if isinstance(each, Tensor))
+        device = next((each.device.type for each in tensors), None)
+        casting = device and torch.is_autocast_enabled(device)
+        with torch.autocast(str(device), enabled=False) if casting else nullcontext():
+            result = func(*args, **kwargs or {})
+        if func not in _CASTS or not isinstance(result, Tensor):
+            return result
+        if result.dtype in _HALF:
+            self.computes_in.add(_HALF[result.dtype])
+        elif not (self.computes_in and result.dtype == torch.float32):  # The cast back.
+            return result
+        return args[0].to(result.device, torch.get_default_dtype())

@@ -1,0 +1,139 @@
+"""The optimizer and loss of a PyTorch model: a factory's, its own, Keras's, or the config's."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from shared.errors import InputError
+from shared.factories import users_traceback
+from shared.interfaces import Setup
+from shared.recipe import OVERRIDE_ADVICE, Gap, Part, Recipe, explicit_options, rate_is_explicit
+from torch_impl.arrangement import Arrangement
+from torch_impl.building import Loss, specified_loss, users_loss
+from torch_impl.tracing import Traced
+from torch_impl.updater import Updater, configs_updater, matching_updater, users_updater
+
+_HOOKS = (
+    *("setup", "configure_model", "configure_callbacks", "configure_gradient_clipping"),
+    *("backward", "optimizer_step", "optimizer_zero_grad", "lr_scheduler_step"),
+    *("transfer_batch_to_device", "on_fit_start", "on_fit_end"),
+)
+_HOOK_PREFIXES = ("on_train_", "on_before_", "on_after_", "on_validation_model_")
+
+
+def lightning_base(model: nn.Module) -> type | None:
+    """By name, since either of Lightning's packages may be the user's, or neither be installed."""
+    return next((each for each in type(model).__mro__ if each.__name__ == "LightningModule"), None)
+
+
+class Chooser:
+    """Makes each choice once, and notes it in `recipe`."""
+
+    def __init__(self, setup: Setup, model: nn.Module, traced: Traced) -> None:
+        self._setup, self._config, self._model, self._traced = setup, setup.config, model, traced
+        self.recipe = Recipe()
+        self._owner = "the LightningModule's" if lightning_base(model) else "the PyTorch model's"
+        for name, parts in self._overrides():
+            self.recipe.skip(self._config, f"{self._owner} {name}", parts, OVERRIDE_ADVICE)
+        self.updater, self.another_updater = self._updater()
+
+    def loss(self, outputs: Tensor, output: Arrangement) -> Loss:
+        """`outputs` are the model's for a few samples."""
+        setup, description = self._setup, self._traced.description
+        spec = setup.loss_spec(description.output_shape)
+        if factory := self._config.loss.torch:
+            self.recipe.chose("loss", "factory", "loss.torch")
+            return users_loss(setup, setup.factories.call("loss.torch", factory), outputs, output)
+        keras = self._to_match("loss")
+        if keras and keras.loss_spec:
+            self.recipe.chose("loss", "keras", keras.titles["loss"])
+            return specified_loss(keras.loss_spec, description, output)
+        if keras:
+            self._cannot_match("loss", keras)
+        self.recipe.chose("loss", "config", spec.name)
+        return specified_loss(spec, description, output)
+
+    def _overrides(self) -> Iterator[tuple[str, list[Part]]]:
+        if self._defines("training_step"):
+            manual = not getattr(self._model, "automatic_optimization", True)
+            yield "training_step", ["loss", "optimizer"] if manual else ["loss"]
+        for name in dir(lightning_base(self._model)):
+            if (name in _HOOKS or name.startswith(_HOOK_PREFIXES)) and self._defines(name):
+                yield name, ["loss", "optimizer"]
+
+    def _defines(self, name: str) -> bool:
+        inherited = getattr(lightning_base(self._model), name, None)
+        return name in vars(self._model) or getattr(type(self._model), name, None) is not inherited
+
+    def _updater(self) -> tuple[Updater, Callable[[], Updater]]:
+        """With the way to make another like it."""
+        config, recipe = self._config, self.recipe
+        declared = f"{self._owner} configure_optimizers"
+        if self._defines("configure_optimizers") and self._takes_own(declared):
+            try:
+                updater = self._own_updater()
+            except Exception as error:
+                cause = str(error) if isinstance(error, InputError) else users_traceback(error)
+                advice = f"It failed ({cause.splitlines()[-1]}). Give it as optimizer.torch."
+                recipe.gaps.append(Gap(declared, advice, ["optimizer"]))
+            else:
+                recipe.chose("optimizer", "model", type(updater.optimizer).__name__)
+                recipe.follows_plan = rate_is_explicit(config)
+                return updater, self._own_updater
+        make, keras = self._configs_updater, self._to_match("optimizer")
+        recipe.sources["optimizer"] = "config"
+        if config.optimizer.torch:
+            make, recipe.sources["optimizer"] = self._factorys_updater, "factory"
+            recipe.follows_plan = False
+        elif keras and keras.optimizer_spec:
+            make, recipe.sources["optimizer"] = self._matching_updater, "keras"
+            recipe.follows_plan = keras.follows_plan
+        elif keras:
+            self._cannot_match("optimizer", keras)
+        updater = make()
+        recipe.titles["optimizer"] = type(updater.optimizer).__name__
+        return updater, make
+
+    def _takes_own(self, declared: str) -> bool:
+        """The config's settings have Keras's names, and mean nothing to PyTorch's own classes."""
+        if self._config.model.recipe == "own" and explicit_options(self._config):
+            self.recipe.set_aside.append(declared)
+            return False
+        return self.recipe.takes_own(self._config, "torch", "optimizer", declared)
+
+    def _to_match(self, part: Part) -> Recipe | None:
+        keras = self._setup.keras_recipe
+        native = self._config.semantics == "native" and part == "optimizer"
+        return keras if keras and keras.sources[part] == "model" and not native else None
+
+    def _cannot_match(self, part: Part, keras: Recipe) -> None:
+        what = f"Keras's {part} ({keras.titles[part]}) in PyTorch"
+        advice = f"It has no match for that {part} as it is set. Give the port's as {part}.torch."
+        self.recipe.gaps.append(Gap(what, advice, [part]))
+
+    @property
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for parameter in self._model.parameters() if parameter.requires_grad]
+
+    def _own_updater(self) -> Updater:
+        model: Any = self._model
+        made, steps = model.configure_optimizers(), self._setup.plan.steps_per_epoch
+        updater = users_updater("configure_optimizers", made, steps)
+        return Updater(updater.optimizer) if rate_is_explicit(self._config) else updater
+
+    def _factorys_updater(self) -> Updater:
+        factory = str(self._config.optimizer.torch)
+        made = self._setup.factories.call("optimizer.torch", factory, self._model)
+        return users_updater("optimizer.torch", made, self._setup.plan.steps_per_epoch)
+
+    def _matching_updater(self) -> Updater:
+        keras, weights = self._setup.keras_recipe, self._traced.weights
+        assert keras and keras.optimizer_spec
+        names = [name for name in keras.optimizer_spec.undecayed if name in weights]
+        undecayed = {tensor for name in names for tensor in weights[name].tensors}
+        updater = matching_updater(keras.optimizer_spec, self._parameters, undecayed)
+        return Updater(updater.optimizer) if keras.follows_plan else updater
+
+    def _configs_updater(self) -> Updater:
+        return configs_updater(self._config, self._parameters)

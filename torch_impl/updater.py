@@ -1,0 +1,133 @@
+"""An optimizer with its scheduler: a user's, the config's, or the match of a Keras one."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from shared.advice import refuse_horovod_wrapper
+from shared.config.schema import Config, OptimizerConfig
+from shared.errors import InputError
+from shared.recipe import OptimizerSpec
+from torch_impl import optimizers
+
+OPTIMIZERS: dict[str, tuple[Any, Any]] = {
+    "adamw": (optimizers.AdamW, torch.optim.AdamW),
+    "adam": (optimizers.Adam, torch.optim.Adam),
+    "adadelta": (optimizers.Adadelta, torch.optim.Adadelta),
+    "rmsprop": (optimizers.RMSprop, torch.optim.RMSprop),
+    "sgd": (optimizers.SGD, torch.optim.SGD),
+}
+"""The Keras-exact class and PyTorch's own."""
+
+
+class Updater:
+    def __init__(self, optimizer: Optimizer, scheduler: Any = None, every: int = 1) -> None:
+        self.optimizer, self.scheduler, self.scheduler_every = optimizer, scheduler, every
+        self.last_rates = self.rates()
+
+    def rates(self) -> list[float]:
+        return [float(group["lr"]) for group in self.optimizer.param_groups]
+
+    def update(self, step: int) -> float:
+        self.last_rates = self.rates()
+        self.optimizer.step()
+        self.advance_schedule(step)
+        return self.last_rates[0]
+
+    def skip_to(self, finished_step: int, planned_rate: float | None) -> None:
+        """A scheduler is replayed, since nothing of a checkpoint is unpickled."""
+        for step in range(1, finished_step + 1) if self.scheduler else ():
+            self.last_rates = self.rates()
+            self.advance_schedule(step)
+        if planned_rate is not None:
+            self.last_rates = [planned_rate]
+
+    def advance_schedule(self, finished_step: int) -> None:
+        if self.scheduler and finished_step % self.scheduler_every == 0:
+            self.scheduler.step()
+
+
+class _Table:
+    """A scheduler that reads each step's rate from a list."""
+
+    def __init__(self, optimizer: Optimizer, rates: list[float]) -> None:
+        self._optimizer, self._rates, self._step = optimizer, rates, 0
+        self.steps = len(rates)
+
+    def step(self) -> None:
+        self._step = min(self._step + 1, self.steps - 1)
+        for group in self._optimizer.param_groups:
+            group["lr"] = self._rates[self._step]
+
+    def state_dict(self) -> dict[str, int]:
+        return {"steps": self.steps}
+
+
+def configs_updater(config: Config, parameters: list[Tensor]) -> Updater:
+    settings = config.optimizer
+    if config.semantics == "native":
+        return Updater(_native_optimizer(settings, parameters))
+    return Updater(OPTIMIZERS[settings.name][0](parameters, settings.lr, **settings.options))
+
+
+def matching_updater(
+    spec: OptimizerSpec, parameters: list[Tensor], undecayed: set[Tensor]
+) -> Updater:
+    groups: list[dict[str, Any]] = [
+        {"params": [each for each in parameters if each not in undecayed]},
+        {"params": [each for each in parameters if each in undecayed], "weight_decay": 0.0},
+    ]
+    groups = [group for group in groups if group["params"]]
+    optimizer = OPTIMIZERS[spec.name][0](groups, spec.rates[0], **spec.options)
+    return Updater(optimizer, _Table(optimizer, spec.rates) if len(spec.rates) > 1 else None)
+
+
+def _native_optimizer(settings: OptimizerConfig, parameters: list[Tensor]) -> Optimizer:
+    """What a naive port does: the same numbers, under the nearest names that PyTorch has."""
+    options = settings.options
+    norm = options.pop("clipnorm", None) or options.pop("global_clipnorm", None)
+    value = options.pop("clipvalue", None)
+    if settings.name.startswith("adam"):
+        options["betas"] = options.pop("beta_1", 0.9), options.pop("beta_2", 0.999)
+    renamed = {"epsilon": "eps", "rho": "alpha" if settings.name == "rmsprop" else "rho"}
+    options = {renamed.get(key, key): item for key, item in options.items()}
+    optimizer: Optimizer = OPTIMIZERS[settings.name][1](parameters, settings.lr, **options)
+
+    def clip(*_: Any) -> None:
+        if norm:
+            nn.utils.clip_grad_norm_(parameters, norm)
+        if value:
+            nn.utils.clip_grad_value_(parameters, value)
+
+    optimizer.register_step_pre_hook(clip)
+    return optimizer
+
+
+def users_updater(key: str, made: Any, steps_per_epoch: int) -> Updater:
+    """Takes `optimizer`, `(optimizer, scheduler)`, and what `configure_optimizers` returns."""
+    optimizer, scheduler, interval = made, None, "step"
+    if isinstance(made, dict):
+        optimizer, scheduler, interval = made.get("optimizer"), made.get("lr_scheduler"), "epoch"
+    elif isinstance(made, list | tuple) and len(made) in (1, 2):
+        optimizer, scheduler = (*made, None)[:2]
+        if all(isinstance(part, list) and len(part) == 1 for part in made):
+            optimizer, scheduler, interval = made[0][0], scheduler and scheduler[0], "epoch"
+    frequency = 1
+    if isinstance(scheduler, dict):
+        interval, frequency = scheduler.get("interval", "epoch"), scheduler.get("frequency", 1)
+        scheduler = scheduler["scheduler"]
+    refuse_horovod_wrapper(key, optimizer)
+    if not isinstance(optimizer, Optimizer) or isinstance(scheduler, Optimizer | list):
+        raise InputError(
+            f"{key} gave a {type(made).__name__}. "
+            "Return one optimizer, or an optimizer and its scheduler."
+        )
+    if isinstance(scheduler, ReduceLROnPlateau):
+        raise InputError(
+            "ReduceLROnPlateau follows a metric, so two runs cannot be held to one schedule. "
+            "Return the optimizer alone, or with a scheduler that follows the step."
+        )
+    return Updater(optimizer, scheduler, frequency * (1 if interval == "step" else steps_per_epoch))
