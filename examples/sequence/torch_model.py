@@ -9,7 +9,9 @@ from torch_impl.optimizers import AdamW
 class Classifier(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.embed = nn.Sequential(nn.Embedding(30, 16), nn.Dropout(0.1))
+        table = nn.Embedding(30, 16, sparse=True)  # Keras's optimizers see each token's gradient.
+        nn.init.uniform_(table.weight, -0.05, 0.05)
+        self.embed = nn.Sequential(table, nn.Dropout(0.1))
         self.lstm = nn.LSTM(16, 16, batch_first=True, bidirectional=True)
         self.attention = nn.MultiheadAttention(32, 4, batch_first=True)
         self.norm = nn.LayerNorm(32, eps=1e-3)
