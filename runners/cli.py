@@ -1,5 +1,6 @@
 """What every command shares: help, errors, exit statuses, and outside launchers."""
 
+import errno
 import json
 import os
 import signal
@@ -15,6 +16,7 @@ from runners.launch.launcher import Launcher
 from runners.launch.station import Station, stop_on_signal
 from shared import run_folder
 from shared.errors import ExitStatus, RunError, TwinrunError
+from shared.files import NAME_BYTES
 from shared.slot import Slot
 
 Command = Callable[[list[str], Launcher], ExitStatus]
@@ -56,7 +58,10 @@ def execute(command: Command, usage: str, arguments: list[str] | None = None) ->
     except KeyboardInterrupt:
         answer = _report("Stopped by a signal.", ExitStatus.RUN_FAILED)
     except OSError as error:
-        answer = _report(str(error), ExitStatus.RUN_FAILED)
+        if error.errno == errno.ENAMETOOLONG:
+            answer = _report(_too_long(str(error.filename), arguments), ExitStatus.BAD_INPUT)
+        else:
+            answer = _report(str(error), ExitStatus.RUN_FAILED)
     except Exception as error:  # Python's own status for this, 1, would read as "parity failed".
         sys.excepthook(type(error), error, error.__traceback__)
         answer = _report(f"This is a bug in twinrun: {error!r}", ExitStatus.RUN_FAILED)
@@ -71,7 +76,8 @@ def execute(command: Command, usage: str, arguments: list[str] | None = None) ->
 
 
 def folders_and_keys(arguments: list[str]) -> tuple[list[Path], list[str]]:
-    folders = [each for each in arguments if "=" not in each or Path(each).is_dir()]
+    # Path.is_dir raises for a key=value that is longer than a file's name may be.
+    folders = [each for each in arguments if "=" not in each or os.path.isdir(each)]  # noqa: PTH112
     keys = [each for each in arguments if each not in folders]
     return [Path(folder).absolute() for folder in folders], keys
 
@@ -92,6 +98,13 @@ def _result_in(arguments: list[str]) -> dict[str, Any]:
         folder = Path(named[-1]).expanduser().absolute()
         return {"folder": str(folder), "result": run_folder.read_result(folder)}
     return {}
+
+
+def _too_long(path: str, arguments: list[str]) -> str:
+    longest = max(Path(path).parts, key=len)
+    given = next((each for each in arguments if longest in each), path)
+    shown = given if len(given) < 100 else f"{given[:60]}...{given[-30:]}"
+    return f"{shown} is too long: each name in a path may have {NAME_BYTES} bytes. Shorten it."
 
 
 def _report(message: str, status: ExitStatus) -> dict[str, Any]:

@@ -15,8 +15,8 @@ from runners.launch.processes import janitor
 from shared import run_folder
 from shared.config.loading import HEADER, to_yaml
 from shared.config.schema import Config, Framework
-from shared.errors import InputError
-from shared.files import write_text
+from shared.errors import InputError, TwinrunError
+from shared.files import NAME_BYTES, replacing, write_text
 
 REFERENCE, START, TABLE = ".reference", "initial.safetensors", "bench.csv"
 _LOGS = ("logs/rank-*.log", "logs/horovodrun.log")
@@ -45,10 +45,27 @@ def folder_for(config: Config, kind: str) -> Path:
         return Path(config.out)
     stem = re.sub(r"[^\w.-]+", "_", f"{config.name}-{kind}")
     for number in itertools.count(1):
-        with suppress(FileExistsError):
-            (folder := Path("runs", f"{stem}-{number}").absolute()).mkdir(parents=True)
-            return folder
+        folder = Path("runs", f"{stem}-{number}").absolute()
+        if len(os.fsencode(folder.name)) > NAME_BYTES:
+            raise InputError(
+                f"name is too long for a folder under runs/, which may have {NAME_BYTES} bytes. "
+                "Shorten it, or set out."
+            )
+        with writing(folder):
+            folder.parent.mkdir(exist_ok=True)
+            with suppress(FileExistsError):
+                folder.mkdir()
+                return folder
     raise AssertionError
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """An output folder that cannot be made or opened is bad input."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write {folder}: {error.strerror}. Choose another out.") from None
 
 
 def holds_our_work(folder: Path) -> bool:
@@ -60,7 +77,7 @@ def holds_our_work(folder: Path) -> bool:
 def claim(folder: Path, config: Config, *, going_on: bool = False) -> Iterator[None]:
     """If the input proves bad, even late, the folder is left as it was found."""
     existed = folder.exists() and bool(config.out)
-    with _locked(folder):
+    with _locked(folder) as handle:
         present = [] if going_on else _our_files(folder)
         if present and not holds_our_work(folder):
             raise InputError(
@@ -70,26 +87,58 @@ def claim(folder: Path, config: Config, *, going_on: bool = False) -> Iterator[N
         if present and not config.overwrite:
             raise InputError(f"{folder} holds a run. Choose another out, or add overwrite=true.")
         _move(present, folder, folder / _SET_ASIDE)
-        earlier = (folder / run_folder.CONFIG).read_text(encoding="utf-8") if going_on else None
+        file = folder / run_folder.CONFIG
+        earlier = file.read_bytes() if going_on and file.is_file() else None
         result = _written_at(folder / run_folder.RESULT)
         try:
-            write_text(folder / run_folder.CONFIG, to_yaml(config))
-            yield
+            write_text(file, to_yaml(config))
+            with _noticing_loss(folder, handle, config):
+                yield
         except InputError:
-            if earlier:
-                write_text(folder / run_folder.CONFIG, earlier)
+            if going_on:
+                _put_back(file, earlier)
             else:
                 _move(_our_files(folder), folder, folder / _SET_ASIDE / "failed")
                 _move(present, folder / _SET_ASIDE, folder)
             raise
         except BaseException:
             if earlier and result and result == _written_at(folder / run_folder.RESULT):
-                write_text(folder / run_folder.CONFIG, earlier)  # It still describes that result.
+                _put_back(file, earlier)  # It still describes that result.
             raise
         finally:
             shutil.rmtree(folder / _SET_ASIDE, ignore_errors=True)
-            if not existed and not any(folder.iterdir()):
-                folder.rmdir()
+            if not existed:
+                with suppress(OSError):  # Only an empty one goes.
+                    folder.rmdir()
+
+
+@contextmanager
+def _noticing_loss(folder: Path, handle: int, config: Config) -> Iterator[None]:
+    """Fails if the folder, open as `handle`, was deleted, emptied or moved during the block.
+
+    Writers make missing folders anew, so nothing else need fail; what does is only a symptom.
+    """
+    file = folder / run_folder.CONFIG
+    try:
+        yield
+    finally:
+        if not (file.exists() and os.path.samestat(folder.stat(), os.fstat(handle))):
+            if not file.exists() and _our_files(folder):
+                # What came after the loss stays, as a run of ours that did not finish.
+                write_text(file, to_yaml(config))
+                for name in (run_folder.RESULT, run_folder.REPORT):
+                    (folder / name).unlink(missing_ok=True)
+            # No RunError, after which a command would offer a resume or start its next run.
+            raise TwinrunError(
+                f"{folder} was deleted, emptied or moved while twinrun wrote to it, so its "
+                "results are not whole. Run it again, with overwrite=true or another out."
+            )
+
+
+def _put_back(file: Path, content: bytes | None) -> None:
+    if content is not None:
+        with replacing(file) as scratch:
+            scratch.write_bytes(content)
 
 
 def _written_at(file: Path) -> int | None:
@@ -97,14 +146,12 @@ def _written_at(file: Path) -> int | None:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    try:
+def _locked(folder: Path) -> Iterator[int]:
+    with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         if not os.access(folder, os.W_OK):
             raise PermissionError(0, "Permission denied")
         handle = os.open(folder, os.O_RDONLY)
-    except OSError as error:
-        raise InputError(f"Cannot write {folder}: {error.strerror}. Choose another out.") from None
     try:
         deadline = time.monotonic() + _LOCK_SECONDS
         while not _lock(handle):
@@ -112,7 +159,7 @@ def _locked(folder: Path) -> Iterator[None]:
                 raise InputError(f"Another run is writing {folder}. Choose another out.")
             time.sleep(0.05)
         with janitor(_LEFT_BY_A_KILL, folder, holding=handle):
-            yield
+            yield handle
     finally:
         os.close(handle)
 

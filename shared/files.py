@@ -10,6 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+NAME_BYTES = 255
+"""The longest name that Linux allows a file or folder."""
+
 
 def cache_folder(*parts: str) -> Path:
     """A folder under `TWINRUN_CACHE`, else under the user's cache; made if need be."""

@@ -31,6 +31,7 @@ def slots_by_host(hosts: str) -> dict[str, int]:
                 f"layout.hosts has {entry!r}. Write a:2,b:2, or name a file with lines such as "
                 "`a slots=2`."
             )
+        _require_host_name("layout.hosts", found["host"].rpartition("@")[2])
         slots[found["host"]] = slots.get(found["host"], 0) + count
     if not slots:
         raise InputError(f"layout.hosts={hosts} names no host. Write a:2,b:2.")
@@ -41,7 +42,17 @@ def host_and_port(address: str) -> tuple[str, int]:
     found = re.fullmatch(r"([\w.-]+):(\d{1,5})", address.strip())
     if not found or not 0 < int(found[2]) < 2**16:
         raise InputError(f"{address!r} in ps_hosts or worker_hosts must be HOST:PORT.")
+    _require_host_name("ps_hosts or worker_hosts", found[1])
     return found[1], int(found[2])
+
+
+def _require_host_name(key: str, host: str) -> None:
+    try:
+        host.encode("idna")  # As the socket module will.
+    except UnicodeError:
+        raise InputError(
+            f"{host[:70]!r} in {key} is no host name. Write 1 to 63 characters between its dots."
+        ) from None
 
 
 def with_workers(config: Config, workers_given: bool, launched: int | None) -> Config:
