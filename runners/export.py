@@ -1,11 +1,12 @@
 """`twinrun export`: save a trained run for the plain frameworks."""
 
+import shlex
 import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
 
-from runners import console
+from runners import console, output
 from runners.cli import execute, folders_and_keys
 from runners.experiment import Experiment
 from runners.launch.launcher import Launcher
@@ -37,6 +38,9 @@ def command(arguments: list[str], launcher: Launcher) -> ExitStatus:
     if len(folders) != 1:
         raise InputError("Name one run folder: twinrun export RUN_FOLDER.")
     run = Run.open(folders[0])
+    weights, resume = run.folder / run_folder.WEIGHTS, shlex.quote(f"resume={run.folder}")
+    with run_folder.reading(weights, f"To write it anew from the checkpoint: twinrun run {resume}"):
+        run_folder.load_tensors(weights)
     config = run_folder.read_config(run.folder, *keys)
     config = replace(config, precision=config.dtype, model=replace(config.model, init="own"))
     config = config.on("tf", workers=1, hosts=None, device="cpu")
@@ -46,7 +50,7 @@ def command(arguments: list[str], launcher: Launcher) -> ExitStatus:
     if not config.overwrite and (present := next(filter(Path.exists, files), None)):
         raise InputError(f"{present} exists. Choose another out, or add overwrite=true.")
     experiment = Experiment.ready(config, sides, launcher)
-    sources = {"start_from": run.folder / run_folder.WEIGHTS, "checkpoint": _final_checkpoint(run)}
+    sources = {"start_from": weights, "checkpoint": _final_checkpoint(run)}
     with scratch_folder() as scratch:
         for side in sides:
             with console.status.status(f"Exporting for {side}"):
@@ -54,7 +58,8 @@ def command(arguments: list[str], launcher: Launcher) -> ExitStatus:
                 if unset := launcher.run(job)["unset"]:
                     words = f"The run has no values for {', '.join(unset)} of the {side} model"
                     console.print_notes("warning", [f"{words}, so they are exported as built."])
-        folder.mkdir(parents=True, exist_ok=True)
+        with output.writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
         for file in files:
             console.out.print(str(shutil.move(scratch / file.name, file)))
     return ExitStatus.OK
@@ -65,7 +70,7 @@ def _final_checkpoint(run: Run) -> Path | None:
     path = checkpoints.path_of(run.folder, run.result["steps"])
     try:
         checkpoints.Checkpoint.open(path)
-    except (OSError, ValueError):
+    except ValueError:
         return None
     return path
 

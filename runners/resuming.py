@@ -14,7 +14,8 @@ from shared.config.loading import FACTORIES
 from shared.config.schema import Config, is_asynchronous, side_of
 from shared.data.dataset import Dataset
 from shared.errors import InputError
-from shared.files import read_json, replacing
+from shared.files import replacing
+from shared.metrics import lines_of
 from shared.plan import Plan
 
 _MAY_CHANGE = (
@@ -110,9 +111,12 @@ class Earlier:
             )
         for name in filter(os.path.exists, changed_files(saved.progress.code_sha256)):
             warnings.append(f"{name} has changed since the checkpoint.")
-        layers = read_json(self.folder / run_folder.MODEL)["layers"]
+        with run_folder.reading(metrics := self.folder / run_folder.METRICS):
+            for _, line in lines_of(metrics):
+                run_folder.require_metrics_line(line)
+        layers = run_folder.read_description(self.folder).layers
         batches = config.train.batch_size, self.config.train.batch_size
-        if len(set(batches)) > 1 and any(layer["kind"] == "batch_norm" for layer in layers):
+        if len(set(batches)) > 1 and any(layer.kind == "batch_norm" for layer in layers):
             warnings.append(
                 f"BatchNorm now normalizes batches of {batches[0]}, not {batches[1]}, so this is "
                 "not exactly the run that it would have been."

@@ -59,7 +59,7 @@ class Checkpoint:
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             if about.pop("crc32") != _checksum(tensors, about):
                 raise ValueError("its checksum is wrong")
-        except (SafetensorError, KeyError, TypeError) as error:
+        except (SafetensorError, OSError, KeyError, TypeError) as error:
             raise ValueError(f"it cannot be read: {error}") from None
         weights, optimizer, own = (
             {n.partition("/")[2]: v for n, v in tensors.items() if n.startswith(f"{part}/")}

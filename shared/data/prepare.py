@@ -68,7 +68,7 @@ def _is_complete(folder: Path) -> bool:
     """Opening only maps the arrays, and so finds at no cost a file that was lost or cut short."""
     try:
         Dataset.open(folder)
-    except (FileNotFoundError, ValueError, EOFError):
+    except (FileNotFoundError, ValueError, TypeError, EOFError):
         return False
     return True
 

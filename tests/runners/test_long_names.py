@@ -1,0 +1,59 @@
+"""Names that no file, folder or host can have."""
+
+import importlib
+import signal
+
+import pytest
+
+from runners.cli import execute, folders_and_keys
+from shared.config.hosts import host_and_port, slots_by_host
+from shared.errors import ExitStatus, InputError
+from tests.support import ROOT
+
+LONG = "n" * 300
+RUN = ROOT / "tests" / "fixtures" / "format-1" / "run"
+
+
+@pytest.fixture
+def refusal(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)  # It would outlast the test.
+
+    def refusal(name, *arguments):
+        module = importlib.import_module(f"runners.{name}")
+        assert execute(module.command, "", list(arguments)) == ExitStatus.BAD_INPUT
+        return capsys.readouterr().err
+
+    return refusal
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *(f"{command} name=@" for command in ("run", "compare", "check", "bench")),
+        *(f"{command} out=@" for command in ("run", "compare", "check", "bench")),
+        *(f"run {key}=@" for key in ("data.path", "experiment", "layout", "resume")),
+        *("check model.torch=@.py:build", "check model.tf=@.keras", "check loss.tf=@/a.py:build"),
+        *("compare parity.baseline=@", "compare RUN @", "export @", "export RUN out=@"),
+    ],
+)
+def test_a_long_name_is_bad_input_and_leaves_nothing(refusal, tmp_path, line):
+    said = refusal(*(word.replace("@", LONG).replace("RUN", str(RUN)) for word in line.split()))
+    assert "too long" in said
+    assert len(said.splitlines()) == 1
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_long_value_is_no_folder():
+    assert folders_and_keys([f"model.args.text={LONG}"]) == ([], [f"model.args.text={LONG}"])
+
+
+@pytest.mark.parametrize("parse", [slots_by_host, host_and_port])
+def test_a_long_host_name_is_refused_as_it_is_read(parse):
+    with pytest.raises(InputError, match="is no host name"):
+        parse(f"{LONG}:2")
+
+
+def test_a_file_called_runs_is_bad_input(refusal, tmp_path):
+    (tmp_path / "runs").touch()
+    assert "Choose another out" in refusal("run")
