@@ -1,7 +1,9 @@
 """Runs the commands. Imports none of our other packages, whose names a user's may have too."""
 
 import json
+import numbers
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -12,6 +14,9 @@ from typing import Any
 from twinrun._results import CheckResult, CompareResult, RunResult
 
 _BAD_INPUT = 2
+_ARGUMENT_BYTES = 2**17
+"""Linux's limit on one argument."""
+_FACTORY_KEYS = re.compile(r"(model|optimizer|loss)(\.(tf|torch)\b.*)?", re.IGNORECASE)
 
 
 class InputError(ValueError):
@@ -40,7 +45,13 @@ def check(*arguments: str, **settings: Any) -> CheckResult:
 def _execute(
     command: str, arguments: tuple[str | Path, ...], settings: dict[str, Any]
 ) -> tuple[Path, dict[str, Any]]:
-    words = [*map(str, arguments), *_as_arguments(settings)]
+    words = [*map(_as_word, arguments), *_as_arguments(settings)]
+    for word in words:
+        if "\0" in word or len(word.encode(errors="replace")) >= _ARGUMENT_BYTES:
+            raise InputError(
+                f"{word[:40]!r} cannot be a command's argument, which has under "
+                f"{_ARGUMENT_BYTES:,} bytes and no NUL. Put large values in a file."
+            )
     placed = [word for word in words if word.startswith(("out=", "resume="))]
     placed.sort(key=lambda word: word.startswith("out="))
     made = None if placed else Path(tempfile.mkdtemp(prefix=f"twinrun-{command}-"))
@@ -68,10 +79,47 @@ def _execute(
     return Path(answer["folder"]), answer["result"]
 
 
+def _as_word(argument: object) -> str:
+    if not isinstance(argument, str | os.PathLike):
+        raise InputError(
+            f"A positional argument is of type {type(argument).__name__}. Pass strings such as "
+            "'model.tf=file.py:function', or keywords such as model={'tf': 'file.py:function'}."
+        )
+    return os.fsdecode(argument)
+
+
 def _as_arguments(settings: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
     for key, value in settings.items():
         if isinstance(value, Mapping):
             yield from _as_arguments(value, f"{prefix}{key}.")
         else:
-            text = os.fspath(value) if isinstance(value, str | os.PathLike) else json.dumps(value)
-            yield f"{prefix}{key}={text}"
+            yield f"{prefix}{key}={_as_text(f'{prefix}{key}', value)}"
+
+
+def _as_text(key: str, value: object) -> str:
+    if isinstance(value, str | os.PathLike):
+        return os.fsdecode(value)
+    try:
+        return json.dumps(value, default=_plain)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"{key} cannot reach the process that twinrun runs in: {error}. {_what_to_pass(key)}"
+        ) from None
+
+
+def _plain(value: object) -> str | float:
+    """A path or a NumPy number as JSON can hold it."""
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    raise TypeError(f"it holds an object of type {type(value).__name__}")
+
+
+def _what_to_pass(key: str) -> str:
+    if found := _FACTORY_KEYS.fullmatch(key):
+        example = f"{found[1]}={{'{found[3] or 'tf'}': 'file.py:function'}}"
+        return f"Name a function that builds it: {example}."
+    if key.lower() in ("data", "data.path", "data.x", "data.y"):
+        return "Save arrays with numpy.savez('data.npz', x=x, y=y); pass data={'path': 'data.npz'}."
+    return "Pass text, a path, a number, a bool, None, or a list or dict of those."
