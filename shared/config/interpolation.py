@@ -1,15 +1,58 @@
 """Resolving OmegaConf's `${...}` in a config's values."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException
+from omegaconf.grammar_visitor import GrammarVisitor
 
 from shared.errors import InputError
+
+MAX_LOOKUPS, MAX_CHARACTERS = 2_000, 250_000
 
 
 def resolve(tree: dict[str, Any]) -> Any:
     try:
-        return OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
+        config = OmegaConf.create(tree)
+        with _limited():
+            _read_every_value(config)
+        return OmegaConf.to_container(config, resolve=True)
     except OmegaConfBaseException as error:
         raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    except RecursionError:
+        raise InputError("Lists or mappings hold each other through ${...}. Remove one.") from None
+
+
+def _read_every_value(node: Any) -> None:
+    """Unlike `to_container`, this looks a `${...}` up each time that its value is used."""
+    if OmegaConf.is_config(node):
+        for key in node if isinstance(node, DictConfig) else range(len(node)):
+            if not OmegaConf.is_missing(node, key):
+                _read_every_value(node[key])
+
+
+@contextmanager
+def _limited() -> Iterator[None]:
+    """OmegaConf limits YAML's aliases but not `${...}`, so we count where it evaluates each one."""
+    evaluate = GrammarVisitor.visitInterpolation
+    lookups = characters = 0
+
+    def counted(visitor: GrammarVisitor, context: Any) -> Any:
+        nonlocal lookups, characters
+        value = evaluate(visitor, context)
+        lookups += 1
+        characters += len(str(value))
+        if lookups > MAX_LOOKUPS or characters > MAX_CHARACTERS:
+            raise InterpolationResolutionError(
+                f"${{...}} expands beyond a config's limit of {MAX_LOOKUPS:,} look-ups and "
+                f"{MAX_CHARACTERS:,} characters. Nest fewer, or build the value in your factory."
+            )
+        return value
+
+    GrammarVisitor.visitInterpolation = counted  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        GrammarVisitor.visitInterpolation = evaluate  # type: ignore[method-assign]
