@@ -4,10 +4,13 @@
 """
 
 import os
+import shutil
 import socket
 import sys
 import tempfile
 import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +23,7 @@ from shared.errors import InputError
 from shared.files import replacing
 
 _SILENCE_SECONDS = 30
+_UNPACKING = ".unpacking-"
 
 
 class _ToMirror(urllib.request.BaseHandler):
@@ -78,27 +82,50 @@ def _fetch_verified(entry: Entry, url: str, archive_md5: str, target: Path) -> N
             raise InputError(f"the server's {target.name} is damaged or has other content")
 
 
+@contextmanager
+def _aside(folder: Path) -> Iterator[Path]:
+    """An empty folder to unpack in, since torchvision takes whatever it finds for the whole set."""
+    for left_by_a_kill in folder.glob(f"{_UNPACKING}*"):
+        shutil.rmtree(left_by_a_kill, ignore_errors=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=_UNPACKING) as scratch:
+        yield Path(scratch)
+
+
 def _fetch_cifar(entry: Entry, folder: Path) -> None:
     """Not through the class's constructor, which would unpickle the batches."""
     cifar = getattr(datasets, entry.torchvision_class)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".") as scratch:
+    with _aside(folder) as scratch:
         datasets.utils.download_and_extract_archive(
             cifar.url, folder, scratch, filename=cifar.filename, md5=cifar.tgz_md5
         )
         (folder / cifar.base_folder).mkdir(exist_ok=True)
-        for file in Path(scratch, cifar.base_folder).iterdir():
+        for file in (scratch / cifar.base_folder).iterdir():
             file.replace(folder / cifar.base_folder / file.name)
 
 
 def _export(entry: Entry, folder: Path) -> None:
     dataset_class = getattr(datasets, entry.torchvision_class)
     arrays = {}
-    for split, arguments in zip(("train", "test"), entry.splits, strict=False):
-        samples = dataset_class(str(folder), download=True, transform=np.asarray, **arguments)
-        images, labels = zip(*(samples[row] for row in range(len(samples))), strict=True)
-        arrays[f"x_{split}"], arrays[f"y_{split}"] = np.stack(images), np.array(labels)
+    with _aside(folder) as root:
+        for name in entry.downloads:
+            if (folder / name).is_file():
+                (root / name).parent.mkdir(parents=True, exist_ok=True)
+                (root / name).symlink_to((folder / name).absolute())
+        for split, arguments in zip(("train", "test"), entry.splits, strict=False):
+            samples = dataset_class(str(root), download=True, transform=np.asarray, **arguments)
+            _keep_downloads(entry, root, folder)
+            images, labels = zip(*(samples[row] for row in range(len(samples))), strict=True)
+            arrays[f"x_{split}"], arrays[f"y_{split}"] = np.stack(images), np.array(labels)
     with replacing(folder / EXPORT_FILE) as scratch, scratch.open("wb") as file:
         np.savez(file, allow_pickle=False, **arrays)
+
+
+def _keep_downloads(entry: Entry, root: Path, folder: Path) -> None:
+    """Only once they have been read: USPS never verifies a file that is already there."""
+    for name in entry.downloads:
+        if (root / name).is_file() and not (root / name).is_symlink():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).replace(folder / name)
 
 
 if __name__ == "__main__":

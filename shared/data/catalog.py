@@ -24,6 +24,8 @@ class Entry:
     """The class's arguments for the training and the evaluation split."""
     content_sha256: dict[str, str] = field(default_factory=dict)
     """Of each file once decompressed, because mirrors wrap the same content differently."""
+    samples: int | None = None
+    """Their number, for a set with a file for each, of which a part looks like the whole."""
 
 
 def _idx_entry(torchvision_class: str, *hashes: str) -> Entry:
@@ -55,7 +57,7 @@ ENTRIES = {
     "stl10": Entry("STL10", ("stl10_binary.tar.gz",), splits=_BY_SPLIT),
     "usps": Entry("USPS", ("usps.bz2", "usps.t.bz2")),
     "semeion": Entry("SEMEION", ("semeion.data",), splits=({},)),
-    "eurosat": Entry("EuroSAT", ("eurosat/EuroSAT.zip",), splits=({},)),
+    "eurosat": Entry("EuroSAT", ("eurosat/EuroSAT.zip",), splits=({},), samples=27_000),
     "qmnist": Entry(
         "QMNIST",
         tuple(

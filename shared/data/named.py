@@ -2,9 +2,11 @@
 
 import hashlib
 import subprocess
+import zipfile
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock
 
 from shared.data import cifar, idx, npz
@@ -61,7 +63,16 @@ def _in_cache(entry: Entry, folder: Path) -> Source | None:
     if entry.format == "cifar":
         files = next((files for inner in folder.glob("*/") if (files := cifar.find(inner))), [])
         return Source(files, cifar.read) if files and all(map(Path.is_file, files)) else None
-    return Source([folder / EXPORT_FILE], npz.read) if (folder / EXPORT_FILE).is_file() else None
+    export = folder / EXPORT_FILE
+    return Source([export], npz.read) if _is_whole(entry, export) else None
+
+
+def _is_whole(entry: Entry, export: Path) -> bool:
+    """One that is not is made again from the downloads, which are kept."""
+    if not zipfile.is_zipfile(export):
+        return False
+    with np.load(export) as arrays:
+        return entry.samples is None or len(arrays["y_train"]) == entry.samples
 
 
 def _read_verified(entry: Entry, files: list[Path]) -> Samples:

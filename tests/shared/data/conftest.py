@@ -1,6 +1,9 @@
 import gzip
 import socket
 import struct
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from importlib.resources import files
 
 import numpy as np
@@ -23,6 +26,26 @@ def cache(tmp_path_factory, monkeypatch):
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("TWINRUN_DATA_MIRROR", f"http://127.0.0.1:{closed.getsockname()[1]}")
         yield folder
+
+
+@pytest.fixture
+def requests(tmp_path, monkeypatch):
+    """The paths asked of a mirror that serves `tmp_path`, with a folder for each set."""
+    paths = []
+
+    class Handler(SimpleHTTPRequestHandler):
+        def log_message(self, *args):
+            paths.append(self.path)
+
+    class Server(ThreadingHTTPServer):
+        def handle_error(self, request, address):
+            """torchvision hangs up on the requests that only look for redirects."""
+
+    with Server(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv("TWINRUN_DATA_MIRROR", f"http://127.0.0.1:{server.server_port}/{{name}}")
+        yield paths
+        server.shutdown()
 
 
 @pytest.fixture(scope="session")

@@ -6,9 +6,6 @@ import os
 import pickle
 import subprocess
 import sys
-import threading
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -31,26 +28,6 @@ from shared.data.prepare import prepare
 print(prepare(DataConfig(name="FashionMNIST")))
 assert "torch" not in sys.modules
 """
-
-
-@pytest.fixture
-def requests(tmp_path, monkeypatch):
-    """The paths asked of a mirror that serves `tmp_path`, with a folder for each set."""
-    paths = []
-
-    class Handler(SimpleHTTPRequestHandler):
-        def log_message(self, *args):
-            paths.append(self.path)
-
-    class Server(ThreadingHTTPServer):
-        def handle_error(self, request, address):
-            """torchvision hangs up on the requests that only look for redirects."""
-
-    with Server(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        monkeypatch.setenv("TWINRUN_DATA_MIRROR", f"http://127.0.0.1:{server.server_port}/{{name}}")
-        yield paths
-        server.shutdown()
 
 
 @needs_fashion
