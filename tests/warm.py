@@ -66,6 +66,16 @@ class ForkingLauncher(Launcher):
         return module.command(list(map(str, arguments)), self)
 
 
+def recording_key(config):
+    """The config, less the keys that cannot change what the reference records."""
+    other = "torch" if side_of(config.framework) == "tf" else "tf"
+    ignored = {"out", "overwrite", "frameworks", "parity.accept"}
+    ignored |= {f"{section}.{other}" for section in ("model", "optimizer", "loss", "python")}
+    if config.model.init == "keras":  # Then a PyTorch reference starts from that model's weights.
+        ignored.discard("model.tf")
+    return repr([item for item in as_flat(config).items() if item[0] not in ignored])
+
+
 class WarmLauncher(ForkingLauncher):
     """Gives one-worker jobs to workers that stay alive, and records each reference only once."""
 
@@ -81,9 +91,7 @@ class WarmLauncher(ForkingLauncher):
     def run(self, job, *, only_job=False):
         if job.task != "record":
             return self._run(job)
-        other = ".torch" if side_of(job.config.framework) == "tf" else ".tf"
-        ignored = (other, "out", "overwrite", "frameworks", "parity.accept")
-        key = repr([item for item in as_flat(job.config).items() if not item[0].endswith(ignored)])
+        key = recording_key(job.config)
         if key not in self._recorded:
             kept = Path(tempfile.mkdtemp(dir=self._folder))
             self._recorded[key] = kept, self._run(dataclasses.replace(job, reference=kept))
