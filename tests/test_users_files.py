@@ -14,7 +14,7 @@ from shared.run_folder import load_tensors
 from tests.support import PORTS, ROOT, SCRIPTS, factory, losses_in, models, result_in
 
 SAVE = """
-import keras, numpy as np
+import os, keras, numpy as np
 from originals import kinked, tiny
 
 model = tiny()
@@ -23,7 +23,9 @@ model.save("tiny.keras")
 model.save("tiny.h5")
 np.save("bias.npy", model.get_weights()[1])
 
-touch = keras.layers.Lambda(lambda x: (open("ran", "w"), x)[1], output_shape=(10,))
+# A whole path, since the worker has another folder. With no output_shape, loading calls it.
+marker = {"ran": os.path.abspath("ran")}
+touch = keras.layers.Lambda(lambda x, ran: (open(ran, "w"), x)[1], arguments=marker)
 with_code = keras.Sequential([keras.Input((28, 28, 1)), tiny(), touch])
 with_code.save("code.keras")
 with_code.save("code.h5")
@@ -44,7 +46,7 @@ def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("saved")
     shutil.copy(PORTS / "originals.py", folder)
     subprocess.run([sys.executable, "-c", SAVE], cwd=folder, check=True, capture_output=True)
-    (folder / "ran").unlink(missing_ok=True)
+    (folder / "ran").unlink()  # Building the model ran its code.
     return folder
 
 
@@ -85,7 +87,7 @@ def test_a_saved_model_keeps_its_weights_on_both_sides(warm, saved, tmp_path):
 def test_code_stored_in_a_model_is_not_run(check, saved, file):
     with pytest.raises(InputError, match="never run"):
         check(f"model.tf={saved / file}", factory("model.torch", "faithful", "tiny"))
-    assert not (ROOT / "ran").exists()
+    assert not (saved / "ran").exists()
 
 
 def test_rounding_that_flips_a_relu_is_no_fault(check, saved):
