@@ -16,7 +16,7 @@ from runners.launch.launcher import Launcher
 from runners.launch.station import Station, stop_on_signal
 from shared import run_folder
 from shared.errors import ExitStatus, RunError, TwinrunError
-from shared.files import NAME_BYTES
+from shared.files import NAME_BYTES, expanded
 from shared.slot import Slot
 
 Command = Callable[[list[str], Launcher], ExitStatus]
@@ -95,7 +95,7 @@ def _follow(slot: Slot) -> dict[str, Any]:
 def _result_in(arguments: list[str]) -> dict[str, Any]:
     named = [each.partition("=")[2] for each in arguments if each.startswith(("out=", "resume="))]
     with suppress(IndexError, TwinrunError):
-        folder = Path(named[-1]).expanduser().absolute()
+        folder = expanded(named[-1]).absolute()
         return {"folder": str(folder), "result": run_folder.read_result(folder)}
     return {}
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from shared.advice import advice_for
 from shared.errors import Float64UnavailableError, InputError, TwinrunError
-from shared.files import sha256_of
+from shared.files import expanded, sha256_of
 
 _OUR_PACKAGES = ("twinrun", "runners", "shared", "tf_impl", "torch_impl", "configs")
 _OUR_FOLDERS = tuple(Path(__file__).parents[1] / package for package in _OUR_PACKAGES)
@@ -37,7 +37,7 @@ def file_of(reference: str) -> Path | None:
 def anchored(reference: str, folder: Path) -> str:
     if file_of(reference) is None:
         return reference
-    return os.path.normpath(folder / Path(reference).expanduser())
+    return os.path.normpath(folder / expanded(reference))
 
 
 def validate(key: str, reference: str) -> None:

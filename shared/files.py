@@ -14,6 +14,11 @@ NAME_BYTES = 255
 """The longest name that Linux allows a file or folder."""
 
 
+def expanded(path: str) -> Path:
+    """As a shell expands `~`: one that names no user stays as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def cache_folder(*parts: str) -> Path:
     """A folder under `TWINRUN_CACHE`, else under the user's cache; made if need be."""
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")

@@ -50,7 +50,7 @@ class Tail:
         self._earlier = self._inode()
 
     def new_lines(self) -> list[bytes]:
-        if self._inode() == self._earlier:
+        if self._inode() in (None, self._earlier):
             return []
         with self._path.open("rb") as file:
             file.seek(self._read)

@@ -91,7 +91,7 @@ class WarmLauncher(ForkingLauncher):
     def run(self, job, *, only_job=False):
         if job.task != "record":
             return self._run(job)
-        key = recording_key(job.config)
+        key = recording_key(job.config), repr(job.keras_recipe)
         if key not in self._recorded:
             kept = Path(tempfile.mkdtemp(dir=self._folder))
             self._recorded[key] = kept, self._run(dataclasses.replace(job, reference=kept))

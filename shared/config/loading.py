@@ -18,6 +18,7 @@ from shared.config.keys import Flat, as_flat, build, flatten, is_text, nest, sug
 from shared.config.schema import Config, is_built_in
 from shared.errors import InputError
 from shared.factories import anchored, is_saved_model
+from shared.files import expanded
 
 HEADER = "# Written by twinrun. To repeat the run, pass experiment=THIS_FILE.\n"
 
@@ -72,7 +73,7 @@ def title(config: Config) -> str:
 def _resumed(given: dict[str, str]) -> str:
     if "experiment" in given:
         raise InputError("A resumed run keeps its own experiment. Leave out experiment=.")
-    file = Path(given["resume"]).expanduser() / "config.yaml"
+    file = expanded(given["resume"]) / "config.yaml"
     if not file.is_file():
         raise InputError(f"resume={given['resume']} has no config.yaml. Name a run folder.")
     return str(file)
@@ -106,7 +107,7 @@ def _find(group: str, name: str, beside: Path | None = None) -> Path:
     known = built_in(group)
     if name in known:
         return known[name]
-    path = (beside or Path.cwd()) / Path(name).expanduser()
+    path = (beside or Path.cwd()) / expanded(name)
     if not path.is_file():
         raise InputError(
             f"{group}={name} is neither a YAML file nor one of {', '.join(known)}."
@@ -184,9 +185,9 @@ def _anchor(values: Flat, folder: Path) -> Flat:
     for key, value in values.items():
         if not isinstance(value, str) or not value or value.startswith("${"):
             continue
-        hostfile = key == "layout.hosts" and os.path.isfile(folder / Path(value).expanduser())  # noqa: PTH113
+        hostfile = key == "layout.hosts" and os.path.isfile(folder / expanded(value))  # noqa: PTH113
         if key in _PATHS or (key in _INTERPRETERS and os.sep in value) or hostfile:
-            anchored_values[key] = os.path.normpath(base / Path(value).expanduser())
+            anchored_values[key] = os.path.normpath(base / expanded(value))
         elif key in FACTORIES:
             anchored_values[key] = anchored(value, base)
     return anchored_values

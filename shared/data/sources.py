@@ -10,6 +10,7 @@ from shared.data import cifar, csv_table, idx, npz, pictures
 from shared.data.folders import by_split, visible
 from shared.data.samples import Samples, quoted
 from shared.errors import InputError
+from shared.files import expanded
 
 _TABLE_SUFFIXES = (".csv", ".tsv")
 _FORMATS = "a folder of IDX files, an .npz, a .csv, or a folder with a folder of images per class"
@@ -29,7 +30,7 @@ class Source:
 
 
 def source_at(location: str, config: DataConfig) -> Source:
-    path = Path(location).expanduser()
+    path = expanded(location)
     if not location or not path.exists():
         raise InputError(f"data.path={location} does not exist. Point it at {_FORMATS}.")
     source = _in_folder(path, config) if path.is_dir() else _in_file(path, config)
