@@ -40,6 +40,7 @@ def command(arguments: list[str], launcher: Launcher) -> ExitStatus:
     config = config_from(arguments, launcher)
     if any(argument.startswith("seeds=") for argument in arguments):
         raise InputError("bench takes one seed=. For several measurements, set bench.repeats.")
+    config = config.with_recipe("config")
     frameworks = config.frameworks or ("tf", "torch", "lightning")
     if name := next(filter(is_asynchronous, frameworks), None):
         raise InputError(f"{name} has no common step to time. `compare` gives its throughput.")
@@ -53,6 +54,7 @@ def command(arguments: list[str], launcher: Launcher) -> ExitStatus:
     folder = output.folder_for(config, "bench")
     with output.claim(folder, config):
         experiment.announce("Benchmarking")
+        experiment.read_keras_recipe(folder)
         parity, findings = _parity(experiment, cases, folder)
         measurements, failures = _measure(experiment, cases, folder)
         if measurements:

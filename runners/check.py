@@ -39,7 +39,7 @@ Examples:
 
 
 def command(arguments: list[str], launcher: Launcher) -> ExitStatus:
-    config = config_from(arguments, launcher).for_a_verdict()
+    config = config_from(arguments, launcher).with_recipe("own")
     if config.seeds > 1:
         raise InputError("check takes one seed=. For several, use compare.")
     frameworks = config.frameworks or ("tf", "torch")

@@ -69,7 +69,6 @@ def command(arguments: list[str], launcher: Launcher) -> ExitStatus:
         for stale in (run_folder.RESULT, run_folder.REPORT):
             (folder / stale).unlink(missing_ok=True)
         context = Context(inspect(experiment, folder), experiment.data, baseline)
-        experiment.verify_pairing(folder)
         runs, failures = _train_all(experiment, folder, finished or {})
         return _conclude(folder, config, runs, failures, context)
 
@@ -79,7 +78,7 @@ def _with_its_recipe(config: Config) -> Config:
     begun = config.out and not config.overwrite and output.holds_our_work(Path(config.out))
     if begun and not run_folder.read_config(Path(str(config.out))).model.recipe:
         return config
-    return config.for_a_verdict()
+    return config.with_recipe("own")
 
 
 def _each_run(experiment: Experiment, folder: Path) -> dict[Path, Config]:

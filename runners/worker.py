@@ -112,10 +112,11 @@ def _do(job: Job, slot: Slot, strategy: Any, watchdog: Watchdog) -> dict[str, An
             return {}
         setup = _setup(job, rank)
         replica, servers = strategy.connect(job, rank, setup)
-        if config.layout.servers > 1 and replica.recipe.sources["optimizer"] != "config":
+        settings = replica.optimizer_settings(1).values()
+        if config.layout.servers > 1 and any(each.get("global_clipnorm") for each in settings):
             raise InputError(
-                "Each parameter server updates its own tensors, which could change what the "
-                "model's own optimizer does. Set layout.servers=1, or model.recipe=config."
+                "Each parameter server updates its own tensors, which would change what the "
+                "global_clipnorm of the model's own optimizer does. Set layout.servers=1."
             )
         return (Worker if rank else Chief)(job, setup, replica, servers, rank).run()
     if uses_horovod(config.framework, config.layout.workers) and slot.launcher == "twinrun":

@@ -87,6 +87,8 @@ class DropoutSite:
     """Where one draw serves several values: a sample's mask in Keras's order, such as `1x1x8`."""
     discarded: bool = False
     """Its result does not reach the model's output."""
+    fixed_seed: bool = False
+    """Left to itself, it draws the same mask at every step."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,7 +31,7 @@ class Setup:
     config: Config
     data: Dataset
     checking: bool
-    """Dropout inside fused kernels is switched off."""
+    """For `check`: fused dropout is switched off or unfused, and gradient hooks are taken off."""
     on_gpu: bool = False
     keras_recipe: Recipe | None = None
     """For a PyTorch model that declares no optimizer or loss of its own."""
@@ -185,7 +185,7 @@ class Replica(Protocol):
     def set_epsilon(self, layer: str, epsilon: float) -> None: ...
 
     def loss_of(self, outputs: np.ndarray, targets: np.ndarray) -> float:
-        """The loss alone, of outputs in Keras's order."""
+        """The loss alone, of outputs in Keras's order. NaN if it needs the model's mask too."""
 
     def with_all_dropout(self, inputs: np.ndarray, masks: list[np.ndarray]) -> np.ndarray:
         """The outputs in training mode, with the dropout inside fused kernels on."""

@@ -9,9 +9,9 @@ Part = Literal["optimizer", "loss"]
 Source = Literal["factory", "model", "keras", "config"]
 """A user's factory; the model's own declaration; our match of the Keras model's; the config."""
 
-PARTS: tuple[Part, ...] = ("optimizer", "loss")
 _RATE_KEYS = ("lr", "scale_with_workers", "warmup_epochs")
-_SHORTEST_HORIZON, _LONGEST_HORIZON = 200_000, 2_000_000
+HORIZON, _LONGEST_HORIZON = 200_000, 2_000_000
+"""For how many steps a schedule is followed, at least and at most."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,4 +137,4 @@ def horizon(settings: Any, steps_each: int = 1) -> int:
             return max(map(largest, value), default=0)
         return value if isinstance(value, int | float) else 0
 
-    return int(min(max(1.1 * largest(settings) * steps_each, _SHORTEST_HORIZON), _LONGEST_HORIZON))
+    return int(min(max(1.1 * largest(settings) * steps_each, HORIZON), _LONGEST_HORIZON))

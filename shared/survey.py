@@ -15,12 +15,15 @@ class Survey:
     description: Description
     recipe: Recipe
     untrained: list[str]
-    """The tensors that training leaves as they are: frozen, or not given to the optimizer."""
+    """The tensors that do not train: frozen, given no gradient, or in no optimizer."""
     loaded: list[str] = field(default_factory=list)
     """The tensors whose values were loaded and not drawn. Only Keras tells."""
     low_precision: list[str] = field(default_factory=list)
     """What was widened, such as `bfloat16 weights`."""
     averages_weights: bool = False
+    gradient_hooks: bool = False
+    squares_each_row: bool = False
+    """It has an embedding, and an optimizer to which the rows of a sparse gradient matter."""
     tf32: dict[str, bool] = field(default_factory=dict)
     """Whether the model's own code leaves TF32 on for `matrix products`, `convolutions`."""
     eval_undone: list[str] = field(default_factory=list)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import keras
 import tensorflow as tf
+from keras.src.losses.losses import LossFunctionWrapper
 
 from shared.description import Description
 from shared.errors import InputError
@@ -64,14 +65,11 @@ def gives_probabilities(description: Description) -> bool:
 
 def users_loss(setup: Setup, function: Loss, description: Description, weight: float = 1) -> Loss:
     """Labels go in as numbers, or one-hot if the loss takes nothing else."""
-    # `fit` averages what a function gives, and adds up what a `Loss` leaves unreduced.
-    reduce = tf.reduce_sum if isinstance(function, keras.Loss) else tf.reduce_mean
+    if not isinstance(function, keras.Loss):
+        function = LossFunctionWrapper(function)  # As in `fit`: it matches ranks and applies masks.
 
     def plain(targets: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        targets = tf.cast(targets, outputs.dtype)  # As `fit` does, with the next two lines.
-        if targets.shape.rank == 1 and outputs.shape[1:] == (1,):
-            targets = targets[:, None]
-        return weight * tf.cast(reduce(function(targets, outputs)), outputs.dtype)
+        return weight * tf.cast(tf.reduce_sum(function(targets, outputs)), outputs.dtype)
 
     def one_hot(targets: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
         return plain(tf.one_hot(targets, outputs.shape[-1]), outputs)

@@ -42,7 +42,7 @@ class Construction:
         _, initializer = self._initializers.get(id(variable), (variable, None))
         if isinstance(initializer, keras.initializers.Constant):
             return True
-        if not callable(initializer) or initializer.__module__.startswith("keras."):
+        if not callable(initializer) or hasattr(initializer, "seed"):
             return False
         return np.array_equal(*(initializer(variable.shape, dtype=variable.dtype) for _ in "ab"))
 

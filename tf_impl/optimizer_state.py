@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from shared.gradients import CLIPS
 from shared.recipe import OptimizerSpec, horizon
 from tf_impl.graphs import compiled
 
@@ -16,7 +17,6 @@ OPTIMIZERS = {
     "rmsprop": keras.optimizers.RMSprop,
     "sgd": keras.optimizers.SGD,
 }
-CLIPS = ("clipnorm", "global_clipnorm", "clipvalue")
 _SLOTS = {
     "_momentums": "momentum",
     "momentums": "momentum",

@@ -8,6 +8,7 @@ from shared.advice import refuse_horovod_wrapper
 from shared.description import Description
 from shared.errors import InputError
 from shared.factories import is_saved_model
+from shared.gradients import CLIPS
 from shared.interfaces import Setup
 from shared.recipe import (
     OVERRIDE_ADVICE,
@@ -20,7 +21,7 @@ from shared.recipe import (
 )
 from tf_impl import saved_models
 from tf_impl.building import Loss, configs_loss, gives_probabilities, users_loss
-from tf_impl.optimizer_state import CLIPS, OPTIMIZERS, unwrapped
+from tf_impl.optimizer_state import OPTIMIZERS, unwrapped
 
 _OVERRIDES: dict[str, list[Part]] = {
     "compute_loss": ["loss"],
@@ -51,6 +52,12 @@ class Chooser:
             if getattr(method, "__func__", None) is not getattr(keras.Model, name):
                 self.recipe.skip(self._config, f"the Keras model's {name}", parts, OVERRIDE_ADVICE)
         self.optimizer = self._optimizer()
+        rate = unwrapped(self.optimizer)._learning_rate
+        if callable(rate) and not isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
+            advice = "Make it a LearningRateSchedule, which can be followed to the run's end."
+            self.recipe.gaps.append(
+                Gap("the Keras rate's function to the end", advice, ["optimizer"])
+            )
 
     def another_optimizer(self) -> keras.optimizers.Optimizer:
         """Like `optimizer`, for a parameter server."""
@@ -58,7 +65,7 @@ class Chooser:
             return _changed(self.optimizer, {})
         return self._configured_optimizer()
 
-    def loss(self, description: Description) -> Loss:
+    def loss(self, description: Description, *, masked: bool) -> Loss:
         setup, recipe, saved = self._setup, self.recipe, self._compiled.get("loss")
         spec = setup.loss_spec(description.output_shape)
         declared = "the loss of the Keras model's compile()"
@@ -71,7 +78,8 @@ class Chooser:
             else:
                 title = getattr(function, "__name__", type(function).__name__)
                 recipe.chose("loss", "model", title)
-                recipe.loss_spec = _spec_of(function, spec, description) if weight == 1 else None
+                if weight == 1 and not masked:
+                    recipe.loss_spec = _spec_of(function, spec, description)
                 return users_loss(setup, function, description, weight)
         elif saved is None and self._compiled.get("optimizer") and not self._config.loss.tf:
             declared = "the Keras model as it is compiled, without a loss"

@@ -14,7 +14,7 @@ import tensorflow as tf
 from shared.description import STATISTICS, Tensors
 from shared.factories import first_use
 from shared.files import replacing
-from shared.gradients import StepGradients
+from shared.gradients import StepGradients, squares_each_row
 from shared.interfaces import Alternative, Evaluated, Intercept, Observation, Setup, State
 from shared.plan import Batch
 from shared.survey import Survey, collecting_warnings
@@ -50,8 +50,8 @@ class KerasReplica:
             with first_use("The Keras model's first call", setup.config.precision, hint):
                 traced = trace(self.model, inputs, setup.config.model.pairs)
             self._chooser = Chooser(setup, self.model)
-            loss = self._chooser.loss(traced.description)
-        self.description, self._ends = traced.description, traced.ends
+            loss = self._chooser.loss(traced.description, masked=traced.masked)
+        self._traced, self.description, self._ends = traced, traced.description, traced.ends
         self.recipe = self._chooser.recipe
         self.updater = Updater(self._chooser.optimizer, traced.weights, self.recipe.follows_plan)
         self._alternatives = Alternatives(self.updater, self._read)
@@ -77,7 +77,11 @@ class KerasReplica:
         return Survey(
             description=self.description,
             recipe=recipe,
-            untrained=self.description.frozen,
+            untrained=self.description.frozen + self._traced.unreached,
+            squares_each_row=any(
+                name.endswith("/embeddings") and squares_each_row(settings)
+                for name, settings in self.optimizer_settings(1).items()
+            ),
             loaded=[name for name, (v, _) in weights if self._construction.was_loaded(v)],
             low_precision=sorted(self._construction.low_precision),
             averages_weights=optimizer_state.unwrapped(optimizer).use_ema,
@@ -145,6 +149,8 @@ class KerasReplica:
         self._compile()
 
     def loss_of(self, outputs: np.ndarray, targets: np.ndarray) -> float:
+        if self._traced.masked:
+            return np.nan
         return float(self.objective.loss_of(tf.constant(outputs), tf.constant(targets)))
 
     def with_all_dropout(self, inputs: np.ndarray, masks: list[np.ndarray]) -> np.ndarray:

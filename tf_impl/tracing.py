@@ -42,6 +42,10 @@ class Traced:
     """By neutral name."""
     ends: dict[str, tuple[str, str]]
     """For each Keras layer's path, the neutral names of its first and last part."""
+    unreached: list[str]
+    """The weights that reach the output only through `stop_gradient`."""
+    masked: bool
+    """The output carries a mask, which Keras's losses apply."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +111,7 @@ def trace(model: keras.Model, inputs: np.ndarray, pairs: dict[str, str]) -> Trac
             layers.append((0, _layer(name, parts[name], Flow(), True)))
 
     left_on = _run(model, inputs, training=False)[2]
-    upstream = _upstream_of(output)
+    upstream = _upstream_of(output, _CARRY_NO_DATA)
     traced = Description(
         layers=[layer for _, layer in sorted(layers, key=lambda pair: pair[0])],
         dropouts=[
@@ -117,8 +121,9 @@ def trace(model: keras.Model, inputs: np.ndarray, pairs: dict[str, str]) -> Trac
                 input=flows.of(each.input),
                 broadcast=broadcast_shape(each.mask_shape, each.input.shape),
                 discarded=each.output.graph is graph and each.output.op not in upstream,
+                fixed_seed=fixed_seed,
             )
-            for each in dropped
+            for each, fixed_seed in zip(dropped, watch.fixed_seeds, strict=True)
         ],
         output=flows.of(output),
         output_shape=tuple(output.shape[1:]),
@@ -139,8 +144,14 @@ def trace(model: keras.Model, inputs: np.ndarray, pairs: dict[str, str]) -> Trac
     for variable, _ in weights.values():
         if variable.dtype != keras.config.floatx():
             _refuse_dtype(variable.path, variable.dtype)
+    cut_off = upstream - _upstream_of(output, (*_CARRY_NO_DATA, "StopGradient"))
+    handles = {id(handle) for handle, inner in graph.captures if inner.op in cut_off}
     return Traced(
-        description, weights, {path: (names[a], names[b]) for path, (a, b) in ends.items()}
+        description,
+        weights,
+        {path: (names[a], names[b]) for path, (a, b) in ends.items()},
+        [name for name, (v, _) in weights.items() if v.trainable and _handle(v) in handles],
+        getattr(output, "_keras_mask", None) is not None,
     )
 
 
@@ -171,10 +182,10 @@ def _operation(op: tf.Operation) -> str | None:
     return _RAW_OPERATIONS.get(op.type)
 
 
-def _upstream_of(tensor: tf.Tensor) -> set[tf.Operation]:
+def _upstream_of(tensor: tf.Tensor, barriers: tuple[str, ...]) -> set[tf.Operation]:
     found, waiting = set(), [tensor.op]
     while waiting:
-        if (op := waiting.pop()) not in found and op.type not in _CARRY_NO_DATA:
+        if (op := waiting.pop()) not in found and op.type not in barriers:
             found.add(op)
             waiting += [each.op for each in op.inputs]
     return found

@@ -13,6 +13,8 @@ from tf_impl import catalog
 
 OnDropout = Callable[[tf.Tensor, float, tuple[int, ...]], tf.Tensor]
 """Given the input, the rate and the mask's shape; gives the output."""
+_TF_DROPOUT = tf.nn.dropout
+"""Given a number as its seed, this one still draws anew at each step. Keras's does not."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Watch:
         self._model, self._on_dropout, self._fused_off = model, on_dropout, fused_off
         self.calls: list[Call] = []
         self.fused_dropout: dict[str, float] = {}
+        self.fixed_seeds: list[bool] = []
+        """For each dropout that was handed on."""
         self._fused_layer: str | None = None
 
     def __call__(self, inputs: tf.Tensor, *, training: bool) -> tf.Tensor:
@@ -102,6 +106,7 @@ class Watch:
                 return native(x, rate, noise_shape, **rest)
             wanted = [None] * x.shape.rank if noise_shape is None else noise_shape
             shape = tuple(size or full for size, full in zip(wanted, x.shape, strict=True))
+            self.fixed_seeds.append(isinstance(rest.get("seed"), int) and native is not _TF_DROPOUT)
             return self._on_dropout(x, float(rate), shape)
 
         return dropout

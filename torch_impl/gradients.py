@@ -34,13 +34,15 @@ def gathered(gradient: Tensor, gather: Callable[[Any], list[Any]]) -> Tensor:
 
 
 class Hooks:
-    """Takes the gradient hooks off the parameters, to apply them on request."""
+    """The parameters' gradient hooks. With `take`, they are taken off, and applied on request."""
 
-    def __init__(self, parameters: list[Tensor]) -> None:
+    def __init__(self, parameters: list[Tensor], *, take: bool) -> None:
+        self.found = False
         self._taken: dict[Tensor, tuple[list[Any], list[Any]]] = {}
         for parameter in parameters:
             before, after = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
-            if before or after:
+            self.found |= bool(before or after)
+            if take and (before or after):
                 self._taken[parameter] = _emptied(before), _emptied(after)
 
     def __contains__(self, parameter: Tensor) -> bool:

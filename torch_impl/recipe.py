@@ -80,6 +80,9 @@ class Chooser:
             else:
                 recipe.chose("optimizer", "model", type(updater.optimizer).__name__)
                 recipe.follows_plan = rate_is_explicit(config)
+                if recipe.follows_plan and len(set(updater.rates())) > 1:
+                    what = f"the groups' own rates in {declared}"
+                    recipe.gaps.append(Gap(what, "Leave optimizer.lr unset.", ["optimizer"]))
                 return updater, self._own_updater
         make, keras = self._configs_updater, self._to_match("optimizer")
         recipe.sources["optimizer"] = "config"

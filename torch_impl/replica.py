@@ -70,7 +70,7 @@ class TorchReplica:
         self.objective = Objective(
             setup, self.model, adapted, loss, self._traced, channels_last, self.device
         )
-        self._hooks = Hooks(list(self.parameters) if setup.checking else [])
+        self._hooks = Hooks(list(self.parameters), take=setup.checking)
         self._saver = Saver(self.model, self._weights, self.updater)
 
     def survey(self, *, with_spec: bool = False) -> Survey:
@@ -79,7 +79,8 @@ class TorchReplica:
         return Survey(
             description=self.description,
             recipe=self.recipe,
-            untrained=self.description.frozen + left_out,
+            untrained=self.description.frozen + left_out + self._traced.unreached,
+            gradient_hooks=self._hooks.found,
             low_precision=self._widening.found,
             tf32=self._own_tf32,
             warnings=self._warnings,

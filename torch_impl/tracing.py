@@ -46,6 +46,8 @@ class Traced:
     """For each call of a module, its input's and its output's."""
     masks: list[Arrangement]
     output: Arrangement
+    unreached: list[str]
+    """The weights that require a gradient and get none, as behind `no_grad` or `detach`."""
 
 
 @contextmanager
@@ -141,15 +143,21 @@ def trace(
     tracer = _Tracer(model, inputs, torch.get_default_dtype(), config.keep_order)
     follower, in_evaluation = tracer.follower, Follower()
     follower.mark(inputs, Flow(), (channels_first if images else keys_for)(inputs.shape))
-    with torch.no_grad():
-        with modes.evaluating(), in_evaluation, adapted():
-            model(inputs.clone())
-        with watching(model, tracer.on_call), follower, adapted():
-            output = model(inputs)
-        for buffer, before in zip(model.buffers(), tracer.buffers.values(), strict=True):
-            buffer.copy_(before)
+    again = inputs.clone()
+    with modes.evaluating(), in_evaluation, adapted():
+        model(inputs.clone())
+    with watching(model, tracer.on_call), follower, adapted():
+        output = model(inputs)
     if not isinstance(output, Tensor):
         raise InputError("The PyTorch model must give one tensor, not several. Wrap it.")
+    reached, drawn = _reached_from(output, model), torch.get_rng_state()
+    with torch.no_grad():
+        if follower.dropouts:
+            with adapted():
+                model(again)
+        fixed_seed = torch.equal(drawn, torch.get_rng_state())
+        for buffer, before in zip(model.buffers(), tracer.buffers.values(), strict=True):
+            buffer.copy_(before)
 
     claimed = {id(t) for p in tracer.parts.values() for w in p.weights.values() for t in w.tensors}
     loose = {n: p for n, p in model.named_parameters() if p.requires_grad and id(p) not in claimed}
@@ -164,7 +172,8 @@ def trace(
     traced = Description(
         layers=tracer.layers,
         dropouts=[
-            _site(each, samples, {*follower.touched, id(output)}) for each in follower.dropouts
+            _site(each, samples, {*follower.touched, id(output)}, fixed_seed)
+            for each in follower.dropouts
         ],
         output=follower.mark_of(output).flow,
         output_shape=tuple(output.shape[1:]),
@@ -190,10 +199,27 @@ def trace(
         {m: [(named(a), b and named(b)) for a, b in taps] for m, taps in tracer.taps.items()},
         [Arrangement.of(_mask_keys(each), samples) for each in follower.dropouts],
         Arrangement.of(follower.mark_of(output).keys, samples),
+        [name for name, w in weights.items() if w.trained and reached.isdisjoint(w.trained)],
     )
 
 
-def _site(dropped: Dropped, samples: int, used: set[int]) -> DropoutSite:
+def _reached_from(output: Tensor, model: nn.Module) -> set[Tensor]:
+    """The parameters in the autograd graph of the output and the model's penalty."""
+    penalty = getattr(model, "penalty", None)
+    ends = tensors_in(output, penalty() if callable(penalty) else ())
+    nodes: set[Any] = set()
+    waiting: list[Any] = [end.grad_fn for end in ends]
+    while waiting:
+        if (node := waiting.pop()) and node not in nodes:
+            nodes.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    # A checkpointed block makes its graph only in the backward pass.
+    if any("Checkpoint" in node.name() for node in nodes):
+        return set(model.parameters())
+    return {node.variable for node in nodes if hasattr(node, "variable")}
+
+
+def _site(dropped: Dropped, samples: int, used: set[int], fixed_seed: bool) -> DropoutSite:
     call, axes = dropped.call, axes_of(dropped.input.keys)
     shapes = ([shape[axis] for axis in axes] for shape in (call.mask_shape, call.inputs.shape))
     return DropoutSite(
@@ -202,6 +228,7 @@ def _site(dropped: Dropped, samples: int, used: set[int]) -> DropoutSite:
         input=dropped.input.flow,
         broadcast=broadcast_shape(*shapes),
         discarded=id(dropped.output) not in used,
+        fixed_seed=fixed_seed,
     )
 
 

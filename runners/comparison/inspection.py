@@ -48,7 +48,10 @@ def inspect(experiment: Experiment, folder: Path) -> Inspection:
     inspections.inspect(sides, evidence)
     if cause := latent.precision_cause(sides):
         evidence.doubts.append(_sentence(cause))
-    if any(map(is_asynchronous, experiment.frameworks)) and _trains_an_embedding(sides):
+    if inspections.averages_gradients(config) and any(s.gradient_hooks for s in surveys.values()):
+        evidence.doubts.append(inspections.LOCAL_HOOKS)
+    squared = any(survey.squares_each_row for survey in surveys.values())
+    if any(map(is_asynchronous, experiment.frameworks)) and squared:
         words = "Parameter servers sum an embedding's gradient first, which Keras's fit does not"
         evidence.doubt([Cause("sparse_updates", words)])
     findings = [
@@ -67,7 +70,3 @@ def inspect(experiment: Experiment, folder: Path) -> Inspection:
 
 def _sentence(cause: Cause) -> str:
     return f"{cause.words[0].upper()}{cause.words[1:]}. {cause.fix}"
-
-
-def _trains_an_embedding(sides: Sides) -> bool:
-    return any(layer.kind == "embedding" and not layer.frozen for layer in sides.theirs.layers)

@@ -68,7 +68,9 @@ def tests_of(config: Config, runs: Runs, context: Context) -> list[Test]:
         *judge.floor(),
     ]
     if context.inspection.has_stand_ins:
-        tests = [t | {"verdict": "inconclusive"} if t["verdict"] == "fail" else t for t in tests]
+        for test in tests:
+            if test["verdict"] == "fail" and test["framework"] != next(iter(runs)):
+                test["verdict"] = "inconclusive"
     return context.inspection.tests + tests
 
 

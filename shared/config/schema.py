@@ -304,6 +304,6 @@ class Config:
     def on(self, framework: Framework, **layout: Any) -> "Config":
         return replace(self, framework=framework, layout=replace(self.layout, **layout))
 
-    def for_a_verdict(self) -> "Config":
-        """A verdict is about the model's own recipe, unless the user asks for the config's."""
-        return replace(self, model=replace(self.model, recipe=self.model.recipe or "own"))
+    def with_recipe(self, default: Literal["own", "config"]) -> "Config":
+        """`default` is the command's, for a user who has not chosen."""
+        return replace(self, model=replace(self.model, recipe=self.model.recipe or default))

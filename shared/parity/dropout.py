@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from shared.description import Description, DropoutSite
+from shared.description import Description, DropoutSite, Layer
 from shared.parity.measures import Cause
 from shared.parity.sides import Sides, same_constant
 
@@ -52,8 +52,12 @@ def masked_causes(sides: Sides) -> Iterator[Cause]:
             yield cause
 
 
-def rate_causes(sides: Sides) -> Iterator[tuple[str, Cause]]:
-    """With their layers. Rates so near that these masks are the same, and all that is off."""
+def latent_causes(sides: Sides) -> Iterator[tuple[str, Cause]]:
+    """With their layers: what shared masks hide, and all that is switched off."""
+    fixed = [name for name, s in sides.each() if any(d.fixed_seed for d in s.description.dropouts)]
+    if len(fixed) == 1:
+        words = f"dropout draws the same mask at every step in {fixed[0]}"
+        yield "model", Cause("dropout_seed", words, "Do not set a seed in the forward pass.")
     for cause in masked_causes(sides):
         if cause.kind == "dropout_rate":
             yield "model", cause
@@ -68,7 +72,12 @@ def rate_causes(sides: Sides) -> Iterator[tuple[str, Cause]]:
             if inside:
                 cause = Cause("recurrent_dropout", words, _RECURRENT_FIX)
             yield layer.name, next(filter(None, thrown_away), cause)
-        elif rates[0] and not inside:
+        elif rates[0] and inside:
+            for site in (s for s in sites if s and s.broadcast and not _is_per_sequence(s, layer)):
+                features = f"1x{layer.shapes['kernel'][0]}"
+                masks = [site.broadcast if each is site else features for each in sites]
+                yield layer.name, _axis_cause(sides, f"dropout before {layer.name}", *masks)
+        elif rates[0]:
             masks = [site.broadcast if site else "" for site in sites]
             if masks[0] != masks[1]:
                 yield layer.name, _axis_cause(sides, f"dropout before {layer.name}", *masks)
@@ -76,6 +85,25 @@ def rate_causes(sides: Sides) -> Iterator[tuple[str, Cause]]:
         if not same_constant(*kept):
             words = f"the recurrent_dropout of {layer.name} is {sides.both(*kept)}"
             yield layer.name, Cause("recurrent_dropout", words, _NO_MATCH)
+
+
+def doubts(sides: Sides) -> Iterator[Cause]:
+    """Keras's recurrent layers keep one mask for a sequence, and most ports draw one a step."""
+    for layer in sides.theirs.layers:
+        pair = zip(
+            (sides.theirs, sides.ours), sides.setting(layer.name, "own dropout"), strict=True
+        )
+        outside = [model for model, own in pair if not own and model.fused_dropout.get(layer.name)]
+        if len(outside) == 1 and any(sides.setting(layer.name, "own dropout")):
+            site = _site_before(outside[0], layer.name)
+            if not (site and site.broadcast):
+                words = f"Keras's dropout in {layer.name} has one mask for all time steps"
+                fix = "The port draws one for each; nn.Dropout1d over N, C, T does as Keras does."
+                yield Cause("recurrent_dropout", words, fix)
+
+
+def _is_per_sequence(site: DropoutSite, layer: Layer) -> bool:
+    return site.broadcast.split("x")[0] == "1" and site.size == layer.shapes["kernel"][0]
 
 
 def evaluation_causes(sides: Sides) -> list[Cause]:

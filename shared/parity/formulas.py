@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from shared.description import Tensors
+from shared.gradients import CLIPS
 
 Clip = tuple[str, float]
-CLIPS = ("clipnorm", "global_clipnorm", "clipvalue")
 
 _USUAL_VALUES: dict[str, dict[str, tuple[Any, ...]]] = {
     "adam": {"beta_1": (0.9,), "beta_2": (0.999, 0.99), "epsilon": (1e-7, 1e-8)},

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from shared.config.schema import Config
 from shared.parity.evidence import Evidence
 from shared.parity.measures import Cause, Stage
 from shared.parity.sides import Sides
@@ -11,18 +12,24 @@ _STAGES_OF: dict[Part, set[Stage]] = {
     "loss": {"loss", "gradient"},
     "optimizer": {"update", "state", "schedule"},
 }
+LOCAL_HOOKS = (
+    "A gradient hook acts on each worker's and each pass's own gradient, and Keras's optimizer on "
+    "their average. Do it in the optimizer, or use one worker and one backward pass."
+)
+
+
+def averages_gradients(config: Config) -> bool:
+    return config.layout.workers * config.train.backward_passes > 1
 
 
 def inspect(sides: Sides, evidence: Evidence) -> None:
-    for _, survey in sides.each():
-        for gap in survey.recipe.gaps:
-            evidence.doubts += [] if gap.words in evidence.doubts else [gap.words]
-            evidence.excused.update(*(_STAGES_OF[part] for part in gap.parts))
+    for gap in (gap for _, survey in sides.each() for gap in survey.recipe.gaps):
+        evidence.doubts.append(gap.words)
+        evidence.excused.update(*(_STAGES_OF[part] for part in gap.parts))
     sources = {survey.recipe.sources["optimizer"] for _, survey in sides.each()}
+    # Against a model's own optimizer, nothing says that the config's is the other side's real one.
     if sources == {"model", "config"} and sides.config.semantics != "native":
-        evidence.excused |= _STAGES_OF[
-            "optimizer"
-        ]  # Nobody says that the config's is the real one.
+        evidence.excused |= _STAGES_OF["optimizer"]
     evidence.doubt(_outside_the_step(sides))
     evidence.warnings += _warnings(sides)
 

@@ -16,13 +16,17 @@ def certain(sides: Sides) -> Iterator[tuple[str, Cause]]:
             both = sides.both(max(their_relus), max(our_relus))
             fix = "Cap the ReLU on both sides or on neither."
             yield place, Cause("activation", f"the activation before {place} is {both}", fix)
-    yield from dropout.rate_causes(sides)
+    yield from dropout.latent_causes(sides)
     if cause := precision_cause(sides):
         yield "model", cause
 
 
 def precision_cause(sides: Sides) -> Cause | None:
-    theirs, ours = (" with ".join(s.low_precision) or "full" for _, s in sides.each())
+    on_both = "mixed bfloat16" if sides.config.precision == "bfloat16" else None
+    theirs, ours = (
+        " with ".join(each for each in survey.low_precision if each != on_both) or "full"
+        for _, survey in sides.each()
+    )
     if theirs == ours:
         return None
     fix = "twinrun widens it to compare. Use the same precision on both sides."

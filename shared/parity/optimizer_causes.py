@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from shared.parity.formulas import Formula
-from shared.parity.measures import Cause
+from shared.parity.measures import Cause, split_name
 from shared.parity.sides import Sides
 
 ACCEPTABLE_FIELDS = {
@@ -79,10 +79,11 @@ def _clip(formula: Formula) -> str:
     return f"of {_CLIPS.get(how, 'each value')} ({how}) to {limit:g}"
 
 
-def sparse_cause(sides: Sides, tensors: list[str]) -> Cause:
+def sparse_cause(tensors: list[str]) -> Cause:
+    layers = ", ".join(split_name(name)[0] for name in tensors)
     return Cause(
         "sparse_updates",
-        f"the sparse gradient of {', '.join(tensors)} is squared for each occurrence of a token "
+        f"the sparse gradient of {layers} is squared for each occurrence of a token "
         "by Keras's fit, and summed first by the other side",
         "Use nn.Embedding(sparse=True) with an optimizer from torch_impl.optimizers, or accept it "
         "with parity.accept=[sparse_updates].",

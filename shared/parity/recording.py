@@ -45,6 +45,7 @@ class Recording(CheckedSide):
         seen, values = self._pass(batch, weights, gradients=in_parts)
         moved = nudged(weights, self.rounding.nudge, step)
         seen_nudged, values_nudged = self._pass(batch, moved, gradients=True)
+        self.replica.set_weights(weights)  # Mirrored replicas share them, and take turns below.
         noise = self._noise(values, values_nudged)
         statistics = {name: noise[name] for name in noise if name.endswith(STATISTICS)}
         self._facts = {
@@ -57,7 +58,7 @@ class Recording(CheckedSide):
         save_tensors(self.tensor_path(step, f"rank-{self.group.rank}"), values | local | given)
         if step == 1:
             self._probe(batch, weights, seen.output, in_parts)
-        self.replica.set_weights(weights)
+            self.replica.set_weights(weights)
         self._rate = batch.rate
         return batch
 

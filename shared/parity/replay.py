@@ -12,7 +12,7 @@ import numpy as np
 
 from shared.description import Tensors
 from shared.files import read_json
-from shared.gradients import SparseRows, StepGradients
+from shared.gradients import SparseRows, StepGradients, squares_each_row
 from shared.interfaces import (
     Alternative,
     Group,
@@ -36,17 +36,12 @@ from shared.parity.schedules import Schedules
 from shared.parity.sides import ReferenceStep, Sides
 from shared.parity.statistics import RunningStatistics, bessel_terms
 from shared.parity.stepping import CheckedSide, TensorFile
-from shared.parity.updates import Updates, squares_each_row
+from shared.parity.updates import Updates
 from shared.parity.verdict import judge
 from shared.parity.weights import OwnWeights
 from shared.plan import Batch
 from shared.survey import Survey
 from shared.training import all_hold_the_same
-
-_LOCAL_HOOKS = (
-    "A gradient hook acts on each worker's and each pass's own gradient, and Keras's optimizer on "
-    "their average. Do it in the optimizer, or check with one worker and one backward pass."
-)
 
 
 class Replay(CheckedSide):
@@ -74,6 +69,7 @@ class Replay(CheckedSide):
         group.gather(None)  # Mirrored replicas share their weights, so all must have read them.
         own.compare(self._evidence, all_must_agree=config.model.init == "own")
         inspections.inspect(sides, self._evidence)
+        self._evidence.doubt(dropout.doubts(sides))
         self._evidence.warnings += inspections.warnings_of_a_check(sides)
         for layers, cause in forward.epsilon_differences(sides).items():
             if not self._evidence.unaccepted([cause]):
@@ -124,7 +120,7 @@ class Replay(CheckedSide):
     def _compare_schedules(self, schedules: Schedules, updates_differ: bool) -> None:
         evidence, length = self._evidence, self.run_length
         measure, causes = schedules.compare(self._updates.momentum_causes())
-        if measure.differs and measure.step > max(length, schedules.end_of_decay):
+        if measure.differs and measure.step > length and schedules.decay_ends_at(measure.step):
             late = f"After the config's {length:,} steps, {causes[0].words}."
             if schedules.end_of_decay <= length:
                 evidence.warnings.append(late)
@@ -148,7 +144,7 @@ class Replay(CheckedSide):
             *([] if skip_optimizer else self._updates.declared_causes()),
         ]
         if self._only_we_keep_rows:
-            found.append(("optimizer", sparse_cause(self._sides, list(self._only_we_keep_rows))))
+            found.append(("optimizer", sparse_cause(list(self._only_we_keep_rows))))
         found = [(layer, cause) for layer, cause in found if evidence.unaccepted([cause])]
         measures = (Measure(last, "settings", layer, cause.kind, 1, 0, 1) for layer, cause in found)
         evidence.enter(measures, lambda: [cause for _, cause in found])
@@ -157,10 +153,8 @@ class Replay(CheckedSide):
         sides, replica = self._sides, self.replica
         values = TensorFile(self.tensor_path(1, f"probe-{self.group.rank}"))
         probe = replace(self._step, values=values, facts=self._step.facts["probe"])
-        waived = "recurrent_dropout" in sides.accepted and any(
-            cause.kind == "recurrent_dropout" for _, cause in dropout.rate_causes(sides)
-        )
-        if "dropout" in values and not waived:
+        known = [*dropout.doubts(sides), *(cause for _, cause in dropout.latent_causes(sides))]
+        if "dropout" in values and not known:  # A known difference has an effect of its own.
             ours = probes.dropout_passes(replica, self.description, batch)
             found = probes.dropout_effect(sides, self._step, self._forward, values["dropout"], ours)
             self._probes.append(found)
@@ -249,8 +243,8 @@ class Replay(CheckedSide):
             if name in gradients.hooks_in_optimizer and not np.array_equal(value, given.dense[name])
         }
         self._updates.expect(given, settings, gradients.moved_to_optimizer, set(changed))
-        if changed and self.plan.global_batch > self.setup.config.train.batch_size:
-            self._evidence.doubts += [] if _LOCAL_HOOKS in self._evidence.doubts else [_LOCAL_HOOKS]
+        if changed and inspections.averages_gradients(self.setup.config):
+            self._evidence.doubts.append(inspections.LOCAL_HOOKS)
         for name in found.sparse.keys() - step.sparse.keys():
             if squares_each_row(settings.get(name, {})):
                 self._only_we_keep_rows[name] = None

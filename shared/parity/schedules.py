@@ -42,6 +42,10 @@ class Schedules:
         )
         return float(changes[-1] + 1) if ended else math.inf
 
+    def decay_ends_at(self, step: int) -> bool:
+        """Give or take the steps that a cosine needs to rise out of the tolerance."""
+        return self.end_of_decay < step <= 1.1 * self.end_of_decay + 2
+
     def compare(self, on_a_change: list[Cause]) -> tuple[Measure, list[Cause]]:
         """At the first step that differs, or else at the one that comes nearest to it.
         `on_a_change` are differences that wait for the first change of rate to show."""

@@ -1,12 +1,20 @@
 """The scope of a verdict: what was the user's, what was twinrun's, and what was not looked at."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from shared.config.schema import Config, Side, is_built_in
-from shared.recipe import PARTS, Recipe
+from shared.recipe import Recipe
 from shared.survey import Survey
 
 _SIDES = {"tf": "Keras", "torch": "PyTorch"}
+_PARTS = {"model": "models", "optimizer": "optimizers", "loss": "losses"}
+_ORIGINS = {
+    "factory": "",
+    "model": "its own",
+    "keras": "matched to Keras's",
+    "config": "the config's",
+}
 _STARTS = {
     "seeded": "the initial weights, from the seed",
     "normal": "the initial weights, standard normal",
@@ -28,8 +36,19 @@ class Scope:
 def scope_of(config: Config, surveys: dict[Side, Survey | None], precision: str) -> Scope:
     """A built-in model needs no survey. `precision` is the one that the models ran in."""
     scope = Scope()
-    for side, survey in surveys.items():
-        _add_side(scope, config, side, survey)
+    for part, plural in _PARTS.items():
+        found = {f"{_SIDES[s]}'s {part}": _part(config, s, surveys[s], part) for s in surveys}
+        if len(found) > 1 and len(alike := set(found.values())) == 1:
+            found = {f"both {plural}": alike.pop()}
+        for name, (users, detail) in found.items():
+            (scope.yours if users else scope.ours).append(f"{name} ({detail})" if detail else name)
+    for side, survey in ((side, survey) for side, survey in surveys.items() if survey):
+        scope.not_looked_at.extend(
+            [*survey.recipe.set_aside, *(g.what for g in survey.recipe.gaps)]
+        )
+        scope.not_looked_at.extend(
+            f"the effect of {_SIDES[side]}'s {x}" for x in survey.low_precision
+        )
     (scope.yours if config.data.path else scope.ours).append("the data")
     if config.model.init in ("own", "keras"):
         scope.yours.append("the initial weights" + " of Keras" * (config.model.init == "keras"))
@@ -45,26 +64,14 @@ def scope_of(config: Config, surveys: dict[Side, Survey | None], precision: str)
     return scope
 
 
-def _add_side(scope: Scope, config: Config, side: Side, survey: Survey | None) -> None:
-    name, recipe = _SIDES[side], survey.recipe if survey else Recipe()
-    if is_built_in(config.model.on(side)):
-        scope.ours.append(f"the built-in {name} model")
-    else:
-        scope.yours.append(f"the {name} model")
-    for part in PARTS:
-        source = recipe.sources.get(part, "factory" if getattr(config, part).on(side) else "config")
-        title = recipe.titles.get(part, f"{part}.{side}" if source == "factory" else "")
-        origin = {
-            "factory": "",
-            "model": "its own ",
-            "keras": "matched to Keras's ",
-            "config": "the config's ",
-        }[source]
-        described = (origin + title).strip()
-        if part == "optimizer" and source == "model" and recipe.follows_plan:
-            described += ", at the config's rate"
-        items = scope.yours if source in ("factory", "model") else scope.ours
-        items.append(f"{name}'s {part} ({described})")
-    scope.not_looked_at.extend([*recipe.set_aside, *(gap.what for gap in recipe.gaps)])
-    for each in survey.low_precision if survey else ():
-        scope.not_looked_at.append(f"the effect of {name}'s {each}")
+def _part(config: Config, side: Side, survey: Survey | None, part: Any) -> tuple[bool, str]:
+    """Whether a side's model, optimizer or loss is the user's, and what it is."""
+    if part == "model":
+        built_in = is_built_in(config.model.on(side))
+        return not built_in, "built in" * built_in
+    recipe = survey.recipe if survey else Recipe()
+    source = recipe.sources.get(part, "factory" if getattr(config, part).on(side) else "config")
+    described = f"{_ORIGINS[source]} {recipe.titles.get(part, '')}".strip()
+    if part == "optimizer" and source == "model" and recipe.follows_plan:
+        described += ", at the config's rate"
+    return source in ("factory", "model"), described

@@ -13,6 +13,7 @@ from shared.job import Job
 from shared.parity.batches import samples_of_steps
 from shared.parity.measures import Rounding
 from shared.plan import Batch
+from shared.recipe import HORIZON
 from shared.watchdog import Watchdog
 
 DEFAULT_STEPS = 5
@@ -20,7 +21,6 @@ STRESS = 2.0**12
 """The last update gets gradients this much larger, to set off any clipping. Of four steps or
 more, the one before it gets them this much smaller, so that a running maximum shows."""
 _EVAL_SAMPLES = 16
-_LONGEST_SCHEDULE = 200_000
 
 
 class TensorFile(Mapping[str, np.ndarray]):
@@ -68,7 +68,7 @@ class CheckedSide:
 
     @property
     def run_length(self) -> int:
-        return max(min(self.plan.full_steps, _LONGEST_SCHEDULE), len(self.steps))
+        return max(min(self.plan.full_steps, HORIZON), len(self.steps))
 
     def tensor_path(self, step: int, what: str) -> Path:
         return self.folder / f"{step}-{what}.safetensors"

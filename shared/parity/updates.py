@@ -14,7 +14,7 @@ import numpy as np
 from shared.description import STATISTICS, Tensors
 from shared.gradients import StepGradients
 from shared.interfaces import Alternative
-from shared.parity.formulas import CLIPS, Formula, Simulation, StepInput
+from shared.parity.formulas import Formula, Simulation, StepInput
 from shared.parity.measures import SAFETY, Cause, Measure, distance, magnitude, split_name
 from shared.parity.optimizer_causes import ACCEPTABLE_FIELDS, formula_causes, sparse_cause
 from shared.parity.schedules import Schedules
@@ -155,7 +155,7 @@ class Updates:
         return [each for each in tried if not (each[0].dense and "keras" in styles)][-1]
 
     def sparse_causes(self) -> list[Cause]:
-        return [sparse_cause(self._sides, list(self._sparse))] if self._sparse else []
+        return [sparse_cause(list(self._sparse))] if self._sparse else []
 
     def causes(self, schedules: Schedules) -> list[Cause]:
         causes, explained = [], set()
@@ -292,12 +292,6 @@ class Updates:
         side = sides.their_name if name in self._settings else sides.our_name
         words = f"the optimizer in {side} was not given the weights of {layer}"
         return Cause("not_optimized", words, "Build the optimizer from model.parameters().")
-
-
-def squares_each_row(settings: dict[str, Any]) -> bool:
-    """Whether it matters to this optimizer that a sparse gradient's rows are kept apart."""
-    linear = settings.get("kind") == "sgd" and not any(map(settings.get, CLIPS))
-    return settings.get("style") == "keras" and bool(settings["decoupled"]) and not linear
 
 
 def _sensitivity(settings: dict[str, Any]) -> float:

@@ -29,7 +29,7 @@ def judge(sides: Sides, workers: list[Evidence]) -> dict[str, Any]:
     return {
         "verdict": "fail" if differing else "inconclusive" if doubts else "pass",
         "divergence": _divergence(sides, differing, workers) if differing else None,
-        "reason": named(" ".join(doubts)) or None,
+        "reason": named(" ".join(dict.fromkeys(doubts))) or None,
         "accepted": [{"name": cause.kind, "difference": named(cause.words)} for cause in accepted],
         "warnings": first.warnings + ([] if every else list(map(named, _unseen(sides, measures)))),
         "notes": list(

@@ -79,8 +79,11 @@ class OwnWeights:
 
     def _half_converted(self) -> Iterator[Cause]:
         """A port that holds some of Keras's very values was meant to hold them all."""
-        sized = [name for name in self._ours if self._varies(name) and self._ours[name].size > 1]
-        converted = any(n not in self._frozen and self._is_reordered(n) for n in sized)
+        trained = (name for name in self._ours if name not in self._frozen)
+        # An LSTM's bias starts from two values, which can be the same without loading.
+        converted = any(
+            self._is_reordered(n) and len(np.unique(self._ours[n])) > 2 for n in trained
+        )
         if converted and (wrong := [name for name in self._differing if name not in self._frozen]):
             words = f"The port loads Keras's weights, but these differ: {_listed(wrong)}"
             yield Cause("initializers", words, "model.init=own checks a conversion.")

@@ -35,6 +35,13 @@ class Net(nn.Module):
         return self.last(self.activate(self.head(x.view(len(x), -1))))
 
 
+def embedding(**options):
+    """Initialized as Keras's is, and with its sparse gradient."""
+    table = nn.Embedding(20, 8, sparse=True, **options)
+    nn.init.uniform_(table.weight, -0.05, 0.05)
+    return table
+
+
 def tiny():
     layers = nn.Linear(784, 16), nn.ReLU(), nn.Dropout(0.25), nn.Linear(16, 10)
     return nn.Sequential(nn.Flatten(), *layers)
@@ -96,7 +103,7 @@ class Lstm(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.embedding, self.lstm, self.last = nn.Embedding(20, 8), nn.LSTM(8, 6), nn.Linear(6, 3)
+        self.embedding, self.lstm, self.last = embedding(), nn.LSTM(8, 6), nn.Linear(6, 3)
         self.lstm.bias_hh_l0.requires_grad_(False)
 
     def forward(self, tokens):
@@ -108,7 +115,7 @@ class Stacked(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.embedding, self.last = nn.Embedding(20, 8), nn.Linear(4, 3)
+        self.embedding, self.last = embedding(), nn.Linear(4, 3)
         self.gru = nn.GRU(8, 4, 2, batch_first=True, dropout=self.rate)
 
     def forward(self, tokens):
@@ -130,7 +137,7 @@ class Oddities(nn.Module):
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embedding, self.conv = nn.Embedding(20, 8), nn.Conv1d(8, 5, 3)
+        self.embedding, self.conv = embedding(), nn.Conv1d(8, 5, 3)
         self.gru = nn.GRU(5, 4, 2, batch_first=True, bidirectional=True, dropout=0.2)
         self.last = nn.Linear(8, 3)
 
@@ -145,8 +152,8 @@ class Transformer(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.embedding, self.last = nn.Embedding(20, 8), nn.Linear(8, 3)
-        self.positions = nn.Parameter(torch.randn(1, 12, 8))
+        self.embedding, self.last = embedding(), nn.Linear(8, 3)
+        self.positions = nn.Parameter(0.05 * torch.randn(1, 12, 8))
         self.block = nn.TransformerEncoderLayer(8, self.heads, 16, layer_norm_eps=1e-3)
 
     def forward(self, tokens):

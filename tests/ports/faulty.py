@@ -129,7 +129,7 @@ def two_biases():
 
 def padding_index():
     model = faithful.Lstm()
-    model.embedding = nn.Embedding(20, 8, padding_idx=0)
+    model.embedding = faithful.embedding(padding_idx=0)
     return model
 
 

@@ -102,10 +102,9 @@ def test_weight_decay_added_to_the_gradient(check):
 @pytest.mark.parametrize(("name", "has"), [("half_the_decay", "a decay of 0.01"), ("sgd", "none")])
 def test_l2_penalty_without_twice_the_decay(check, name, has):
     result = check(*models("net_with_l2"), *SGD, *optimizer(name))
-    words = (
-        f"L2 penalty of 0.01 on dense_1/kernel, which is a weight decay of 0.02; torch has {has}"
-    )
+    words = f"/ head.0, which is a weight decay of 0.02; torch has {has}"
     assert_caught(result, "1 gradient dense_1", "l2_penalty", words)
+    assert "L2 penalty of 0.01 on the kernel of dense" in result["divergence"]["cause"]
 
 
 def test_clipping_over_all_tensors(check):

@@ -1,5 +1,7 @@
 """A right port passes however it is written, and agreement that proves nothing does not."""
 
+import re
+
 import pytest
 
 from shared.errors import InputError
@@ -47,10 +49,16 @@ def test_kinds_of_model(check, datasets, theirs, ours, data):
 
 
 @pytest.mark.parametrize(
-    "names", [("recurrent", "Recurrent"), ("stacked", "Stacked"), ("Transformer", "Transformer")]
+    ("names", "accepted"),
+    [
+        (("recurrent", "Recurrent"), "recurrent_dropout"),
+        (("stacked", "Stacked"), ""),
+        (("Transformer", "Transformer"), ""),
+    ],
 )
-def test_fused_dropout_is_switched_off_and_the_verdict_says_so(check, datasets, names):
-    result = check(*models(*names), datasets["tokens"])
+def test_fused_dropout_is_switched_off_and_the_verdict_says_so(check, datasets, names, accepted):
+    result = check(*models(*names), datasets["tokens"], f"parity.accept=[{accepted}]")
+    assert {each["name"] for each in result["accepted"]} == set(accepted.split())
     assert_passes(result)
     assert sum("was switched off" in warning for warning in result["warnings"]) == 2
 
@@ -127,7 +135,7 @@ def test_a_schedule_that_differs_after_the_configs_run_is_no_pass(check):
     result = check(
         *models("tiny", "tiny"), factory("optimizer.tf", "originals", "drop_after_the_run")
     )
-    assert result["verdict"] == "inconclusive"
+    assert result["verdict"] == "fail"
     assert "at step 5002 it is 1e-05 in tf and 0.001 in torch" in result["summary"]
 
 
@@ -195,7 +203,7 @@ def test_nothing_learned_is_no_pass(check):
 def test_a_random_reference_cannot_widen_the_tolerance_into_a_pass(check):
     result = check(*models("noisy", "tiny"))
     assert result["verdict"] == "inconclusive"
-    assert "does not repeat its own forward pass at dense_2" in result["summary"]
+    assert re.search(r"does not repeat its own forward pass at dense\S* / 4\.", result["summary"])
 
 
 def test_the_same_overflow_on_both_sides_is_no_pass(check):
