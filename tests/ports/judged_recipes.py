@@ -1,0 +1,69 @@
+"""PyTorch optimizers and losses for the ports in `judged_torch`."""
+
+from functools import partial
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from torch_impl import optimizers
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), 0.05)
+
+
+def clipped_norm(model):
+    return optimizers.SGD(model.parameters(), 0.05, clipnorm=1e6)
+
+
+def adam(model, **options):
+    return optimizers.Adam(model.parameters(), **options)
+
+
+amsgrad = partial(adam, amsgrad=True)
+
+
+def rmsprop(model):
+    return optimizers.RMSprop(model.parameters(), 0.02, rho=0.8)
+
+
+def late_drop(model):
+    optimizer = sgd(model)
+    return optimizer, torch.optim.lr_scheduler.MultiStepLR(optimizer, [32_000])
+
+
+def decayed(model, decay=0.1):
+    groups = [{"params": [model.weight], "weight_decay": decay}, {"params": [model.bias]}]
+    return torch.optim.SGD(groups, 0.05)
+
+
+overdecayed = partial(decayed, decay=1.0)
+
+
+def biases_only(model):
+    kernels, biases = ([p for p in model.parameters() if p.ndim == rank] for rank in (2, 1))
+    return torch.optim.SGD([{"params": kernels, "lr": 0.0}, {"params": biases}], 0.05)
+
+
+def squared_entropy():
+    return lambda output, target: F.cross_entropy(output, target, reduction="none").square().mean()
+
+
+def weighted_positives():
+    return nn.BCEWithLogitsLoss(pos_weight=torch.tensor(20.0))
+
+
+def divided_by_16():
+    return lambda output, target: F.cross_entropy(output, target, reduction="sum") / 16
+
+
+def squeezed_l1():
+    return lambda output, target: F.l1_loss(output.squeeze(-1), target)
+
+
+def permuting_mse():
+    return lambda output, target: F.mse_loss(output, target.permute(0, 3, 1, 2))
+
+
+entropy, binary_entropy, l1, mse = nn.CrossEntropyLoss, nn.BCEWithLogitsLoss, nn.L1Loss, nn.MSELoss

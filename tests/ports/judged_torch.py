@@ -1,0 +1,193 @@
+"""Ports of `judged_keras`, wrong ones beside right ones."""
+
+from collections import OrderedDict
+from functools import partial
+
+import pretrained
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from torch_impl import layers
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def mlp(*middle, outputs=3, activation=nn.ReLU):
+    between = nn.Sequential(activation(), *middle)
+    return nn.Sequential(OrderedDict(body=nn.Linear(6, 8), mid=between, top=nn.Linear(8, outputs)))
+
+
+one_output = partial(mlp, outputs=1)
+
+
+def initialized(initialize):
+    model = mlp()
+    initialize(model.body.weight)
+    return model
+
+
+zero_kernel = partial(initialized, nn.init.zeros_)
+wide_kernel = partial(initialized, partial(nn.init.normal_, std=10))
+
+
+def table(embedding=None, **options):
+    if not embedding:
+        embedding = nn.Embedding(20, 4, **options)
+        nn.init.uniform_(embedding.weight, -0.05, 0.05)
+    return nn.Sequential(embedding, Apply(lambda x: x.mean(1)), nn.Linear(4, 3))
+
+
+sparse_table = partial(table, sparse=True)
+
+
+def frozen_table(values=pretrained.TABLE):
+    return table(nn.Embedding.from_pretrained(torch.tensor(values)))
+
+
+table_shifted_by_a_row = partial(frozen_table, pretrained.TABLE[range(-1, 19), :])
+table_of_other_values = partial(frozen_table, pretrained.TABLE + 0.01)
+
+
+def frozen_norm(variance=pretrained.VARIANCE):
+    norm = nn.BatchNorm1d(8, eps=1e-3, momentum=0.01).requires_grad_(False).eval()
+    norm.running_mean.copy_(torch.tensor(pretrained.MEAN))
+    norm.running_var.copy_(torch.tensor(variance))
+    return mlp(norm)
+
+
+norm_with_deviations = partial(frozen_norm, pretrained.VARIANCE**0.5)
+
+
+def unconverted(flatten=nn.Flatten):
+    return nn.Sequential(nn.Conv2d(3, 2, 2), nn.Tanh(), flatten(), nn.Linear(40, 3))
+
+
+def converted(reorder=True, flatten=nn.Flatten):
+    model = unconverted(flatten)
+    kernel, bias, head, head_bias = map(torch.tensor, (*pretrained.CONVOLUTION, *pretrained.HEAD))
+    if reorder:
+        head = head.reshape(4, 5, 2, 3).permute(2, 0, 1, 3).reshape(40, 3)
+    weights = kernel.permute(3, 2, 0, 1), bias, head.T, head_bias
+    model.load_state_dict(dict(zip(model.state_dict(), weights, strict=True)))
+    return model
+
+
+not_reordered = partial(converted, reorder=False)
+flattened_as_keras = partial(converted, reorder=False, flatten=layers.Flatten)
+
+
+def dropped():
+    return mlp(nn.Dropout(0.4))
+
+
+def drops_samples():
+    return mlp(nn.Dropout1d(0.4))
+
+
+def dropout_in_eval():
+    return mlp(nn.Dropout(0.4).eval())
+
+
+class Recurrent(nn.Module):
+    def __init__(self, before=None, between=None):
+        super().__init__()
+        self.before, self.between = before, between
+        self.first = nn.GRU(4, 3, batch_first=True)
+        self.second = nn.GRU(3, 3, batch_first=True) if between else None
+        self.top = nn.Linear(3, 3)
+
+    def forward(self, x):
+        x = self.first(self.before(x, self.training) if self.before else x)[0]
+        if self.between:
+            x = self.second(self.between(x, self.training))[0]
+        return self.top(x[:, -1])
+
+
+def drop(x, training):
+    return F.dropout(x, 0.4, training)
+
+
+def drop_features(x, training):
+    return F.dropout1d(x.transpose(1, 2), 0.4, training).transpose(1, 2)
+
+
+def drop_and_forget(x, training):
+    drop(x, training)
+    return x
+
+
+def drop_in_part(x, training):
+    return torch.lerp(x, drop(x, training), 0.1)
+
+
+two_grus = partial(Recurrent, between=drop)
+grus_drop_features = partial(Recurrent, between=drop_features)
+grus_discard = partial(Recurrent, between=drop_and_forget)
+grus_drop_in_part = partial(Recurrent, between=drop_in_part)
+gru_dropout = partial(Recurrent, before=drop_features)
+gru_drops_in_part = partial(Recurrent, before=drop_in_part)
+
+
+class Attention(nn.Module):
+    def __init__(self, rate=0.25, in_evaluation=False):
+        super().__init__()
+        self.rate, self.in_evaluation = rate, in_evaluation
+        self.projections = nn.ModuleList(nn.Linear(4, 4, bias=False) for _ in range(3))
+        self.top = nn.Linear(4, 3)
+
+    def forward(self, x):
+        rate = self.rate if self.training or self.in_evaluation else 0.0
+        projected = (projection(x) for projection in self.projections)
+        return self.top(F.scaled_dot_product_attention(*projected, dropout_p=rate).mean(1))
+
+
+attention_always_drops = partial(Attention, in_evaluation=True)
+attention_drops_more, attention_without_dropout = partial(Attention, 0.5), partial(Attention, 0.0)
+
+
+def bfloat16():
+    return mlp().bfloat16()
+
+
+class Autocast(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = mlp()
+
+    def forward(self, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return self.net(x).float()
+
+
+capped = partial(mlp, activation=nn.ReLU6)
+clamped_below = partial(mlp, activation=partial(Apply, lambda x: x.clamp(min=0)))
+
+
+def capped_by_hand():
+    return mlp(Apply(lambda x: torch.where(x > 20, 20, x)))
+
+
+def clips_in_a_hook(limit=0.01):
+    model = mlp()
+    for parameter in model.parameters():
+        parameter.register_hook(lambda gradient: gradient.clamp(-limit, limit))
+    return model
+
+
+clips_too_late = partial(clips_in_a_hook, 0.02)
+
+
+def normalized(deviation=2.0):
+    return nn.Sequential(Apply(lambda x: (x - 0.5) / deviation), one_output())
+
+
+divided_by_the_variance = partial(normalized, 4.0)
+linear, recolouring = partial(nn.Linear, 6, 1), partial(nn.Conv2d, 3, 3, 1)

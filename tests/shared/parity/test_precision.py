@@ -1,0 +1,37 @@
+"""Half precision on one side only is a finding, though a check widens it."""
+
+import pytest
+
+from tests.verdicts import TWO_STEPS, assert_fails, assert_passes, findings, pair
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "words"),
+    [
+        ("mlp", "bfloat16", "full in tf and bfloat16 weights in torch"),
+        ("mlp", "Autocast", "full in tf and mixed bfloat16 in torch"),
+        ("mixed", "mlp", "mixed bfloat16 in tf and full in torch"),
+        ("mixed", "bfloat16", "mixed bfloat16 in tf and bfloat16 weights in torch"),
+    ],
+)
+def test_precisions_that_differ(check, data, theirs, ours, words):
+    assert_fails(check(*pair(theirs, ours), data["vectors"], TWO_STEPS), "precision", words)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "widened"),
+    [("mixed", "Autocast", "mixed bfloat16"), ("bfloat16", "bfloat16", "bfloat16 weights")],
+)
+def test_the_same_half_precision_on_both_sides(check, data, theirs, ours, widened):
+    result = check(*pair(theirs, ours), data["vectors"], TWO_STEPS)
+    assert_passes(result)
+    assert result["precision"] == "float64"
+    for side in ("Keras", "PyTorch"):
+        assert f"the effect of {side}'s {widened}" in result["scope"]["not_looked_at"]
+
+
+def test_compare_does_not_pass_what_it_widened(compare, data):
+    result = compare(*pair("compiled", "bfloat16"), data["vectors"], "train.epochs=4")
+    assert result["verdict"] == "inconclusive"
+    assert list(findings(result)) == [("inspection", "inconclusive")]
+    assert "bfloat16 weights in torch" in findings(result)["inspection", "inconclusive"]

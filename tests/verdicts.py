@@ -1,0 +1,47 @@
+"""Naming the models of `ports/judged_*.py`, and asserting what is said of them."""
+
+from tests.support import factory
+
+TWO_STEPS = "train.max_steps=2"
+LIGHTNING = "frameworks=[tf,lightning]"
+
+
+def pair(theirs, ours):
+    """A port whose name begins with `lit_` is a LightningModule."""
+    file = "judged_lit" if ours.startswith("lit_") else "judged_torch"
+    return factory("model.tf", "judged_keras", theirs), factory("model.torch", file, ours)
+
+
+def given(part, theirs=None, ours=None):
+    """Factories for the `optimizer` or the `loss`."""
+    named = ("tf", "judged_keras", theirs), ("torch", "judged_recipes", ours)
+    return [factory(f"{part}.{side}", file, name) for side, file, name in named if name]
+
+
+def assert_passes(result, accepted=""):
+    assert result["verdict"] == "pass", result["summary"]
+    assert {each["name"] for each in result["accepted"]} == set(accepted.split())
+
+
+def assert_fails(result, kinds, *words):
+    assert result["verdict"] == "fail", result["summary"]
+    found = result["divergence"]
+    assert {cause["kind"] for cause in found["causes"]} == set(kinds.split()), result["summary"]
+    for each in words:
+        assert each in found["cause"]
+
+
+def assert_inconclusive(result, *words):
+    assert result["verdict"] == "inconclusive", result["summary"]
+    (port,) = result["ports"].values()
+    for each in words:
+        assert each in port["reason"]
+
+
+def findings(comparison):
+    """The words of a comparison's tests that are no pass, by test and verdict."""
+    found = {}
+    for test in comparison["tests"]:
+        if test["verdict"] != "pass":
+            found.setdefault((test["test"], test["verdict"]), []).append(test["words"])
+    return {key: " ".join(words) for key, words in found.items()}
