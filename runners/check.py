@@ -157,7 +157,7 @@ def _summary(result: dict[str, Any], scope: Scope) -> str:
     for name, port in result["ports"].items():
         if found := port["divergence"]:
             own = ", ".join(f"{layer} in {side}" for side, layer in found["own_names"].items())
-            layer = f"{own} ({found['layer']})" if own else found["layer"]
+            layer = f"{own} (twinrun's {found['layer']})" if own else found["layer"]
             lines += [
                 f"FAIL: {name} does not train like {reference}.",
                 f"  where: step {found['step']}, {found['stage']}, {layer}, {found['tensor']}",

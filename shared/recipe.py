@@ -10,6 +10,8 @@ Source = Literal["factory", "model", "keras", "config"]
 """A user's factory; the model's own declaration; our match of the Keras model's; the config."""
 
 _RATE_KEYS = ("lr", "scale_with_workers", "warmup_epochs")
+PAST_THE_END = (ValueError, LookupError, ArithmeticError)
+"""What a scheduler may raise when it is stepped beyond its last step, as OneCycleLR does."""
 HORIZON, _LONGEST_HORIZON = 200_000, 2_000_000
 """For how many steps a schedule is followed, at least and at most."""
 

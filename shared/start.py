@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from shared import chance, run_folder
 from shared.checkpoints import Checkpoint, Progress, require_fitting
 from shared.config.schema import side_of
@@ -46,4 +48,8 @@ def _drawn(setup: Setup, replica: Replica, own: Tensors) -> Tensors | None:
     if config.model.init != "seeded" or native:
         return None
     weights = chance.initial_weights(config.seed, replica.description, own)
-    return chance.varied(config.seed, weights) if setup.checking else weights
+    if not setup.checking:
+        return weights
+    # A large constant bias, such as the targets' mean, may be what keeps the steps finite.
+    large = (n for n, v in own.items() if n.endswith("bias") and not np.ptp(v) and abs(v).max() > 1)
+    return chance.varied(config.seed, weights | {name: own[name] for name in large})

@@ -20,6 +20,8 @@ class Survey:
     """The tensors whose values were loaded and not drawn. Only Keras tells."""
     low_precision: list[str] = field(default_factory=list)
     """What was widened, such as `bfloat16 weights`."""
+    half_layers: list[str] = field(default_factory=list)
+    """The layers that would have computed in that precision."""
     averages_weights: bool = False
     gradient_hooks: bool = False
     squares_each_row: bool = False

@@ -20,6 +20,10 @@ class Construction:
         self._policy = "mixed_bfloat16" if config.precision == "bfloat16" else config.dtype
         self._assigned: dict[int, keras.Variable] = {}
         self._initializers: dict[int, tuple[keras.Variable, Any]] = {}
+        self._widened: dict[int, Any] = {}
+        # By name, since a saved model is built a second time, from its widened config.
+        self._names: dict[int, tuple[str, str]] = {}
+        self._half_names: set[tuple[str, str]] = set()
         self.low_precision: set[str] = set()
 
     @contextmanager
@@ -44,7 +48,12 @@ class Construction:
             return True
         if not callable(initializer) or hasattr(initializer, "seed"):
             return False
+        if initializer.__module__.startswith("keras."):
+            return False
         return np.array_equal(*(initializer(variable.shape, dtype=variable.dtype) for _ in "ab"))
+
+    def was_half(self, variable: keras.Variable) -> bool:
+        return self._names.get(id(variable)) in self._half_names
 
     def _widening(self, get: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def widened(identifier: Any) -> Any:
@@ -55,9 +64,13 @@ class Construction:
                 self.low_precision.add(f"{policy.variable_dtype} weights")
             elif policy.compute_dtype in _HALF:
                 self.low_precision.add(f"mixed {policy.compute_dtype}")
-            elif not (self.low_precision and policy.name == "float32"):  # A mixed model's head.
-                return policy
-            return get(self._dtype)
+            else:  # A mixed model's head is float32.
+                return (
+                    get(self._dtype) if self.low_precision and policy.name == "float32" else policy
+                )
+            wide = get(self._dtype)
+            self._widened[id(wide)] = wide
+            return wide
 
         return widened
 
@@ -69,8 +82,11 @@ class Construction:
         return noted
 
     def _noting_weights(self, add_weight: Callable[..., Any]) -> Callable[..., Any]:
-        def noted(*arguments: Any, **keywords: Any) -> keras.Variable:
-            variable = add_weight(*arguments, **keywords)
+        def noted(layer: keras.Layer, *arguments: Any, **keywords: Any) -> keras.Variable:
+            variable = add_weight(layer, *arguments, **keywords)
+            self._names[id(variable)] = layer.name, variable.name
+            if id(layer.dtype_policy) in self._widened:
+                self._half_names.add((layer.name, variable.name))
             self._initializers[id(variable)] = variable, keywords.get("initializer")
             return variable
 

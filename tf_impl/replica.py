@@ -69,6 +69,7 @@ class KerasReplica:
 
     def survey(self, *, with_spec: bool = False) -> Survey:
         weights, optimizer = self.updater.weights.items(), self.updater.optimizer
+        half = [name for name, (v, _) in weights if self._construction.was_half(v)]
         recipe = self.recipe
         if with_spec and recipe.sources["optimizer"] == "model":
             rates = self.planned_rates(self.setup.plan.full_steps)[0]
@@ -84,6 +85,7 @@ class KerasReplica:
             ),
             loaded=[name for name, (v, _) in weights if self._construction.was_loaded(v)],
             low_precision=sorted(self._construction.low_precision),
+            half_layers=sorted({n.rpartition("/")[0] for n in half}),
             averages_weights=optimizer_state.unwrapped(optimizer).use_ema,
             tf32=dict.fromkeys(("matrix products", "convolutions"), self._own_tf32),
             warnings=self._warnings,

@@ -83,6 +83,9 @@ class Masks(TorchFunctionMode):
         self._masks, self._arrangements = masks, arrangements
         self._used = 0
 
+    def remaining(self) -> "Masks":
+        return Masks(self._masks[self._used :], self._arrangements[self._used :])
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not (call := DropoutCall.of(func, args, kwargs)):

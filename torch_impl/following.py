@@ -49,12 +49,31 @@ class Follower(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._marks: dict[int, tuple[Tensor, Mark]] = {}  # The tensor is kept, and so its id.
+        self._by_node: dict[Any, Tensor] = {}
         self.touched: dict[int, Tensor] = {}
         self.dropouts: list[Dropped] = []
         self.attention_dropout = 0.0
 
     def mark(self, tensor: Tensor, flow: Flow, keys: Tensor) -> None:
         self._marks[id(tensor)] = tensor, Mark(flow, keys)
+        self._by_node[tensor.grad_fn] = tensor
+
+    def adopt(self, tensors: list[Tensor]) -> None:
+        """Marks what came out of code that cannot be seen into, such as TorchScript's, by
+        following the autograd graph back to tensors that have marks."""
+        for tensor in (each for each in tensors if id(each) not in self._marks):
+            waiting: list[Any] = [tensor.grad_fn]
+            seen, sources = set(), []
+            while waiting:
+                if (node := waiting.pop()) and node not in seen:
+                    seen.add(node)
+                    if node in self._by_node:
+                        sources.append(self._by_node[node])
+                    else:
+                        waiting += [following for following, _ in node.next_functions]
+            if sources:
+                self.touched |= {id(source): source for source in sources}
+                self.mark(tensor, self.flow_of(sources), self._keys("", tensor, sources, (), {}))
 
     def mark_of(self, tensor: Tensor) -> Mark:
         known = self._marks.get(id(tensor))
@@ -74,6 +93,7 @@ class Follower(TorchFunctionMode):
         if not outputs or name in _CARRY_NO_DATA:
             return result
         self.touched |= {id(tensor): tensor for tensor in given}
+        self.adopt(given)
         self.attention_dropout = attention_rate(func, args, kwargs) or self.attention_dropout
         if call := DropoutCall.of(func, args, kwargs):
             self.dropouts.append(Dropped(call, self.mark_of(call.inputs), result))

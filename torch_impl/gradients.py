@@ -33,6 +33,17 @@ def gathered(gradient: Tensor, gather: Callable[[Any], list[Any]]) -> Tensor:
     return from_rows(gather(to_rows(gradient)), gradient)
 
 
+def carry_over(parameter: Tensor) -> None:
+    """Puts a sparse gradient in front of the next pass's. Autograd's own sum would merge rows."""
+    held, parameter.grad = to_rows(gradient_of(parameter)), None
+
+    def joined(gradient: Tensor) -> Tensor:
+        handle.remove()
+        return from_rows([held, to_rows(gradient)], parameter)
+
+    handle = parameter.register_hook(joined)
+
+
 class Hooks:
     """The parameters' gradient hooks. With `take`, they are taken off, and applied on request."""
 

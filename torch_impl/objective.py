@@ -1,7 +1,7 @@
 """What a pass over a batch computes, as one module that DDP can wrap and that can be compiled."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from shared.interfaces import Setup
 from torch_impl.building import Loss
 from torch_impl.dropout import Masks
+from torch_impl.recomputation import on_each_block
 from torch_impl.tracing import Traced
 
 
@@ -43,6 +44,7 @@ class Objective(nn.Module):
             description.output_shape in ((), (1,)),
         )
         self._threshold = 0.5 if description.output.ends_in("sigmoid") else 0.0
+        self._checkpoints = traced.checkpoints
         self._zero = torch.zeros((), device=device)
 
     def forward(
@@ -58,13 +60,26 @@ class Objective(nn.Module):
 
     def outputs(self, inputs: Tensor, masks: list[Tensor]) -> Tensor:
         inputs = model_input(inputs, self._images, self._channels_last)
+        shared = Masks(masks, self._arrangements) if masks else None
         with (
             torch.autocast(inputs.device.type, torch.bfloat16) if self._mixed else nullcontext(),
-            Masks(masks, self._arrangements) if masks else nullcontext(),
+            on_each_block(lambda: self._again(shared)) if self._checkpoints else nullcontext(),
+            shared or nullcontext(),
             self._adapted() if self._adapted else nullcontext(),
         ):
             outputs: Tensor = self.model(inputs)
         return outputs.float() if self._mixed else outputs
+
+    def _again(self, masks: Masks | None) -> Callable[[], AbstractContextManager[None]]:
+        """The context in which a checkpointed block that starts now computes the same again."""
+        left = masks.remaining() if masks else None
+
+        @contextmanager
+        def context() -> Iterator[None]:
+            with left.remaining() if left else nullcontext(), (self._adapted or nullcontext)():
+                yield
+
+        return context
 
     def penalty(self) -> Tensor:
         penalty = getattr(self.model, "penalty", None)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shared.recipe import horizon
+from shared.recipe import PAST_THE_END, horizon
 from torch_impl.optimizers import KerasOptimizer
 from torch_impl.updater import OPTIMIZERS, Updater
 
@@ -22,6 +22,8 @@ _SLOTS = {
     },
     "sgd": {"momentum_buffer": "momentum"},
 }
+_MOST_VALUES = 2 * 10**10
+"""Weights times steps: what can be afforded if a step without gradients touches them all."""
 _KERAS_NAMES = {"eps": "epsilon", "alpha": "rho"}
 
 
@@ -67,15 +69,34 @@ def settings(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
 
 
 def planned_rates(fresh: Updater, steps: int) -> np.ndarray:
-    if not fresh.scheduler:
-        return np.array([fresh.rates()] * (steps + 1)).T
-    declared: Any = getattr(fresh.scheduler, "state_dict", dict)()
-    steps, rates = max(steps, horizon(declared, fresh.scheduler_every)), []
     with warnings.catch_warnings(action="ignore"):  # That the optimizer has taken no step.
-        for step in range(1, steps + 1):
+        own_steps = _steps_to_take(fresh.optimizer)
+        if not (fresh.scheduler or own_steps):
+            return np.array([fresh.rates()] * (steps + 1)).T
+        declared: Any = getattr(fresh.scheduler, "state_dict", dict)()
+        rates, sets_its_rate = [], False
+        for step in range(1, max(steps, horizon(declared, fresh.scheduler_every)) + 1):
+            planned = fresh.rates()
+            if step <= own_steps:
+                try:
+                    fresh.optimizer.step()
+                except (TypeError, AttributeError):  # It cannot do without gradients.
+                    own_steps = 0
+            elif sets_its_rate:
+                break
             rates.append(fresh.rates())
+            sets_its_rate |= rates[-1] != planned
             try:
                 fresh.advance_schedule(step)
-            except (ValueError, LookupError, ArithmeticError):  # As OneCycleLR's past its end.
+            except PAST_THE_END:
                 break
     return np.array(rates).T
+
+
+def _steps_to_take(optimizer: Optimizer) -> int:
+    """A `step` of the user's own may set the rate, so it is called, with no gradients."""
+    if type(optimizer).step.__module__.startswith(("torch.", "torch_impl.")):
+        return 0
+    optimizer.zero_grad()
+    values = sum(each.numel() for group in optimizer.param_groups for each in group["params"])
+    return _MOST_VALUES // values

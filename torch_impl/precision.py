@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from torch_impl.following import tensors_in
+
 _HALF = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
 _CASTS = (Tensor.to, Tensor.type, Tensor.half, Tensor.bfloat16, Tensor.float)
 
@@ -19,7 +21,10 @@ class Widening(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._weights: set[str] = set()
+        self._autocasts: list[str | None] = []
         self.computes_in: set[str] = set()
+        self.half_parameters: set[Tensor] = set()
+        """Those that are stored in half precision, cast to it, or used under autocast."""
 
     @property
     def found(self) -> list[str]:
@@ -30,12 +35,14 @@ class Widening(TorchFunctionMode):
         ]
 
     def note_weights(self, model: nn.Module) -> None:
-        self._weights = {_HALF[each.dtype] for each in model.parameters() if each.dtype in _HALF}
+        self.half_parameters = {each for each in model.parameters() if each.dtype in _HALF}
+        self._weights = {_HALF[each.dtype] for each in self.half_parameters}
 
     @contextmanager
     def noting_autocast(self) -> Iterator[None]:
         """By what was asked for, since autocast for a GPU switches itself off without one."""
         create, enter = torch.autocast.__init__, torch.autocast.__enter__
+        leave = torch.autocast.__exit__
 
         def created(
             autocast: Any,
@@ -53,13 +60,20 @@ class Widening(TorchFunctionMode):
         def entered(autocast: Any) -> Any:
             if asked_for := getattr(autocast, "asked_for", None):
                 self.computes_in.add(asked_for)
+            self._autocasts.append(asked_for)
             return enter(autocast)
 
-        with patch.multiple(torch.autocast, __init__=created, __enter__=entered):
+        def left(autocast: Any, *error: Any) -> Any:
+            self._autocasts.pop()
+            return leave(autocast, *error)
+
+        with patch.multiple(torch.autocast, __init__=created, __enter__=entered, __exit__=left):
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tensors = (each for each in args if isinstance(each, Tensor))
+        tensors = tensors_in(args, kwargs)
+        parameters = [each for each in tensors if isinstance(each, nn.Parameter)]
+        self.half_parameters.update(parameters if any(self._autocasts[-1:]) else ())
         device = next((each.device.type for each in tensors), None)
         casting = device and torch.is_autocast_enabled(device)
         with torch.autocast(str(device), enabled=False) if casting else nullcontext():
@@ -68,6 +82,7 @@ class Widening(TorchFunctionMode):
             return result
         if result.dtype in _HALF:
             self.computes_in.add(_HALF[result.dtype])
+            self.half_parameters.update(parameters)
         elif not (self.computes_in and result.dtype == torch.float32):  # The cast back.
             return result
         return args[0].to(result.device, torch.get_default_dtype())

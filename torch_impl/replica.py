@@ -83,6 +83,7 @@ class TorchReplica:
             gradient_hooks=self._hooks.found,
             low_precision=self._widening.found,
             tf32=self._own_tf32,
+            half_layers=self._half_layers(),
             warnings=self._warnings,
             eval_undone=self._modes.undone,
         )
@@ -92,6 +93,10 @@ class TorchReplica:
         for group in self.updater.optimizer.param_groups if self.recipe.follows_plan else ():
             group["lr"] = planned_rate
         return self.updater.update(step)
+
+    def restart_optimizer(self) -> None:
+        self.model.zero_grad()
+        self.updater = self._chooser.another_updater()
 
     def gradients(self) -> StepGradients:
         def dense(parameter: Tensor) -> Tensor:
@@ -241,6 +246,12 @@ class TorchReplica:
                 outputs: Tensor = model(probe.clone())  # Lazy modules take shape.
             self._traced = trace(model, self._modes, self._adapted, probe, images, config.model)
         return outputs
+
+    def _half_layers(self) -> list[str]:
+        half = (
+            n for n, w in self._weights.items() if w.tensors[0] in self._widening.half_parameters
+        )
+        return sorted({name.rpartition("/")[0] for name in half})
 
     @contextmanager
     def _adapted(self) -> Iterator[None]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from shared.interfaces import Intercept, PendingTotals, Totals
 from shared.plan import Batch
 from torch_impl.feeding import DeviceFeed, HostFeed
+from torch_impl.gradients import carry_over
 from torch_impl.replica import TorchReplica
 
 
@@ -93,6 +94,9 @@ class Stepper:
             with exchange.without_communication():
                 total, sums = self._forward(part, sums)
                 exchange.backward(total)
+            for parameter in self._replica.parameters:
+                if parameter.grad is not None and parameter.grad.is_sparse:
+                    carry_over(parameter)
         total, sums = self._forward(last, sums)
         statistics = [statistic * batch.share for statistic in self._averaged]
         others = torch.cat([*statistics, sums, self._votes[batch.votes]])

@@ -25,6 +25,7 @@ from torch_impl import catalog
 from torch_impl.arrangement import Arrangement, axes_of, channels_first, keys_for, with_features
 from torch_impl.following import Dropped, Follower, tensors_in
 from torch_impl.modes import Modes
+from torch_impl.recomputation import on_each_block
 
 OnCall = Callable[[nn.Module, list[Tensor], list[Tensor]], None]
 
@@ -48,6 +49,8 @@ class Traced:
     output: Arrangement
     unreached: list[str]
     """The weights that require a gradient and get none, as behind `no_grad` or `detach`."""
+    checkpoints: bool
+    """The model uses activation checkpointing."""
 
 
 @contextmanager
@@ -146,11 +149,21 @@ def trace(
     again = inputs.clone()
     with modes.evaluating(), in_evaluation, adapted():
         model(inputs.clone())
-    with watching(model, tracer.on_call), follower, adapted():
+    checkpoints = False
+
+    def on_block() -> Callable[[], AbstractContextManager[Any]]:
+        nonlocal checkpoints
+        checkpoints = True
+        return adapted
+
+    with watching(model, tracer.on_call), on_each_block(on_block), follower, adapted():
         output = model(inputs)
     if not isinstance(output, Tensor):
         raise InputError("The PyTorch model must give one tensor, not several. Wrap it.")
-    reached, drawn = _reached_from(output, model), torch.get_rng_state()
+    follower.adopt([output])
+    # A checkpointed block may make its graph only in the backward pass.
+    reached = set(model.parameters()) if checkpoints else _reached_from(output, model)
+    drawn = torch.get_rng_state()
     with torch.no_grad():
         if follower.dropouts:
             with adapted():
@@ -200,6 +213,7 @@ def trace(
         [Arrangement.of(_mask_keys(each), samples) for each in follower.dropouts],
         Arrangement.of(follower.mark_of(output).keys, samples),
         [name for name, w in weights.items() if w.trained and reached.isdisjoint(w.trained)],
+        checkpoints,
     )
 
 
@@ -213,9 +227,6 @@ def _reached_from(output: Tensor, model: nn.Module) -> set[Tensor]:
         if (node := waiting.pop()) and node not in nodes:
             nodes.add(node)
             waiting += [following for following, _ in node.next_functions]
-    # A checkpointed block makes its graph only in the backward pass.
-    if any("Checkpoint" in node.name() for node in nodes):
-        return set(model.parameters())
     return {node.variable for node in nodes if hasattr(node, "variable")}
 
 

@@ -28,7 +28,7 @@ def aligned(reference: Description, candidate: Description) -> Description:
     Such a site is switched off along with Keras's."""
     known, fused = {site.name for site in reference.dropouts}, dict(candidate.fused_dropout)
     sites = []
-    for site in candidate.dropouts:
+    for site in _named_by_rate(reference.dropouts, candidate.dropouts):
         fed = [
             layer.name
             for layer in reference.layers
@@ -39,6 +39,39 @@ def aligned(reference: Description, candidate: Description) -> Description:
             site = replace(site, fusable=True)
         sites.append(site)
     return replace(candidate, dropouts=sites, fused_dropout=fused)
+
+
+def _named_by_rate(reference: list[DropoutSite], sites: list[DropoutSite]) -> list[DropoutSite]:
+    """Sites at one place are numbered as they run, and a port may run them in another order."""
+    names: dict[str, str] = {}
+    for place in {site.input.sources for site in sites}:
+        theirs, ours = (
+            sorted((s for s in each if s.input.sources == place), key=lambda s: (s.rate, s.size))
+            for each in (reference, sites)
+        )
+        if {site.name for site in theirs} == {site.name for site in ours}:
+            names |= {own.name: other.name for own, other in zip(ours, theirs, strict=True)}
+    return [replace(site, name=names.get(site.name, site.name)) for site in sites]
+
+
+def split_otherwise(sides: Sides) -> str | None:
+    """Dropout on each of several branches drops what one on their concatenation does."""
+    theirs, ours = (_sites(model, fusable=False) for model in (sides.theirs, sides.ours))
+    unpaired = [
+        [s for n, s in own.items() if n not in other or other[n].size != s.size]
+        for own, other in ((theirs, ours), (ours, theirs))
+    ]
+    every = [*unpaired[0], *unpaired[1]]
+    totals = {
+        (sum(s.size for s in sites), frozenset(source for s in sites for source in s.input.sources))
+        for sites in unpaired
+    }
+    if len(totals) > 1 or len({s.rate for s in every}) != 1 or any(s.broadcast for s in every):
+        return None
+    return (
+        f"The {every[0].name} is split into other parts on each side, so the masks cannot be "
+        "shared. To have it checked, put it on the same side of the concatenation."
+    )
 
 
 def masked_causes(sides: Sides) -> Iterator[Cause]:

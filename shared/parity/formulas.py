@@ -20,6 +20,7 @@ _USUAL_VALUES: dict[str, dict[str, tuple[Any, ...]]] = {
     "sgd": {"momentum": (0.0, 0.9), "nesterov": (False, True)},
 }
 _USUAL_LIMITS = (1.0, 0.5, 5.0)
+_SAMPLE = 512
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,11 @@ class Formula:
     def known(self) -> bool:
         return self.kind in _USUAL_VALUES
 
+    @property
+    def is_plain_sgd(self) -> bool:
+        """For which decay added to the gradient is the same as decoupled decay."""
+        return self.kind == "sgd" and not (self.momentum or self.clip)
+
     def normalized(self) -> "Formula":
         """Choices that have no effect are all spelled one way."""
         return replace(
@@ -68,7 +74,7 @@ class Formula:
             epsilon_style=self.epsilon_style if self.kind in ("adam", "rmsprop") else "keras",
             momentum_style=self.momentum_style if self.momentum else "keras",
             nesterov=self.nesterov and bool(self.momentum),
-            decoupled=self.decoupled or not self.weight_decay,
+            decoupled=self.decoupled or not self.weight_decay or self.is_plain_sgd,
         )
 
     def differences(self, other: "Formula") -> list[str]:
@@ -105,6 +111,11 @@ class StepInput:
     gradient: np.ndarray
     norm: float
     global_norm: float
+
+
+def sample_of(tensor: np.ndarray) -> np.ndarray:
+    """A few hundred of its elements, which are enough to tell one formula from another."""
+    return tensor.ravel()[:: max(1, tensor.size // _SAMPLE) | 1].copy()
 
 
 class Simulation:

@@ -76,6 +76,9 @@ class Forward:
         return found or (self._in_layer(first.layer) if name not in self._seen.values else [])
 
     def _layers(self) -> Iterator[Measure]:
+        # At masked positions a layer's output is never used, and each side leaves its own there.
+        # A layer that is called several times may get its inputs in any order.
+        masks_padding = any(x.settings.get("masks zero") for x in self._sides.theirs.layers)
         for layer in self._sides.theirs.layers:
             names = [name for name in self._seen.values if name.startswith(f"{layer.name}/output")]
             compared = False
@@ -84,7 +87,8 @@ class Forward:
                 if theirs.size != ours.size:
                     continue  # As when one side crops, or keeps a whole sequence, a step later.
                 measure = self._measure("forward", layer.name, name, theirs, ours)
-                if measure.differs and not self.output.differs and self._reordered(name, ours):
+                harmless = measure.differs and not self.output.differs
+                if harmless and (masks_padding or len(names) > 1 or self._reordered(name, ours)):
                     continue
                 compared = True
                 yield measure

@@ -27,10 +27,17 @@ def precision_cause(sides: Sides) -> Cause | None:
         " with ".join(each for each in survey.low_precision if each != on_both) or "full"
         for _, survey in sides.each()
     )
-    if theirs == ours:
-        return None
     fix = "twinrun widens it to compare. Use the same precision on both sides."
-    return Cause("precision", f"the precision is {sides.both(theirs, ours)}", fix)
+    if theirs != ours:
+        return Cause("precision", f"the precision is {sides.both(theirs, ours)}", fix)
+    # Both frameworks keep a normalization's statistics in float32 by themselves.
+    products = [layer.name for layer in sides.theirs.layers if "kernel" in " ".join(layer.shapes)]
+    for layer in products if theirs != "full" else ():
+        half = [layer in survey.half_layers for _, survey in sides.each()]
+        if half[0] != half[1]:
+            both = sides.both(*(theirs if each else "full" for each in half))
+            return Cause("precision", f"the precision of {layer} is {both}", fix)
+    return None
 
 
 def _flows(sides: Sides) -> Iterator[tuple[str, Flow, Flow]]:

@@ -16,6 +16,7 @@ _FIXES = {
     _BROADCAST: "Give the output and the target one shape: output.squeeze(-1).",
     "fixed": "Divide by the batch's own size, since an epoch's last batch is short.",
     "weight": "Weigh the classes alike on both sides. twinrun does not see fit's class_weight.",
+    "times": "Scale the losses alike; Keras's loss_weights counts too.",
     "summed": "Average over the batch: reduction='mean'.",
     "label smoothing": "Use the same label_smoothing on both sides.",
 }
@@ -42,7 +43,14 @@ def loss_causes(
     that no formula gives."""
     precision = sides.rounding.tolerance(0, 1)
     names = [
-        identify(outputs, targets, loss, precision, model.output.ends_in("sigmoid"))
+        identify(
+            outputs,
+            targets,
+            loss,
+            precision,
+            model.output.ends_in("sigmoid"),
+            sides.config.train.batch_size,
+        )
         for (outputs, loss), model in ((theirs, sides.theirs), (ours, sides.ours))
     ]
     if names[0] == names[1] or (outputs_differ and None in names):
@@ -53,7 +61,12 @@ def loss_causes(
 
 
 def identify(
-    outputs: np.ndarray, targets: np.ndarray, loss: float, precision: float, ends_in_sigmoid: bool
+    outputs: np.ndarray,
+    targets: np.ndarray,
+    loss: float,
+    precision: float,
+    ends_in_sigmoid: bool,
+    batch_size: int,
 ) -> str | None:
     outputs = outputs.reshape(len(targets), -1).astype(np.float64)
     with np.errstate(all="ignore"):
@@ -66,18 +79,21 @@ def identify(
         reductions = [
             (order, name + how, value)
             for name, terms in formulas.items()
-            for order, (how, value) in enumerate(_reductions(terms, targets, loss))
+            for order, (how, value) in enumerate(_reductions(terms, targets, loss, batch_size))
         ]
     fitting = (each for each in reductions if abs(each[2] - loss) <= precision * abs(loss))
     return min(fitting, key=lambda each: each[0], default=(0, None, 0))[1]
 
 
-def _reductions(terms: np.ndarray, targets: np.ndarray, loss: float) -> Iterator[tuple[str, float]]:
+def _reductions(
+    terms: np.ndarray, targets: np.ndarray, loss: float, batch_size: int
+) -> Iterator[tuple[str, float]]:
     """The likeliest first. Only a round number counts as found: some number would fit any loss."""
     yield "", terms.mean()
     yield ", summed and not averaged", terms.sum()
-    size = np.round(terms.sum() / terms[0].size / loss)
-    yield f", divided by a fixed batch size of {size:g}", terms.sum() / terms[0].size / size
+    yield f", divided by a fixed batch size of {batch_size}", terms.mean() * len(terms) / batch_size
+    factor = float(f"{loss / terms.mean():.3g}")
+    yield f", times {factor:g}", factor * terms.mean()
     for label in np.unique(targets) if targets.dtype.kind != "f" else ():
         own, rest = terms[targets == label], terms[targets != label]
         for divisor, weight in (

@@ -56,6 +56,9 @@ def _cause(sides: Sides, field: str, theirs: Formula, ours: Formula, layer: str)
     if field == "clip":
         fix = "Keras's clipnorm clips each tensor; clip_grad_norm_ is Keras's global_clipnorm."
         return Cause("clipping", f"gradient clipping is {both(_clip)}", fix)
+    if field == "gradient_accumulation_steps":
+        words = f"{field} is {both(lambda f: f.gradient_accumulation_steps)}"
+        return Cause(kind, words, "Take it out, and give train.backward_passes for both sides.")
     if field == "copies":
         return Cause(
             kind,

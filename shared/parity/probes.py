@@ -11,39 +11,53 @@ import numpy as np
 
 from shared import chance
 from shared.description import Description, Tensors
-from shared.interfaces import Replica
+from shared.interfaces import Observation, Replica
 from shared.parity import dropout
 from shared.parity.forward import Forward
-from shared.parity.losses import loss_causes
+from shared.parity.losses import loss_causes, sigmoid, softmax
 from shared.parity.measures import Cause, Measure, distance, magnitude
 from shared.parity.sides import ReferenceStep, Sides
 from shared.plan import Batch
 
 Finding = tuple[list[Measure], list[Cause]]
 
-_FIRST_LAYERS_GAIN, _NORMALIZATION_GAIN = 64, 8
+GROSS = 1e-3
+"""The tolerance of a probe that is to let a harmless epsilon pass, as a share of the size."""
+_OUTER_GAIN, _INNER_GAIN, _NORMALIZATION_GAIN = 64, 4, 8
+_MARGIN = 4
 _DROPOUT_PASSES = 16
 
 
 def amplified(model: Description, weights: Tensors) -> Tensors:
-    """Weights that make every activation large."""
+    """Weights that make every activation large, the outputs included."""
     changed = dict(weights)
     for layer in model.layers:
-        for role in layer.shapes:
-            name = f"{layer.name}/{role}"
-            if role == "gamma":
-                changed[name] = weights[name] * _NORMALIZATION_GAIN
-            elif role in ("kernel", "embeddings") and not layer.input.sources:
-                changed[name] = weights[name] * _FIRST_LAYERS_GAIN
+        outer = not layer.input.sources or layer.name in model.output.sources
+        gain = _OUTER_GAIN if outer else _INNER_GAIN
+        gains = {"gamma": _NORMALIZATION_GAIN, "kernel": gain, "embeddings": gain}
+        for role in gains.keys() & layer.shapes.keys():
+            changed[f"{layer.name}/{role}"] = weights[f"{layer.name}/{role}"] * gains[role]
     return changed
 
 
-def nearly_fitted(outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """A regression's outputs late in training: off their targets a little, and either way."""
-    targets = targets.reshape(len(targets), -1)
-    return (
-        0.9 * targets + 0.09 * np.roll(targets, 1, axis=0) + 0.01 * outputs.reshape(targets.shape)
-    )
+def nearly_fitted(model: Description, outputs: np.ndarray, batch: Batch) -> np.ndarray:
+    """The outputs late in training, in the form that `outputs` have now: a regression's off their
+    targets a little, and either way; a classifier's sure, and mostly right."""
+    outputs, targets = outputs.reshape(len(outputs), -1), batch.targets
+    if not batch.data.classes:
+        targets = targets.reshape(outputs.shape)
+        return 0.9 * targets + 0.09 * np.roll(targets, 1, axis=0) + 0.01 * outputs
+    answers = np.where(np.arange(len(targets)) % 4 == 3, np.roll(targets, 1), targets)[:, None]
+    binary = outputs.shape[1] == 1
+    sure = 2 * answers - 1 if binary else answers == np.arange(outputs.shape[1])
+    logits = _MARGIN * sure + chance.uniform(chance.stream(0, "fitted"), outputs.shape)
+    if model.output.ends_in("sigmoid"):
+        logits = sigmoid(logits)
+    elif not binary and outputs.min() >= 0 and np.allclose(outputs.sum(axis=1), 1):
+        logits = softmax(logits)
+    elif not binary and outputs.max() <= 0 and np.allclose(np.exp(outputs).sum(axis=1), 1):
+        logits = np.log(softmax(logits))
+    return logits.astype(outputs.dtype)
 
 
 def dropout_passes(replica: Replica, model: Description, batch: Batch) -> np.ndarray:
@@ -62,9 +76,10 @@ def dropout_passes(replica: Replica, model: Description, batch: Batch) -> np.nda
     return np.array(passes)
 
 
-def large_activations(passes: Forward) -> Finding:
+def large_activations(passes: Forward, not_compared: list[str]) -> Finding:
     """Numbers this large may overflow, or saturate, in a port that is right."""
     measures = [m for m in [*passes.layers, passes.output] if m.finite and not m.is_blunt()]
+    measures = [each for each in measures if each.layer not in not_compared]
     first = next((each for each in measures if each.differs), None)
     if not first:
         return measures, []
@@ -73,15 +88,25 @@ def large_activations(passes: Forward) -> Finding:
     return measures, passes.causes(first) or [Cause("activation", words, fix)]
 
 
-def late_loss(sides: Sides, probe: ReferenceStep, replica: Replica, targets: np.ndarray) -> Finding:
-    outputs, theirs = probe.values["fitted outputs"], float(probe.values["fitted loss"][0])
-    ours = replica.loss_of(outputs, targets)
-    tolerance = sides.rounding.tolerance(probe.facts["noise"]["fitted loss"], abs(theirs))
-    figures = abs(theirs - ours), tolerance, abs(theirs)
+def late_loss(
+    sides: Sides,
+    probe: ReferenceStep,
+    replica: Replica,
+    batch: Batch,
+    seen: Observation,
+    passes: Forward,
+) -> Finding:
+    theirs = probe.values["fitted outputs"], float(probe.values["fitted loss"][0])
+    outputs = nearly_fitted(sides.ours, seen.output, batch) if batch.data.classes else theirs[0]
+    alike = passes.comparable(theirs[0], outputs)
+    if not (np.isfinite(theirs[1]) and np.allclose(*alike, rtol=GROSS, atol=GROSS)):
+        return [], []
+    ours, size = (outputs, replica.loss_of(outputs, batch.targets)), abs(theirs[1])
+    figures = abs(theirs[1] - ours[1]), GROSS * size, size
     measure = Measure(probe.number, "probe", "loss", "near the targets", *figures)
     words, fix = "the losses differ once the outputs near their targets", "Use the same loss."
-    causes = loss_causes(sides, targets, (outputs, theirs), (outputs, ours))
-    return [measure] if np.isfinite(theirs) else [], causes or [Cause("loss", words, fix)]
+    causes = loss_causes(sides, batch.targets, theirs, ours)
+    return [measure], causes or [Cause("loss", words, fix)]
 
 
 def dropout_effect(

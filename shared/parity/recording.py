@@ -87,22 +87,19 @@ class Recording(CheckedSide):
         return {name: self.rounding.noise(values[name], nudged_values[name]) for name in values}
 
     def _probe(self, batch: Batch, weights: Tensors, outputs: np.ndarray, gradients: bool) -> None:
-        def passed(weights: Tensors, outputs: np.ndarray) -> Tensors:
+        def passed(weights: Tensors) -> Tensors:
             self.replica.set_weights(weights)
             seen = self.replica.observe(batch, gradients=gradients)
-            values = seen.values | {"output": seen.output}
-            if not self.setup.data.classes:
-                loss = self.replica.loss_of(outputs, batch.targets)
-                values |= {"fitted outputs": outputs, "fitted loss": np.array([loss])}
-            return values
+            return seen.values | {"output": seen.output}
 
-        if not self.setup.data.classes:
-            outputs = probes.nearly_fitted(outputs, batch.targets)
-        large, nudge = probes.amplified(self.description, weights), self.rounding.nudge
+        large = probes.amplified(self.description, weights)
         with np.errstate(all="ignore"):
-            values = passed(large, outputs)
-            moved = nudged(large, nudge), nudged({"outputs": outputs}, nudge)["outputs"]
-            self._facts["probe"] = {"noise": self._noise(values, passed(*moved))}
+            values = passed(large)
+            self._facts["probe"] = {
+                "noise": self._noise(values, passed(nudged(large, self.rounding.nudge)))
+            }
+        fitted = values["fitted outputs"] = probes.nearly_fitted(self.description, outputs, batch)
+        values["fitted loss"] = np.array([self.replica.loss_of(fitted, batch.targets)])
         if self.description.fused_dropout:
             self.replica.set_weights(weights)
             values["dropout"] = probes.dropout_passes(self.replica, self.description, batch)

@@ -34,6 +34,7 @@ from shared.parity.measures import Cause, Measure
 from shared.parity.optimizer_causes import sparse_cause
 from shared.parity.schedules import Schedules
 from shared.parity.sides import ReferenceStep, Sides
+from shared.parity.soak import Restartable, soak
 from shared.parity.statistics import RunningStatistics, bessel_terms
 from shared.parity.stepping import CheckedSide, TensorFile
 from shared.parity.updates import Updates
@@ -70,6 +71,9 @@ class Replay(CheckedSide):
         own.compare(self._evidence, all_must_agree=config.model.init == "own")
         inspections.inspect(sides, self._evidence)
         self._evidence.doubt(dropout.doubts(sides))
+        if doubt := dropout.split_otherwise(sides):
+            self._evidence.doubts.append(doubt)
+            self._evidence.excused |= {"forward", "loss", "gradient", "statistics"}
         self._evidence.warnings += inspections.warnings_of_a_check(sides)
         for layers, cause in forward.epsilon_differences(sides).items():
             if not self._evidence.unaccepted([cause]):
@@ -86,7 +90,7 @@ class Replay(CheckedSide):
         self.replica.set_weights(weights)
         self._compare_passes(batch, seen, evaluation)
         if step == 1 and not self._forward_differs:
-            self._probe(batch, weights)
+            self._probe(batch, weights, seen)
         return batch
 
     def end(self, batch: Batch, totals: PendingTotals) -> bool:
@@ -105,11 +109,11 @@ class Replay(CheckedSide):
         updates_differ = evidence.enter(self._update_measures, lambda: updates.causes(schedules))
         evidence.accepted += updates.accepted
         evidence.unaccepted(updates.sparse_causes())
-        self._compare_schedules(schedules, updates_differ)
+        agreed = self._compare_schedules(schedules, updates_differ)
         self._compare_declared(updates_differ or "update" in evidence.excused)
         # Where anything else differs, a probe may show no more than that.
         alone = not self._anywhere(bool(evidence.causes.keys() - evidence.excused))
-        for measures, causes in self._probes if alone else ():
+        for measures, causes in [*self._probes, self._soak(agreed)] if alone else ():
             evidence.enter(probes.as_probes(measures, self.steps[-1]), causes.copy)
         return judge(self._sides, self.group.gather(evidence)) | {
             "code_sha256": self.setup.factories.hashes(),
@@ -117,7 +121,8 @@ class Replay(CheckedSide):
             "survey": asdict(self._sides.our_survey),
         }
 
-    def _compare_schedules(self, schedules: Schedules, updates_differ: bool) -> None:
+    def _compare_schedules(self, schedules: Schedules, updates_differ: bool) -> np.ndarray:
+        """Gives the reference's rates, as far as ours agree."""
         evidence, length = self._evidence, self.run_length
         measure, causes = schedules.compare(self._updates.momentum_causes())
         if measure.differs and measure.step > length and schedules.decay_ends_at(measure.step):
@@ -134,8 +139,11 @@ class Replay(CheckedSide):
                 "do not, so the rest of the run could not be compared."
             )
         planned = all(survey.recipe.follows_plan for _, survey in self._sides.each())
-        if not planned and not measure.differs and np.ptp(schedules.theirs[0]):
+        if not (planned or measure.differs or "schedule" in evidence.excused) and np.ptp(
+            schedules.theirs[0]
+        ):
             evidence.notes["schedule"] = f"The rates agree over {schedules.ours.shape[1]:,} steps."
+        return schedules.theirs[0, : measure.step - 1 if measure.differs else None]
 
     def _compare_declared(self, skip_optimizer: bool) -> None:
         evidence, last = self._evidence, self.steps[-1]
@@ -149,7 +157,7 @@ class Replay(CheckedSide):
         measures = (Measure(last, "settings", layer, cause.kind, 1, 0, 1) for layer, cause in found)
         evidence.enter(measures, lambda: [cause for _, cause in found])
 
-    def _probe(self, batch: Batch, weights: Tensors) -> None:
+    def _probe(self, batch: Batch, weights: Tensors, seen: Observation) -> None:
         sides, replica = self._sides, self.replica
         values = TensorFile(self.tensor_path(1, f"probe-{self.group.rank}"))
         probe = replace(self._step, values=values, facts=self._step.facts["probe"])
@@ -158,14 +166,23 @@ class Replay(CheckedSide):
             ours = probes.dropout_passes(replica, self.description, batch)
             found = probes.dropout_effect(sides, self._step, self._forward, values["dropout"], ours)
             self._probes.append(found)
-        if "fitted loss" in values and "loss" not in self._evidence.excused:
-            self._probes.append(probes.late_loss(sides, probe, replica, batch.targets))
+        if "loss" not in self._evidence.excused:
+            self._probes.append(probes.late_loss(sides, probe, replica, batch, seen, self._forward))
         replica.set_weights(probes.amplified(sides.theirs, weights))
-        seen = replica.observe(batch, gradients=False)
+        large = replica.observe(batch, gradients=False)
         replica.set_weights(weights)
         with np.errstate(all="ignore"):
-            passes = Forward(sides, probe, seen, bool(self.setup.data.classes))
-            self._probes.append(probes.large_activations(passes))
+            passes = Forward(sides, probe, large, bool(self.setup.data.classes))
+            self._probes.append(probes.large_activations(passes, self._forward.not_compared))
+
+    def _soak(self, rates: np.ndarray) -> probes.Finding:
+        replica, formulas = self.replica, self._updates.proven_formulas()
+        users = replica.recipe.sources["optimizer"] in ("factory", "model")
+        judged = users and formulas and "update" not in self._evidence.excused
+        if not (judged and isinstance(replica, Restartable)):
+            return [], []
+        hooked = self._gradients.hooks_in_optimizer
+        return soak(self._sides, replica, formulas, rates, hooked)
 
     def _open(self, step: int) -> ReferenceStep:
         def file(what: str, at: int = step) -> TensorFile:

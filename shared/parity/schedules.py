@@ -8,6 +8,8 @@ import numpy as np
 from shared.parity.measures import SAFETY, Cause, Measure
 from shared.parity.sides import Sides
 
+LATE = 1000
+"""From this step on, a rate that differs for one step alone changes nothing."""
 _SMOOTH = 10
 """A schedule that changes more often than this is a curve, and no list of drops."""
 
@@ -25,7 +27,7 @@ class Schedules:
         ends = [
             len(r[0]) for r in (theirs, ours) if len(r[0]) < 2 or np.ptp(r[:, -2:], axis=1).any()
         ]
-        steps = min(ends, default=max(theirs.shape[1], ours.shape[1]))
+        steps = min(ends, default=max(theirs.shape[1], ours.shape[1], LATE))
 
         def fitted(rates: np.ndarray) -> np.ndarray:
             return np.pad(rates[:, :steps], ((0, 0), (0, max(steps - rates.shape[1], 0))), "edge")
@@ -56,6 +58,10 @@ class Schedules:
         tolerance = SAFETY * 2.0**-24 * (np.abs(theirs).max() + exponent * np.abs(theirs))
         apart = np.abs(theirs - ours)
         outside, changes = ~(apart <= tolerance), np.flatnonzero(np.diff(theirs[0])) + 1
+        # Keras's float32 can put a restart one step out.
+        alone = outside & ~np.roll(outside, 1, axis=1) & ~np.roll(outside, -1, axis=1)
+        alone[:, :LATE] = False
+        outside, apart = outside & ~alone, np.where(alone, 0, apart)
         if on_a_change and len(changes) and not outside.any():
             old, new = map(float, theirs[0, changes[0] - 1 : changes[0] + 1])
             step, change = int(changes[0]) + 1, abs(new - old)
@@ -98,5 +104,8 @@ class Schedules:
         if step <= 2 and any(len(rates) > 1 and rates[1] > rates[0] for rates in (theirs, ours)):
             fix = "Warm up from the same rate, over as many steps."
             return cause("warm_up", "'s warm-up differs", fix)
-        fix = "Use the same schedule. A PyTorch scheduler is stepped after each step."
+        fix = (
+            "Use the same schedule. A scheduler is stepped after each step, but Lightning's after "
+            "each epoch unless its own dict says interval='step'."
+        )
         return cause("schedule", "'s schedule differs", fix)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from shared.config.schema import Config
-from shared.description import Description
+from shared.description import STATISTICS, Description
 from shared.gradients import SparseRows
 from shared.interfaces import Alternative
 from shared.parity.measures import Rounding
@@ -44,6 +44,14 @@ class Sides:
     @property
     def accepted(self) -> tuple[str, ...]:
         return self.config.parity.accept
+
+    @property
+    def trained(self) -> list[str]:
+        """The tensors that the side under test trains."""
+        names = (f"{layer.name}/{role}" for layer in self.ours.layers for role in layer.shapes)
+        return [
+            n for n in names if n not in self.our_survey.untrained and not n.endswith(STATISTICS)
+        ]
 
     def each(self) -> Iterator[tuple[str, Survey]]:
         yield self.their_name, self.their_survey

@@ -14,13 +14,12 @@ import numpy as np
 from shared.description import STATISTICS, Tensors
 from shared.gradients import StepGradients
 from shared.interfaces import Alternative
-from shared.parity.formulas import Formula, Simulation, StepInput
+from shared.parity.formulas import Formula, Simulation, StepInput, sample_of
 from shared.parity.measures import SAFETY, Cause, Measure, distance, magnitude, split_name
 from shared.parity.optimizer_causes import ACCEPTABLE_FIELDS, formula_causes, sparse_cause
 from shared.parity.schedules import Schedules
 from shared.parity.sides import ReferenceStep, Sides
 
-_SAMPLE = 512
 _TORCH_CLIP_EPSILON = 1e-6
 """What `clip_grad_norm_` adds to the norm that it divides by."""
 
@@ -51,10 +50,7 @@ class _Seen:
         updates: tuple[np.ndarray, np.ndarray],
         measure: Measure,
     ) -> "_Seen":
-        sample = slice(None, None, max(1, given.weight.size // _SAMPLE) | 1)
-        weight, gradient, theirs, ours = (
-            each.ravel()[sample].copy() for each in (given.weight, given.gradient, *updates)
-        )
+        weight, gradient, theirs, ours = map(sample_of, (given.weight, given.gradient, *updates))
         return cls(replace(given, weight=weight, gradient=gradient), rates, (theirs, ours), measure)
 
 
@@ -64,6 +60,7 @@ class Updates:
         self._history: dict[str, list[_Seen]] = defaultdict(list)
         self._formulas: dict[str, tuple[Formula, Formula]] = {}
         self._tolerated: dict[str, tuple[Simulation, Simulation]] = {}
+        self._expected: dict[str, Formula] = {}
         self._differing: dict[str, None] = {}
         self._sparse: dict[str, None] = {}
         self._given = StepGradients({})
@@ -154,6 +151,18 @@ class Updates:
         styles = {self._settings.get(name, {}).get("style") for name in self._given.sparse}
         return [each for each in tried if not (each[0].dense and "keras" in styles)][-1]
 
+    def proven_formulas(self) -> dict[str, Formula]:
+        """By tensor, the reference's formula, where it gives our updates and so can be run on."""
+        if self._moved and any(formula.clip for formula in self._expected.values()):
+            return {}  # A penalty's gradient is clipped with the rest, which no formula here does.
+        constrained = {layer.name for layer in self._sides.theirs.layers if layer.constrained}
+        return {
+            name: formula
+            for name, formula in self._expected.items()
+            if name in self._sides.trained and split_name(name)[0] not in constrained
+            if self._reproduces(formula, name, 1, rate_of=0)
+        }
+
     def sparse_causes(self) -> list[Cause]:
         return [sparse_cause(list(self._sparse))] if self._sparse else []
 
@@ -218,7 +227,9 @@ class Updates:
         copies = copies if name.endswith("/bias") else [1, 1]
         theirs = Formula.declared(declared | {"copies": copies[0]})
         if decay := self._moved.get(name):
-            total = decay + (0.0 if theirs.decoupled else theirs.weight_decay)
+            total = decay + (
+                theirs.weight_decay if theirs.is_plain_sgd or not theirs.decoupled else 0.0
+            )
             theirs = replace(theirs, weight_decay=total, decoupled=False).normalized()
         ours = Formula.declared(self._settings[name] | {"copies": copies[1]}, theirs)
         self._formulas[name] = theirs, ours
@@ -227,6 +238,7 @@ class Updates:
             theirs, **{field: getattr(ours, field) for field in fields}
         ).normalized()
         comparable = theirs.known and theirs.kind == ours.kind
+        self._expected |= {name: tolerated} if comparable else {}
         if comparable and theirs.differences(tolerated) and name not in self._tolerated:
             self._tolerated[name] = Simulation(theirs), Simulation(tolerated)
             self.accepted += formula_causes(self._sides, theirs, tolerated, split_name(name)[0])
@@ -270,17 +282,20 @@ class Updates:
             formula_causes(self._sides, found[0], found[1], layer) if found[0] and found[1] else []
         )
 
-    def _reproduces(self, formula: Formula, name: str, side: int) -> bool:
+    def _reproduces(
+        self, formula: Formula, name: str, side: int, rate_of: int | None = None
+    ) -> bool:
+        """`side` is 0 for their updates and 1 for ours, at that side's rates unless told."""
         simulation = Simulation(formula)
         for seen in self._history[name]:
             observed, measure = seen.updates[side], seen.measure
             allowed = measure.tolerance * max(1, magnitude(observed) / (measure.size or math.inf))
             with np.errstate(all="ignore"):
-                if (
-                    not distance(simulation.update(seen.given, seen.rates[side]), observed)
-                    <= allowed
-                ):
-                    return False
+                update = simulation.update(
+                    seen.given, seen.rates[side if rate_of is None else rate_of]
+                )
+            if not distance(update, observed) <= allowed:
+                return False
         return True
 
     def _untrained(self, name: str) -> Cause:

@@ -54,7 +54,7 @@ def _excuse(excused: list[Measure], workers: list[Evidence]) -> Iterator[str]:
         known = "; ".join(dict.fromkeys(causes))
         yield (
             f"The sides differ in the {stage} stage{known and f' ({known})'}, but a stand-in of "
-            "twinrun's took part in it. Give both sides their real optimizer and loss."
+            "twinrun's took part in it."
         )
 
 

@@ -88,6 +88,26 @@ class OwnWeights:
             words = f"The port loads Keras's weights, but these differ: {_listed(wrong)}"
             yield Cause("initializers", words, "model.init=own checks a conversion.")
 
+    def _structure(self, name: str) -> str | None:
+        """What mean and deviation cannot tell: an identity, or parallel layers that are copies."""
+        layer, role = split_name(name)
+        if not role.endswith("kernel") or any(s.low_precision for _, s in self._sides.each()):
+            return None
+        pair = [each[name] for each in (self._theirs, self._ours)]
+        heads = [each.ravel()[:4096] for each in pair]
+        few, many = sorted(len(np.unique(head)) / len(head) for head in heads)
+        if few <= 0.5 and many > 0.9:
+            return "repeated values on one side only"
+        model = self._sides.theirs
+        sources = next(each.input.sources for each in model.layers if each.name == layer)
+        parallel = (x for x in model.layers if x.input.sources == sources and x.name != layer)
+        for other in (each for each in parallel if role in each.shapes):
+            twin = f"{other.name}/{role}"
+            copies = [np.array_equal(w[name], w[twin]) for w in (self._theirs, self._ours)]
+            if copies[0] != copies[1]:
+                return f"a copy of the parallel {other.name} on one side only"
+        return None
+
     def _replaced(self, evidence: Evidence) -> Iterator[Cause]:
         """Of the tensors that start from the seed here, and will not in the user's scripts."""
         sides = self._sides
@@ -104,7 +124,8 @@ class OwnWeights:
         for name in (name for name in names if name not in loaded):
             layer, role = split_name(name)
             found = sides.theirs.layer(layer)
-            if how := found and gross_difference(found, role, theirs[name], ours[name]):
+            how = found and gross_difference(found, role, theirs[name], ours[name])
+            if how := how or self._structure(name):
                 gross[name] = how
         if gross:
             name, how = next(iter(gross.items()))

@@ -165,3 +165,83 @@ def late_drop():
 
 def loss_scaled():
     return optimizers.LossScaleOptimizer(sgd())
+
+
+def hinge():
+    return lambda labels, scores: ops.relu(1 - (2 * labels - 1) * scores)
+
+
+def noam():
+    class Noam(schedules.LearningRateSchedule):
+        def __call__(self, step):
+            count = ops.cast(step + 1, "float64")
+            return 0.3 * ops.minimum(count**-0.5, count * 8**-1.5)
+
+    return optimizers.SGD(Noam())
+
+
+def restarts():
+    return optimizers.SGD(schedules.CosineDecayRestarts(0.1, 10))
+
+
+def cosine():
+    return optimizers.SGD(schedules.CosineDecay(0.05, 45))
+
+
+def rate_function():
+    return optimizers.SGD(lambda: 0.05)
+
+
+decaying = partial(sgd, weight_decay=0.01)
+saturating = partial(mlp, activation="tanh", outputs=1)
+
+
+def identity():
+    return mlp(layers.Dense(8, kernel_initializer="identity"))
+
+
+def float32_head():
+    hidden = layers.Dense(8, activation="relu", dtype="mixed_bfloat16")
+    return keras.Sequential([keras.Input((6,)), hidden, layers.Dense(3, dtype="float32")])
+
+
+def offset():
+    head = layers.Dense(1, bias_initializer=keras.initializers.Constant(200))
+    return keras.Sequential([keras.Input((6,)), layers.Dense(8, activation="relu"), head])
+
+
+def branches(rate=0.0):
+    inputs = keras.Input((6,))
+    joined = layers.Concatenate()([layers.Dense(4, activation=a)(inputs) for a in ("relu", "tanh")])
+    return keras.Model(inputs, layers.Dense(3)(layers.Dropout(rate)(joined)))
+
+
+branches_dropped = partial(branches, 0.4)
+
+
+def several_dropouts():
+    hidden, head = layers.Dense(8)(inputs := keras.Input((6,))), layers.Dense(3)
+    return keras.Model(inputs, sum(head(layers.Dropout(rate)(hidden)) for rate in (0.1, 0.5)))
+
+
+def stopped_table():
+    model = table()
+    model.layers[0].set_weights([pretrained.TABLE])
+    words, *rest = model.layers
+    return keras.Sequential([keras.Input((12,)), words, layers.Lambda(ops.stop_gradient), *rest])
+
+
+def masked_steps():
+    words = layers.Embedding(20, 4, mask_zero=True)
+    model = keras.Sequential([keras.Input((12,), dtype="int32"), words, layers.Dense(1)])
+    model.compile("sgd", "mse")
+    return model
+
+
+def shy():
+    """Its scores start inside a hinge's margin."""
+    return one_output(kernel_initializer=keras.initializers.RandomNormal(stddev=0.01))
+
+
+def batch_norm():
+    return mlp(layers.BatchNormalization())

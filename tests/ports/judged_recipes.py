@@ -67,3 +67,57 @@ def permuting_mse():
 
 
 entropy, binary_entropy, l1, mse = nn.CrossEntropyLoss, nn.BCEWithLogitsLoss, nn.L1Loss, nn.MSELoss
+
+
+def hinge(floor=0):
+    return lambda score, label: (1 - (2 * label - 1) * score).clamp(min=floor).mean()
+
+
+hinge_without_a_floor = partial(hinge, -1e9)
+
+
+def clamping(model):
+    def clamp(*_):
+        for parameter in model.parameters():
+            parameter.data.clamp_(-500, 500)
+
+    optimizer = sgd(model)
+    optimizer.register_step_post_hook(clamp)
+    return optimizer
+
+
+class Counting(torch.optim.SGD):
+    """Calls `before(group, count)` ahead of each step."""
+
+    def __init__(self, model, before):
+        super().__init__(model.parameters(), 0.05)
+        self.before, self.count = before, 0
+
+    def step(self):
+        self.count += 1
+        self.before(self.param_groups[0], self.count)
+        super().step()
+
+
+noam = partial(Counting, before=lambda g, n: g.update(lr=0.3 * min(n**-0.5, n * 8**-1.5)))
+drops_in_its_step = partial(Counting, before=lambda g, n: g.update(lr=0.05 if n < 5000 else 0.005))
+decays_later = partial(Counting, before=lambda g, n: g.update(weight_decay=0.01 * (n > 50)))
+
+
+def decaying(model):
+    return torch.optim.SGD(model.parameters(), 0.05, weight_decay=0.01)
+
+
+def restarts(model):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    return optimizer, torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 10, 2)
+
+
+def cosine(model):
+    optimizer = sgd(model)
+    return optimizer, torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 45)
+
+
+def masked_mse():
+    """The tests' targets are zero just where the token is."""
+    return lambda output, target: ((output - target).square() * (target != 0)).mean()

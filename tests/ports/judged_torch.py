@@ -1,5 +1,6 @@
 """Ports of `judged_keras`, wrong ones beside right ones."""
 
+import copy
 from collections import OrderedDict
 from functools import partial
 
@@ -7,6 +8,7 @@ import pretrained
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from torch_impl import layers
 
@@ -191,3 +193,93 @@ def normalized(deviation=2.0):
 
 divided_by_the_variance = partial(normalized, 4.0)
 linear, recolouring = partial(nn.Linear, 6, 1), partial(nn.Conv2d, 3, 3, 1)
+saturating = partial(mlp, activation=nn.Tanh, outputs=1)
+
+
+def output_capped():
+    return nn.Sequential(saturating(), Apply(lambda x: x.clamp(-20, 20)))
+
+
+def not_the_identity():
+    return mlp(nn.Linear(8, 8))
+
+
+def offset():
+    model = one_output()
+    nn.init.constant_(model.top.bias, 200)
+    return model
+
+
+class Branches(nn.Module):
+    def __init__(self, rate=0.0, copied=False):
+        super().__init__()
+        self.left, self.top, self.drop = nn.Linear(6, 4), nn.Linear(8, 3), nn.Dropout(rate)
+        self.right = copy.deepcopy(self.left) if copied else nn.Linear(6, 4)
+
+    def forward(self, x):
+        parts = self.left(x).relu(), self.right(x).tanh()
+        return self.top(torch.cat([*map(self.drop, parts)], 1))
+
+
+copied_branches, branches_dropped = partial(Branches, copied=True), partial(Branches, 0.4)
+
+
+class SeveralDropouts(nn.Module):
+    def __init__(self, rates):
+        super().__init__()
+        self.body, self.top, self.rates = nn.Linear(6, 8), nn.Linear(8, 3), rates
+
+    def forward(self, x):
+        x = self.body(x)
+        return sum(self.top(F.dropout(x, rate, self.training)) for rate in self.rates)
+
+
+rising_rates = partial(SeveralDropouts, (0.1, 0.5))
+falling_rates = partial(SeveralDropouts, (0.5, 0.1))
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, reentrant=False):
+        super().__init__()
+        self.net, self.reentrant = dropped(), reentrant
+
+    def forward(self, x):
+        return checkpoint(self.net[1:], self.net.body(x), use_reentrant=self.reentrant)
+
+
+checkpointed_reentrant = partial(Checkpointed, True)
+
+
+def reseeded():
+    return mlp(Apply(lambda x: (torch.manual_seed(0), x)[1]), nn.Dropout(0.4))
+
+
+def _relu(x):
+    return torch.relu(x)
+
+
+def scripted():
+    return mlp(nn.Dropout(0.4), activation=partial(Apply, torch.jit.script(_relu)))
+
+
+def detached_table(values=pretrained.TABLE):
+    embedding = nn.Embedding.from_pretrained(torch.tensor(values), freeze=False)
+    return table(nn.Sequential(embedding, Apply(torch.detach)))
+
+
+detached_table_of_other_values = partial(detached_table, pretrained.TABLE + 0.01)
+
+
+def each_step():
+    return nn.Sequential(table()[0], nn.Linear(4, 1))
+
+
+def gru_drops_steps():
+    return Recurrent(before=lambda x, training: F.dropout1d(x, 0.4, training))
+
+
+gru_drops_anew_at_each_step = partial(Recurrent, before=drop)
+
+
+def batch_norm():
+    return mlp(layers.BatchNorm(8))

@@ -16,7 +16,7 @@ from tests.verdicts import (
 def test_a_dense_table_under_adam_fails_unless_accepted(check, data):
     keys = *pair("table", "table"), data["tokens"], TWO_STEPS
     result = check(*keys)
-    assert_fails(result, "sparse_updates", "the embeddings of words")
+    assert_fails(result, "sparse_updates", "the sparse gradient of words")
     assert "sparse=True" in result["divergence"]["fix"]
     assert_passes(check(*keys, "parity.accept=[sparse_updates]"), "sparse_updates")
 

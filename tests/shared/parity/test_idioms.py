@@ -1,0 +1,76 @@
+"""Ways of writing a model that twinrun has to see through, in right ports and in wrong ones."""
+
+import numpy as np
+import pytest
+
+from tests.verdicts import TWO_STEPS, assert_fails, assert_inconclusive, assert_passes, given, pair
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("dropped", "Checkpointed"),
+        ("dropped", "checkpointed_reentrant"),
+        ("dropped", "scripted"),
+        ("several_dropouts", "rising_rates"),
+        ("several_dropouts", "falling_rates"),
+        ("branches", "Branches"),
+    ],
+)
+def test_a_right_port(check, data, theirs, ours):
+    assert_passes(check(*pair(theirs, ours), data["vectors"], TWO_STEPS))
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "words"),
+    [
+        ("branches", "copied_branches", "a copy of the parallel"),
+        ("identity", "not_the_identity", "repeated values on one side only"),
+        ("branches_dropped", "branches_dropped", "same side of the concatenation"),
+    ],
+)
+def test_what_is_no_pass_and_no_fault(check, data, theirs, ours, words):
+    assert_inconclusive(check(*pair(theirs, ours), data["vectors"], TWO_STEPS), words)
+
+
+def test_dropout_that_is_seeded_in_every_pass(check, data):
+    assert_fails(check(*pair("dropped", "reseeded"), data["vectors"], TWO_STEPS), "dropout_seed")
+
+
+def test_other_masks_than_a_recurrent_layers_own(check, data):
+    keys = data["series"], TWO_STEPS
+    assert_fails(check(*pair("gru_dropout", "gru_drops_steps"), *keys), "dropout_axis")
+    result = check(*pair("gru_dropout", "gru_drops_anew_at_each_step"), *keys)
+    assert_inconclusive(result, "one mask for all time steps")
+
+
+def test_a_head_that_only_keras_keeps_in_float32(check, data):
+    result = check(*pair("float32_head", "Autocast"), data["vectors"], TWO_STEPS)
+    assert_fails(result, "precision", "net.top is full in tf and mixed bfloat16")
+
+
+def test_a_bias_at_the_targets_mean_keeps_the_steps_finite(check, data):
+    keys = data["prices"], "precision=float32", *given("optimizer", "sgd", "sgd")
+    assert_passes(check(*pair("offset", "offset"), *keys, "train.max_steps=3"))
+
+
+@pytest.mark.parametrize("theirs", ["frozen_table", "stopped_table"])
+def test_a_table_that_gets_no_gradient_is_frozen(check, data, theirs):
+    keys = data["tokens"], TWO_STEPS, "optimizer.name=adamw"
+    assert_passes(check(*pair(theirs, "detached_table"), *keys))
+    result = check(*pair(theirs, "detached_table_of_other_values"), *keys, "model.init=keras")
+    assert_fails(result, "frozen_values")
+
+
+def test_kerass_loss_applies_the_outputs_mask(check, tmp_path):
+    tokens = np.random.default_rng(0).integers(0, 4, (100, 12))
+    np.savez(tmp_path / "steps.npz", x=tokens, y=tokens[..., None] / 3)
+    keys = *pair("masked_steps", "each_step"), f"data.path={tmp_path}/steps.npz", TWO_STEPS
+    assert_inconclusive(check(*keys), "no match for that loss")
+    assert check(*keys, *given("loss", ours="mse"))["divergence"]["stage"] == "loss"
+    assert_passes(check(*keys, *given("loss", ours="masked_mse")))
+
+
+def test_mirrored_replicas_can_be_the_reference(check, data):
+    keys = "frameworks=[tf_mirrored,torch_ddp]", "layout.workers=2", data["vectors"], TWO_STEPS
+    assert_passes(check(*pair("batch_norm", "batch_norm"), *keys))
