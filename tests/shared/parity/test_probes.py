@@ -1,4 +1,4 @@
-"""Faults that begin only once a model has trained for a while, and right ports that look like them."""
+"""Faults that begin only once a model has trained, and right ports that look like them."""
 
 import pytest
 
