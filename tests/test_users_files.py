@@ -118,7 +118,12 @@ def test_each_side_can_run_alone_from_the_same_start(warm, tmp_path, precision, 
         ("optimizer.tf", "originals", "wrapped_for_horovod", "Return the plain optimizer"),
         ("optimizer.torch", "faulty", "wrapped_for_horovod", "Return the plain optimizer"),
         ("model.tf", "originals", "adam", "Return a Keras 3 keras.Model"),
-        ("model.torch", "faithful", "tyni", "has no function tyni. It defines: Net, tiny"),
+        (
+            "model.torch",
+            "faithful",
+            "tyni",
+            "has no function tyni. It defines: Net, embedding, tiny",
+        ),
         ("model.torch", "faithful", "regressor", r"first call failed(?s:.*)shape \(3, 1, 28, 28\)"),
         (
             "model.torch",

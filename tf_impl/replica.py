@@ -32,7 +32,7 @@ from tf_impl.updater import Updater, assign, assignments, neutral, state_of
 
 class KerasReplica:
     def __init__(self, setup: Setup) -> None:
-        self.setup, self.feeds_itself = setup, setup.data_on_device
+        self.setup = setup
         self.copy = 0
         """Which copy of a mirrored variable is read."""
         self._construction, self._warnings = Construction(setup.config), list[str]()
@@ -43,6 +43,7 @@ class KerasReplica:
             with first_use("The Keras model's first call", setup.config.precision, hint):
                 if not all(layer.built for _, layer in catalog.known_layers(self.model)):
                     self.model(inputs, training=False)
+        self.feeds_itself = setup.data_on_device
         self._own_tf32 = tf.config.experimental.tensor_float_32_execution_enabled()
         if setup.on_gpu:
             tf.config.experimental.enable_tensor_float_32_execution(setup.config.tf32)

@@ -25,6 +25,7 @@ _ACTIVATIONS = {
     *("relu", "relu6", "elu", "selu", "silu", "mish", "softplus"),
     *("tanh", "sigmoid", "softmax", "log_softmax"),
 }
+_STOP_GRADIENTS = {"detach", "detach_", "data", "_set_grad_enabled"}
 _CARRY_NO_DATA = {"zeros_like", "ones_like", "empty_like", "new_zeros", "new_ones", "new_full"}
 
 
@@ -53,12 +54,18 @@ class Follower(TorchFunctionMode):
         self.touched: dict[int, Tensor] = {}
         self.dropouts: list[Dropped] = []
         self.attention_dropout = 0.0
+        self.needs_autograd = False
+        """The model stops gradients, or a tensor came out of code that cannot be seen into."""
 
     def mark(self, tensor: Tensor, flow: Flow, keys: Tensor) -> None:
         self._marks[id(tensor)] = tensor, Mark(flow, keys)
         self._by_node[tensor.grad_fn] = tensor
 
-    def adopt(self, tensors: list[Tensor]) -> None:
+    def require_mark(self, tensor: Tensor) -> None:
+        self._adopt([tensor])
+        self.needs_autograd |= id(tensor) not in self._marks
+
+    def _adopt(self, tensors: list[Tensor]) -> None:
         """Marks what came out of code that cannot be seen into, such as TorchScript's, by
         following the autograd graph back to tensors that have marks."""
         for tensor in (each for each in tensors if id(each) not in self._marks):
@@ -88,12 +95,13 @@ class Follower(TorchFunctionMode):
         result = func(*args, **kwargs)
         is_property = getattr(func, "__name__", "") == "__get__"
         name = getattr(func.__self__ if is_property else func, "__name__", "")
+        self.needs_autograd |= name in _STOP_GRADIENTS
         outputs = [args[0]] if name == "__setitem__" else tensors_in(result)
         given = tensors_in(args, kwargs)
         if not outputs or name in _CARRY_NO_DATA:
             return result
         self.touched |= {id(tensor): tensor for tensor in given}
-        self.adopt(given)
+        self._adopt(given)
         self.attention_dropout = attention_rate(func, args, kwargs) or self.attention_dropout
         if call := DropoutCall.of(func, args, kwargs):
             self.dropouts.append(Dropped(call, self.mark_of(call.inputs), result))

@@ -35,13 +35,13 @@ class TorchReplica:
     def __init__(self, setup: Setup) -> None:
         self.setup, config = setup, setup.config
         self.device = torch.device("cuda" if setup.on_gpu else "cpu")
-        self.feeds_itself, self._feed = setup.data_on_device, HostFeed(self.device)
         self._widening, self._warnings = Widening(), list[str]()
         inputs, targets = setup.probe()
         images = setup.data.kind == "image"
         probe = model_input(torch.from_numpy(inputs), images, channels_last=False)
         with self._widening.noting_autocast():
-            outputs = self._build_and_trace(probe, images)
+            outputs = self._build_and_trace(probe)
+        self.feeds_itself, self._feed = setup.data_on_device, HostFeed(self.device)
         self._own_tf32 = {name: use.fp32_precision == "tf32" for name, use in _tf32_uses().items()}
         self.description, self._weights = self._traced.description, self._traced.weights
         # A GPU gains from channels-last only with its tensor cores, and else pays for transposes.
@@ -233,7 +233,7 @@ class TorchReplica:
     def peak_device_bytes(self) -> int | None:
         return torch.cuda.max_memory_allocated() if self.setup.on_gpu else None
 
-    def _build_and_trace(self, probe: Tensor, images: bool) -> Tensor:
+    def _build_and_trace(self, probe: Tensor) -> Tensor:
         """Gives the model's outputs for `probe`."""
         config, model = self.setup.config, build_model(self.setup)
         self._widening.note_weights(model)
@@ -244,7 +244,7 @@ class TorchReplica:
         with first_use("The PyTorch model's first call", config.precision, hint):
             with self._modes.evaluating(), self._adapted(), collecting_warnings(self._warnings):
                 outputs: Tensor = model(probe.clone())  # Lazy modules take shape.
-            self._traced = trace(model, self._modes, self._adapted, probe, images, config.model)
+            self._traced = trace(model, self._modes, self._adapted, probe, self.setup)
         return outputs
 
     def _half_layers(self) -> list[str]:

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shared.config.schema import ModelConfig
 from shared.description import (
     STATISTICS,
     Description,
@@ -21,6 +20,7 @@ from shared.description import (
     with_neutral_names,
 )
 from shared.errors import Float64UnavailableError, InputError
+from shared.interfaces import Setup
 from torch_impl import catalog
 from torch_impl.arrangement import Arrangement, axes_of, channels_first, keys_for, with_features
 from torch_impl.following import Dropped, Follower, tensors_in
@@ -28,6 +28,7 @@ from torch_impl.modes import Modes
 from torch_impl.recomputation import on_each_block
 
 OnCall = Callable[[nn.Module, list[Tensor], list[Tensor]], None]
+Adapted = Callable[[], AbstractContextManager[Any]]
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ class _Tracer:
         self.layers: list[Layer] = []
         self.taps: dict[nn.Module, list[tuple[Tap, Tap | None]]] = defaultdict(list)
         self.fused_dropout: dict[str, float] = {}
+        self.checkpoints = False
         self.buffers = {buffer: buffer.clone() for buffer in model.buffers()}
 
     def add(self, name: str, part: catalog.Part, flow: Flow) -> None:
@@ -102,6 +104,7 @@ class _Tracer:
 
     def on_call(self, module: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         with torch._C.DisableTorchFunction():  # Our own tensor work is not the model's.
+            self.follower.require_mark(inputs[0])
             path, keys = self._paths[module], self.follower.mark_of(inputs[0]).keys
             if outputs[0].dtype != self._dtype:
                 error = Float64UnavailableError if self._dtype == torch.float64 else InputError
@@ -133,44 +136,45 @@ def fuses_dropout(module: nn.Module) -> bool:
     return stacked or isinstance(module, nn.MultiheadAttention)
 
 
-def trace(
-    model: nn.Module,
-    modes: Modes,
-    adapted: Callable[[], AbstractContextManager[Any]],
-    inputs: Tensor,
-    images: bool,
-    config: ModelConfig,
-) -> Traced:
-    """`adapted` gives the context in which the model is always called."""
-    samples = len(inputs)
-    tracer = _Tracer(model, inputs, torch.get_default_dtype(), config.keep_order)
-    follower, in_evaluation = tracer.follower, Follower()
-    follower.mark(inputs, Flow(), (channels_first if images else keys_for)(inputs.shape))
-    again = inputs.clone()
-    with modes.evaluating(), in_evaluation, adapted():
-        model(inputs.clone())
-    checkpoints = False
+def _follow(
+    model: nn.Module, adapted: Adapted, inputs: Tensor, setup: Setup
+) -> tuple[_Tracer, Tensor]:
+    """One pass in training mode, after which the buffers are put back."""
+    inputs, images = inputs.clone(), setup.data.kind == "image"
+    tracer = _Tracer(model, inputs, torch.get_default_dtype(), setup.config.model.keep_order)
+    tracer.follower.mark(inputs, Flow(), (channels_first if images else keys_for)(inputs.shape))
 
-    def on_block() -> Callable[[], AbstractContextManager[Any]]:
-        nonlocal checkpoints
-        checkpoints = True
+    def on_block() -> Adapted:
+        tracer.checkpoints = True
         return adapted
 
-    with watching(model, tracer.on_call), on_each_block(on_block), follower, adapted():
+    with watching(model, tracer.on_call), on_each_block(on_block), tracer.follower, adapted():
         output = model(inputs)
     if not isinstance(output, Tensor):
         raise InputError("The PyTorch model must give one tensor, not several. Wrap it.")
-    follower.adopt([output])
-    # A checkpointed block may make its graph only in the backward pass.
-    reached = set(model.parameters()) if checkpoints else _reached_from(output, model)
-    drawn = torch.get_rng_state()
+    tracer.follower.require_mark(output)
+    for buffer, before in zip(model.buffers(), tracer.buffers.values(), strict=True):
+        buffer.detach().copy_(before)
+    return tracer, output
+
+
+def trace(model: nn.Module, modes: Modes, adapted: Adapted, inputs: Tensor, setup: Setup) -> Traced:
+    """`adapted` gives the context in which the model is always called."""
+    samples, config, in_evaluation = len(inputs), setup.config.model, Follower()
+    with modes.evaluating(), in_evaluation, adapted():
+        model(inputs.clone())
     with torch.no_grad():
-        if follower.dropouts:
-            with adapted():
-                model(again)
+        tracer, output = _follow(model, adapted, inputs, setup)
+    reached: set[Tensor] = set(model.parameters())
+    if tracer.follower.needs_autograd:  # Only then: a model may count such a pass as a step.
+        tracer, output = _follow(model, adapted, inputs, setup)
+        # A checkpointed block may make its graph only in the backward pass.
+        reached = reached if tracer.checkpoints else _reached_from(output, model)
+    follower, drawn, fixed_seed = tracer.follower, torch.get_rng_state(), False
+    if setup.checking and follower.dropouts:
+        with torch.no_grad():
+            _follow(model, adapted, inputs, setup)
         fixed_seed = torch.equal(drawn, torch.get_rng_state())
-        for buffer, before in zip(model.buffers(), tracer.buffers.values(), strict=True):
-            buffer.copy_(before)
 
     claimed = {id(t) for p in tracer.parts.values() for w in p.weights.values() for t in w.tensors}
     loose = {n: p for n, p in model.named_parameters() if p.requires_grad and id(p) not in claimed}
@@ -213,7 +217,7 @@ def trace(
         [Arrangement.of(_mask_keys(each), samples) for each in follower.dropouts],
         Arrangement.of(follower.mark_of(output).keys, samples),
         [name for name, w in weights.items() if w.trained and reached.isdisjoint(w.trained)],
-        checkpoints,
+        tracer.checkpoints,
     )
 
 

@@ -55,8 +55,7 @@ class Gradients:
         sparse = {
             name: SparseRows(rows.indices, rows.values * stress)
             for name, rows in self._step.sparse.items()
-            if name in self._sparse
-            and np.array_equal(rows.occurrences, self._sparse[name].occurrences)
+            if name in self._sparse and self._has_their_rows(name)
         }
         return StepGradients(chosen, sparse)
 
@@ -86,6 +85,12 @@ class Gradients:
             words = f"padding_idx, which gives a row no gradient, is {sides.both(*index)}"
             return [Cause("padding_idx", words, "Leave it unset: Keras trains every row.")]
         return []
+
+    def _has_their_rows(self, name: str) -> bool:
+        """Rows that are missing from a gradient that differs are no second fault."""
+        differs = any(each.differs for each in self.measures)
+        theirs, ours = self._step.sparse[name], self._sparse[name]
+        return differs or np.array_equal(theirs.occurrences, ours.occurrences)
 
     def _measure(self, name: str, decay: float, largest: float) -> Measure:
         theirs, rounding = self._step.gradients[name], self._sides.rounding

@@ -112,7 +112,7 @@ class OwnWeights:
         """Of the tensors that start from the seed here, and will not in the user's scripts."""
         sides = self._sides
         names = [name for name in self._differing if name not in self._frozen]
-        loaded = [name for name in names if name in self._loaded and np.ptp(self._theirs[name])]
+        loaded = [name for name in names if name in self._loaded and self._varies(name)]
         if loaded:
             words = f"Keras loads weights that the port does not have: {_listed(loaded)}"
             fix = "Load them in the port too, or start both sides from them with model.init=keras."

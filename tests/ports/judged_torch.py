@@ -267,6 +267,17 @@ def detached_table(values=pretrained.TABLE):
     return table(nn.Sequential(embedding, Apply(torch.detach)))
 
 
+class WithoutGradient(nn.Sequential):
+    def forward(self, x):
+        with torch.no_grad():
+            return super().forward(x)
+
+
+def other_table_without_gradient():
+    values = torch.tensor(pretrained.TABLE + 0.01)
+    return table(WithoutGradient(nn.Embedding.from_pretrained(values, freeze=False)))
+
+
 detached_table_of_other_values = partial(detached_table, pretrained.TABLE + 0.01)
 
 

@@ -58,8 +58,8 @@ def test_a_bias_at_the_targets_mean_keeps_the_steps_finite(check, data):
 def test_a_table_that_gets_no_gradient_is_frozen(check, data, theirs):
     keys = data["tokens"], TWO_STEPS, "optimizer.name=adamw"
     assert_passes(check(*pair(theirs, "detached_table"), *keys))
-    result = check(*pair(theirs, "detached_table_of_other_values"), *keys, "model.init=keras")
-    assert_fails(result, "frozen_values")
+    for ours in ("detached_table_of_other_values", "other_table_without_gradient"):
+        assert_fails(check(*pair(theirs, ours), *keys, "model.init=keras"), "frozen_values")
 
 
 def test_kerass_loss_applies_the_outputs_mask(check, tmp_path):
