@@ -37,7 +37,7 @@ class Forward:
         self, sides: Sides, step: ReferenceStep, seen: Observation, classify: bool
     ) -> None:
         self._sides, self._step, self._seen, self._classify = sides, step, seen, classify
-        self._links = self._closest_links() if classify else (_unchanged, _unchanged)
+        self._links = self._closest_links("output", seen.output)
         self.not_compared: list[str] = []
         self.output = self._ends("forward", "output", seen.output)
         self.layers = list(self._layers())
@@ -49,6 +49,8 @@ class Forward:
             yield Measure(self._step.number, "batch", "batch", name, apart, 0.0, magnitude(theirs))
 
     def evaluation(self, outputs: np.ndarray) -> Measure:
+        if self.output.differs:  # Outputs that differ say nothing of how they are linked.
+            self._links = self._closest_links("evaluation", outputs)
         return self._ends("evaluation", "evaluation", outputs)
 
     def comparable(self, theirs: np.ndarray, ours: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -110,12 +112,11 @@ class Forward:
         theirs = self._step.values[name].reshape(len(self._step.values[name]), -1)
         return self._measure(stage, "model", name, *self.comparable(theirs, ours))
 
-    def _closest_links(self) -> tuple[Link, Link]:
+    def _closest_links(self, name: str, ours: np.ndarray) -> tuple[Link, Link]:
         """One classifier may give probabilities and the other logits. The loss then decides."""
-        theirs, ours = self._step.values["output"], self._seen.output
-        theirs = theirs.reshape(len(theirs), -1)
+        theirs = self._step.values[name].reshape(len(self._step.values[name]), -1)
         options: list[tuple[Link, Link]] = [(_unchanged, _unchanged)]
-        if theirs.size != ours.size:
+        if theirs.size != ours.size or not self._classify:
             return options[0]
         links: list[Link] = [sigmoid] if theirs.shape[1] == 1 else [softmax, _log_softmax, sigmoid]
         options += [pair for link in links for pair in ((_unchanged, link), (link, _unchanged))]

@@ -139,9 +139,8 @@ class Replay(CheckedSide):
                 "do not, so the rest of the run could not be compared."
             )
         planned = all(survey.recipe.follows_plan for _, survey in self._sides.each())
-        if not (planned or measure.differs or "schedule" in evidence.excused) and np.ptp(
-            schedules.theirs[0]
-        ):
+        agree = not (measure.differs or "schedule" in evidence.excused)
+        if agree and not planned and np.ptp(schedules.theirs[0]):
             evidence.notes["schedule"] = f"The rates agree over {schedules.ours.shape[1]:,} steps."
         return schedules.theirs[0, : measure.step - 1 if measure.differs else None]
 
@@ -161,7 +160,8 @@ class Replay(CheckedSide):
         sides, replica = self._sides, self.replica
         values = TensorFile(self.tensor_path(1, f"probe-{self.group.rank}"))
         probe = replace(self._step, values=values, facts=self._step.facts["probe"])
-        known = [*dropout.doubts(sides), *(cause for _, cause in dropout.latent_causes(sides))]
+        known = [cause for _, cause in dropout.latent_causes(sides)]
+        known += [cause for cause in dropout.doubts(sides) if cause.kind in sides.accepted]
         if "dropout" in values and not known:  # A known difference has an effect of its own.
             ours = probes.dropout_passes(replica, self.description, batch)
             found = probes.dropout_effect(sides, self._step, self._forward, values["dropout"], ours)

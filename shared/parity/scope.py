@@ -11,7 +11,7 @@ _SIDES = {"tf": "Keras", "torch": "PyTorch"}
 _PARTS = {"model": "models", "optimizer": "optimizers", "loss": "losses"}
 _ORIGINS = {
     "factory": "",
-    "model": "its own",
+    "model": "the model's own",
     "keras": "matched to Keras's",
     "config": "the config's",
 }

@@ -120,4 +120,4 @@ def cosine(model):
 
 def masked_mse():
     """The tests' targets are zero just where the token is."""
-    return lambda output, target: ((output - target).square() * (target != 0)).mean()
+    return lambda output, target: (output - target)[target != 0].square().mean()

@@ -37,7 +37,7 @@ def saved(warm, data, tmp_path_factory):
 def assert_matched(result, optimizer, loss):
     assert_passes(result)
     for part, title in (("optimizer", optimizer), ("loss", loss)):
-        assert f"Keras's {part} (its own {title})" in result["scope"]["yours"]
+        assert f"Keras's {part} (the model's own {title})" in result["scope"]["yours"]
         assert f"PyTorch's {part} (matched to Keras's {title})" in result["scope"]["ours"]
 
 
@@ -69,7 +69,7 @@ def test_a_ports_factories_are_held_to_compile(judge):
 def test_configure_optimizers_is_held_to_compile(judge):
     right = judge("compiled", "lit_configured", LIGHTNING)
     assert_passes(right)
-    assert "PyTorch's optimizer (its own RMSprop)" in right["scope"]["yours"]
+    assert "both optimizers (the model's own RMSprop)" in right["scope"]["yours"]
     wrong = judge("compiled", "lit_other_optimizer", LIGHTNING)
     assert_fails(wrong, "optimizer", "RMSprop in tf and SGD in lightning")
 
@@ -96,7 +96,10 @@ def test_an_explicit_rate_wins_and_the_optimizer_stays(judge, optimizer_key):
     rate = optimizer_key("lr", 0.004)
     result = judge("compiled", "mlp", rate)
     assert_passes(result)
-    assert "Keras's optimizer (its own RMSprop, at the config's rate)" in result["scope"]["yours"]
+    assert (
+        "Keras's optimizer (the model's own RMSprop, at the config's rate)"
+        in result["scope"]["yours"]
+    )
     result = judge("compiled", "mlp", rate, *given("optimizer", ours="rmsprop"))
     assert_fails(result, "rate", "0.004 in tf and 0.02 in torch")
 
@@ -105,9 +108,8 @@ def test_an_explicit_optimizer_wins_on_both_sides(judge, optimizer_key):
     result = judge("compiled", "lit_other_optimizer", optimizer_key("name", "adadelta"))
     assert_passes(result)
     scope = result["scope"]
-    for side in ("Keras", "PyTorch"):
-        assert f"{side}'s optimizer (the config's Adadelta)" in scope["ours"]
-    assert "Keras's loss (its own SparseCategoricalCrossentropy)" in scope["yours"]
+    assert "both optimizers (the config's Adadelta)" in scope["ours"]
+    assert "Keras's loss (the model's own SparseCategoricalCrossentropy)" in scope["yours"]
     assert "the optimizer of the Keras model's compile()" in scope["not_looked_at"]
     assert "the LightningModule's configure_optimizers" in scope["not_looked_at"]
 
@@ -115,7 +117,7 @@ def test_an_explicit_optimizer_wins_on_both_sides(judge, optimizer_key):
 def test_the_configs_recipe_sets_aside_all_that_is_declared(judge):
     result = judge("own_step", "lit_own_step", "model.recipe=config")
     assert_passes(result)
-    assert "Keras's optimizer (the config's Adam)" in result["scope"]["ours"]
+    assert "both optimizers (the config's Adam)" in result["scope"]["ours"]
     assert set(result["scope"]["not_looked_at"]) > {
         "the Keras model's train_step",
         "the optimizer of the Keras model's compile()",
@@ -202,7 +204,7 @@ def test_a_comparisons_run_resumes_on_torch_with_keras_recipe(warm, data, tmp_pa
     ],
 )
 def test_a_saved_config_keeps_which_keys_were_explicit(tmp_path, keys, explicit):
-    config = load([*pair("compiled", "mlp"), *keys]).for_a_verdict()
+    config = load([*pair("compiled", "mlp"), *keys]).with_recipe("own")
     assert config.model.explicit_keys == explicit
     (file := tmp_path / "config.yaml").write_text(to_yaml(config))
     assert load([f"experiment={file}"]) == config

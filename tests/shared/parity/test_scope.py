@@ -27,10 +27,9 @@ def test_a_verdict_states_its_scope(request, data, tmp_path, command, keys, prec
     assert_passes(result)
     scope, page = result["scope"], report_in(tmp_path)
     assert scope["yours"] == [
-        "the Keras model",
-        "Keras's optimizer (its own RMSprop)",
-        "Keras's loss (its own SparseCategoricalCrossentropy)",
-        "the PyTorch model",
+        "both models",
+        "Keras's optimizer (the model's own RMSprop)",
+        "Keras's loss (the model's own SparseCategoricalCrossentropy)",
         "the data",
     ]
     assert scope["ours"] == [
@@ -58,7 +57,7 @@ def test_a_failure_uses_the_users_layer_names(check, data, tmp_path):
     result = check(*pair("capped", "mlp"), data["vectors"], TWO_STEPS)
     assert_fails(result, "activation", "before head / top")
     assert not re.search(r"dense_\d", result["divergence"]["cause"])
-    assert "head in tf, top in torch (dense_2)" in result["summary"]
+    assert "head in tf, top in torch (twinrun's dense_2)" in result["summary"]
     assert "  not looked at: your scripts" in result["summary"]
     assert "<td>hidden / body</td>" in report_in(tmp_path)
 
