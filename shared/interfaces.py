@@ -124,6 +124,8 @@ class Observation:
     output: np.ndarray
     loss: float
     gradients: Tensors
+    overflows: list[str] = field(default_factory=list)
+    """The functions that would have given an infinity in float32. Only PyTorch tells."""
 
 
 class Evaluated(NamedTuple):

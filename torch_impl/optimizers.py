@@ -78,13 +78,16 @@ class KerasOptimizer(Optimizer):
                 self._step_group(group, parameters)
         return loss
 
+    def _clipped_together(self, parameters: Tensors) -> Iterator[Tensors]:
+        """The gradients that `clipnorm` takes for one tensor."""
+        return ([gradient] for gradient in _gradients(parameters))
+
     def _step_group(self, group: Group, parameters: Tensors) -> None:
         gradients = _gradients(parameters)
-        for gradient in gradients:
-            if group["clipnorm"]:
-                _limit_norm([gradient], group["clipnorm"])
-            if group["clipvalue"]:
-                values_to_clip(gradient).clamp_(-group["clipvalue"], group["clipvalue"])
+        for together in self._clipped_together(parameters) if group["clipnorm"] else ():
+            _limit_norm(together, group["clipnorm"])
+        for gradient in gradients if group["clipvalue"] else ():
+            values_to_clip(gradient).clamp_(-group["clipvalue"], group["clipvalue"])
         if self.defaults["global_clipnorm"]:
             # Of Keras's three clips this one makes a sparse gradient dense, even within the limit.
             gradients = list(map(summed, gradients, parameters))

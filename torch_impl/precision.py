@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch_impl.following import tensors_in
 
 _HALF = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
+_UNBOUNDED = ("exp", "expm1", "sinh", "cosh", "log", "log2", "log10", "log1p")
 _CASTS = (Tensor.to, Tensor.type, Tensor.half, Tensor.bfloat16, Tensor.float)
 
 
@@ -86,3 +87,19 @@ class Widening(TorchFunctionMode):
         elif not (self.computes_in and result.dtype == torch.float32):  # The cast back.
             return result
         return args[0].to(result.device, torch.get_default_dtype())
+
+
+class Float32Range(TorchFunctionMode):
+    """Notes the functions that would give an infinity in float32, where float64 still has room."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.exceeded: set[str] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _UNBOUNDED and args and args[0].dtype == torch.float64:
+            given = args[0].detach()
+            if (func(given).isfinite() & ~func(given.float()).isfinite()).any():
+                self.exceeded.add(name)
+        return func(*args, **kwargs or {})

@@ -136,7 +136,24 @@ class Chooser:
         names = [name for name in keras.optimizer_spec.undecayed if name in weights]
         undecayed = {tensor for name in names for tensor in weights[name].tensors}
         updater = matching_updater(keras.optimizer_spec, self._parameters, undecayed)
-        return Updater(updater.optimizer) if keras.follows_plan else updater
+        return self._clipping_as_keras(
+            Updater(updater.optimizer) if keras.follows_plan else updater
+        )
 
     def _configs_updater(self) -> Updater:
-        return configs_updater(self._config, self._parameters)
+        return self._clipping_as_keras(configs_updater(self._config, self._parameters))
+
+    def _clipping_as_keras(self, updater: Updater) -> Updater:
+        """Keras's attention has three kernels where PyTorch's has one, and its GRU one bias."""
+
+        def clipped_together(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
+            given = set(parameters)
+            for weight in self._traced.weights.values():
+                grads: list[Any] = [each.grad for each in weight.tensors if each in given]
+                if grads and weight.join == "stack":
+                    yield grads
+                else:
+                    yield from ([each if each.is_sparse else weight.view(each)] for each in grads)
+
+        vars(updater.optimizer)["_clipped_together"] = clipped_together
+        return updater

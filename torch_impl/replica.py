@@ -25,7 +25,7 @@ from torch_impl.feeding import HostFeed
 from torch_impl.gradients import Hooks, from_rows, gradient_of, to_rows
 from torch_impl.modes import Modes
 from torch_impl.objective import Objective, model_input
-from torch_impl.precision import Widening
+from torch_impl.precision import Float32Range, Widening
 from torch_impl.recipe import Chooser, lightning_base
 from torch_impl.saving import Saver
 from torch_impl.tracing import fuses_dropout, trace, watching
@@ -186,7 +186,8 @@ class TorchReplica:
                 if last:
                     values[f"{last.layer}/output{again}"] = last.arrangement.to_keras(outputs[0])
 
-        with torch.set_grad_enabled(gradients), watching(self.model, record):
+        narrow = Float32Range()
+        with torch.set_grad_enabled(gradients), watching(self.model, record), narrow:
             outputs = self.objective.outputs(fed.inputs, fed.masks)
             loss = self.objective.loss(outputs, fed.targets)
             total = loss + self.objective.penalty()
@@ -196,7 +197,8 @@ class TorchReplica:
             by_id = dict(zip(map(id, self.parameters), each, strict=True))
             found = self._neutral(lambda parameter: by_id[id(parameter)].to_dense())
         arrays = {name: value.numpy() for name, value in values.items()}
-        return Observation(arrays, self._in_keras_order(outputs), loss.item(), found)
+        output = self._in_keras_order(outputs)
+        return Observation(arrays, output, loss.item(), found, sorted(narrow.exceeded))
 
     def set_epsilon(self, layer: str, epsilon: float) -> None:
         for module, taps in self._traced.taps.items():

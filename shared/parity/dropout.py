@@ -13,7 +13,7 @@ EFFECT_FACTOR = 2
 """How far apart the two sides' random effects may be, as root mean squares."""
 _MISSING_FIX = (
     "Put dropout in the same places, and pass it the training flag. Lightning's Trainer leaves a "
-    "module in eval mode if it finds it so."
+    "module in eval mode if it finds it so, and so may a train() of your own."
 )
 _ACCEPT = "accept the difference with parity.accept=[recurrent_dropout]."
 _RECURRENT_FIX = (
@@ -28,7 +28,9 @@ def aligned(reference: Description, candidate: Description) -> Description:
     Such a site is switched off along with Keras's."""
     known, fused = {site.name for site in reference.dropouts}, dict(candidate.fused_dropout)
     sites = []
-    for site in _named_by_rate(reference.dropouts, candidate.dropouts):
+    for site in _on_factors(
+        reference.dropouts, _named_by_rate(reference.dropouts, candidate.dropouts)
+    ):
         fed = [
             layer.name
             for layer in reference.layers
@@ -52,6 +54,20 @@ def _named_by_rate(reference: list[DropoutSite], sites: list[DropoutSite]) -> li
         if {site.name for site in theirs} == {site.name for site in ours}:
             names |= {own.name: other.name for own, other in zip(ours, theirs, strict=True)}
     return [replace(site, name=names.get(site.name, site.name)) for site in sites]
+
+
+def _on_factors(reference: list[DropoutSite], sites: list[DropoutSite]) -> Iterator[DropoutSite]:
+    """Stochastic depth may drop a tensor of ones and multiply by that, which has no place in the
+    flow of data. It takes the mask of a site like it; the forward pass shows if that is right."""
+    names = {site.name for site in sites}
+    free = [site for site in reference if site.broadcast and site.name not in names]
+    for site in sites:
+        alike = [each for each in free if (each.rate, each.size) == (site.rate, site.size)]
+        if alike and not site.input.sources and all(site.name != s.name for s in reference):
+            free.remove(alike[0])
+            yield alike[0]
+        else:
+            yield site
 
 
 def split_otherwise(sides: Sides) -> str | None:

@@ -36,7 +36,11 @@ class Forward:
     def __init__(
         self, sides: Sides, step: ReferenceStep, seen: Observation, classify: bool
     ) -> None:
-        self._sides, self._step, self._seen, self._classify = sides, step, seen, classify
+        self._sides, self._step, self._seen = sides, step, seen
+        # The config's loss for a regression takes no logits; a user's or a cross-entropy may.
+        losses = {survey.recipe.sources["loss"] for _, survey in sides.each()}
+        squashed = {model.output.ends_in("sigmoid") for model in (sides.theirs, sides.ours)}
+        self._classify = classify or (len(squashed) > 1 and "config" not in losses)
         self._links = self._closest_links("output", seen.output)
         self.not_compared: list[str] = []
         self.output = self._ends("forward", "output", seen.output)

@@ -4,8 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from shared.parity.measures import Cause
+from shared.parity.measures import SAFETY, Cause
 from shared.parity.sides import Sides
+
+Reductions = Iterator[tuple[str, float]]
+"""Ways from each sample's term to the loss, in words and as a value."""
 
 _TWICE = "cross-entropy with the softmax applied twice"
 _BROADCAST = "broadcast from (N,1) and (N,) to (N,N)"
@@ -76,34 +79,34 @@ def identify(
             formulas = dict(_binary(outputs[:, 0], targets, ends_in_sigmoid))
         else:
             formulas = dict(_classification(outputs, targets, loss))
-        reductions = [
-            (order, name + how, value)
-            for name, terms in formulas.items()
-            for order, (how, value) in enumerate(_reductions(terms, targets, loss, batch_size))
-        ]
-    fitting = (each for each in reductions if abs(each[2] - loss) <= precision * abs(loss))
-    return min(fitting, key=lambda each: each[0], default=(0, None, 0))[1]
+        for reductions, slack in ((_plain, precision), (_fitted, precision / SAFETY)):
+            for name, terms in formulas.items():
+                for how, value in reductions(terms, targets, loss, batch_size):
+                    if abs(value - loss) <= slack * abs(loss):
+                        return name + how
+    return None
 
 
-def _reductions(
-    terms: np.ndarray, targets: np.ndarray, loss: float, batch_size: int
-) -> Iterator[tuple[str, float]]:
-    """The likeliest first. Only a round number counts as found: some number would fit any loss."""
+def _plain(terms: np.ndarray, targets: np.ndarray, loss: float, batch_size: int) -> Reductions:
     yield "", terms.mean()
     yield ", summed and not averaged", terms.sum()
     yield f", divided by a fixed batch size of {batch_size}", terms.mean() * len(terms) / batch_size
-    factor = float(f"{loss / terms.mean():.3g}")
+
+
+def _fitted(terms: np.ndarray, targets: np.ndarray, loss: float, batch_size: int) -> Reductions:
+    """Some number would fit any loss, so only a round one counts, and it must fit closely."""
+    factor = float(f"{loss / terms.mean():.2g}")
     yield f", times {factor:g}", factor * terms.mean()
     for label in np.unique(targets) if targets.dtype.kind != "f" else ():
         own, rest = terms[targets == label], terms[targets != label]
-        for divisor, weight in (
-            (0, (loss * len(terms) - rest.sum()) / own.sum()),
-            (1, (loss * len(rest) - rest.sum()) / (own.sum() - loss * len(own))),
+        for over_weights, weight in (
+            (False, (loss * len(terms) - rest.sum()) / own.sum()),
+            (True, (loss * len(rest) - rest.sum()) / (own.sum() - loss * len(own))),
         ):
             weight = float(f"{weight:.3g}")
-            count = len(rest) + len(own) * weight**divisor
-            value = (rest.sum() + weight * own.sum()) / count
+            divisor = len(rest) + len(own) * (weight if over_weights else 1)
             if weight > 0 and len(rest):
+                value = (rest.sum() + weight * own.sum()) / divisor
                 yield f", with class {label} weighted by {weight:g}", value
 
 

@@ -24,8 +24,9 @@ Finding = tuple[list[Measure], list[Cause]]
 GROSS = 1e-3
 """The tolerance of a probe that is to let a harmless epsilon pass, as a share of the size."""
 _OUTER_GAIN, _INNER_GAIN, _NORMALIZATION_GAIN = 64, 4, 8
-_MARGIN = 4
+_RIGHT_MARGIN, _WRONG_MARGIN = 4, 8
 _DROPOUT_PASSES = 16
+_OTHER_LOSS = Cause("loss", "the losses differ", "Use the same loss.")
 
 
 def amplified(model: Description, weights: Tensors) -> Tensors:
@@ -47,10 +48,11 @@ def nearly_fitted(model: Description, outputs: np.ndarray, batch: Batch) -> np.n
     if not batch.data.classes:
         targets = targets.reshape(outputs.shape)
         return 0.9 * targets + 0.09 * np.roll(targets, 1, axis=0) + 0.01 * outputs
-    answers = np.where(np.arange(len(targets)) % 4 == 3, np.roll(targets, 1), targets)[:, None]
-    binary = outputs.shape[1] == 1
+    binary, wrong = outputs.shape[1] == 1, np.arange(len(targets)) % 4 == 3
+    answers = ((targets + wrong) % max(outputs.shape[1], 2))[:, None]
+    margin = np.where(wrong, _WRONG_MARGIN, _RIGHT_MARGIN)[:, None]
     sure = 2 * answers - 1 if binary else answers == np.arange(outputs.shape[1])
-    logits = _MARGIN * sure + chance.uniform(chance.stream(0, "fitted"), outputs.shape)
+    logits = margin * sure + chance.uniform(chance.stream(0, "fitted"), outputs.shape)
     if model.output.ends_in("sigmoid"):
         logits = sigmoid(logits)
     elif not binary and outputs.min() >= 0 and np.allclose(outputs.sum(axis=1), 1):
@@ -104,9 +106,8 @@ def late_loss(
     ours, size = (outputs, replica.loss_of(outputs, batch.targets)), abs(theirs[1])
     figures = abs(theirs[1] - ours[1]), GROSS * size, size
     measure = Measure(probe.number, "probe", "loss", "near the targets", *figures)
-    words, fix = "the losses differ once the outputs near their targets", "Use the same loss."
-    causes = loss_causes(sides, batch.targets, theirs, ours)
-    return [measure], causes or [Cause("loss", words, fix)]
+    (cause,) = loss_causes(sides, batch.targets, theirs, ours) or [_OTHER_LOSS]
+    return [measure], [replace(cause, words=f"once the outputs near their targets, {cause.words}")]
 
 
 def dropout_effect(
@@ -128,6 +129,13 @@ def dropout_effect(
     fix = "Apply it to the same tensors, along the same axes."
     measure = Measure(step.number, "probe", "model", "dropout", *figures, effects[0])
     return [measure], [Cause("dropout_effect", words, fix)]
+
+
+def overflow(sides: Sides, functions: list[str], when: str) -> str:
+    return (
+        f"In float32, {' and '.join(functions)} in {sides.our_name} would give an infinity {when}. "
+        "Use a stable form, such as softmax, log_softmax or softplus."
+    )
 
 
 def as_probes(measures: list[Measure], step: int) -> Iterator[Measure]:

@@ -89,6 +89,12 @@ class Replay(CheckedSide):
         seen = self.replica.observe(batch, gradients=False)
         self.replica.set_weights(weights)
         self._compare_passes(batch, seen, evaluation)
+        if overflows := sorted(
+            {name for each in self.group.gather(seen.overflows) for name in each}
+        ):
+            self._evidence.doubts.append(
+                probes.overflow(self._sides, overflows, "on these batches")
+            )
         if step == 1 and not self._forward_differs:
             self._probe(batch, weights, seen)
         return batch
@@ -171,6 +177,9 @@ class Replay(CheckedSide):
         replica.set_weights(probes.amplified(sides.theirs, weights))
         large = replica.observe(batch, gradients=False)
         replica.set_weights(weights)
+        if large.overflows and not seen.overflows:
+            when = "once activations are large"
+            self._evidence.warnings.append(probes.overflow(sides, large.overflows, when))
         with np.errstate(all="ignore"):
             passes = Forward(sides, probe, large, bool(self.setup.data.classes))
             self._probes.append(probes.large_activations(passes, self._forward.not_compared))

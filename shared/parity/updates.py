@@ -173,16 +173,28 @@ class Updates:
                 causes.append(self._untrained(name))
                 continue
             rates = np.array([seen.rates for seen in self._history[name]]).T
-            if (alike := (self._formulas[name], rates.tobytes())) in explained:
+            alike = self._formulas[name], rates.tobytes()
+            if alike in explained or self._is_clipped_otherwise(name):
                 continue
             found = self._formula_causes(name) + schedules.explain(rates)
             explained |= {alike} if found else set()
             causes += found
         return (causes or self._causes_outside_the_formula()) + self.sparse_causes()
 
+    def _is_clipped_otherwise(self, name: str) -> bool:
+        """Both sides clip each tensor by its norm, in a layer whose tensors are not the same."""
+        layer = self._sides.theirs.layer(split_name(name)[0])
+        clips = {formula.clip and formula.clip[0] for formula in self._formulas.get(name, ())}
+        return clips == {"clipnorm"} and bool(layer and layer.kind in ("attention", "gru"))
+
     def _causes_outside_the_formula(self) -> list[Cause]:
         sides = self._sides
         for name in self._differing:
+            if self._is_clipped_otherwise(name):
+                layer = split_name(name)[0]
+                words = f"clipnorm clips each tensor, and {layer} has other tensors in PyTorch"
+                fix = "Clip its query, key and value apart, and a GRU's two biases together."
+                return [Cause("clipping", words, fix)]
             if name in self._hooked:
                 words = f"a hook changes the gradient of {name} in {sides.our_name}"
                 return [Cause("gradient_hook", words, "Do in it what the Keras optimizer does.")]

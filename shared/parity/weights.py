@@ -91,6 +91,8 @@ class OwnWeights:
     def _structure(self, name: str) -> str | None:
         """What mean and deviation cannot tell: an identity, or parallel layers that are copies."""
         layer, role = split_name(name)
+        if role == "bias" and len(np.unique(self._ours[name])) == 2 and self._is_reordered(name):
+            return "the same constants at other places"
         if not role.endswith("kernel") or any(s.low_precision for _, s in self._sides.each()):
             return None
         pair = [each[name] for each in (self._theirs, self._ours)]
@@ -114,7 +116,7 @@ class OwnWeights:
         names = [name for name in self._differing if name not in self._frozen]
         loaded = [name for name in names if name in self._loaded and self._varies(name)]
         if loaded:
-            words = f"Keras loads weights that the port does not have: {_listed(loaded)}"
+            words = f"Keras loads or sets weights that the port does not have: {_listed(loaded)}"
             fix = "Load them in the port too, or start both sides from them with model.init=keras."
             yield Cause("initializers", words, fix)
         theirs, ours = (

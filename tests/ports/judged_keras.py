@@ -245,3 +245,31 @@ def shy():
 
 def batch_norm():
     return mlp(layers.BatchNormalization())
+
+
+def self_attention():
+    mixed = layers.MultiHeadAttention(2, 2)(inputs := keras.Input((5, 4)), inputs)
+    return keras.Model(inputs, layers.Dense(3)(layers.GRU(3)(mixed)))
+
+
+def stochastic_depth():
+    hidden = layers.Dense(8)(inputs := keras.Input((6,)))
+    branch = layers.Dropout(0.3, noise_shape=(None, 1))(layers.Dense(8)(hidden))
+    return keras.Model(inputs, layers.Dense(3)(hidden + branch))
+
+
+def many_labels():
+    model = keras.Sequential([keras.Input((5, 6, 3)), layers.Conv2D(3, 1, activation="sigmoid")])
+    model.compile("sgd", "binary_crossentropy")
+    return model
+
+
+def softplus():
+    return mlp(activation="softplus")
+
+
+def lstm():
+    return keras.Sequential([keras.Input((5, 4)), layers.LSTM(3), layers.Dense(3)])
+
+
+entropy = partial(losses.SparseCategoricalCrossentropy, from_logits=True)

@@ -121,3 +121,10 @@ def cosine(model):
 def masked_mse():
     """The tests' targets are zero just where the token is."""
     return lambda output, target: (output - target)[target != 0].square().mean()
+
+
+def floored_entropy():
+    return lambda output, target: F.nll_loss(output.softmax(1).clamp(min=1e-3).log(), target)
+
+
+clipping_adam = partial(adam, clipnorm=0.1)

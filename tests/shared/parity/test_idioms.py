@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.support import factory
 from tests.verdicts import TWO_STEPS, assert_fails, assert_inconclusive, assert_passes, given, pair
 
 
@@ -74,3 +75,45 @@ def test_kerass_loss_applies_the_outputs_mask(check, tmp_path):
 def test_mirrored_replicas_can_be_the_reference(check, data):
     keys = "frameworks=[tf_mirrored,torch_ddp]", "layout.workers=2", data["vectors"], TWO_STEPS
     assert_passes(check(*pair("batch_norm", "batch_norm"), *keys))
+
+
+def idiom(theirs, ours):
+    return pair(theirs, ours)[0], factory("model.torch", "judged_idioms", ours)
+
+
+def test_stochastic_depth_as_a_factor(check, data):
+    assert_passes(check(*idiom("stochastic_depth", "StochasticDepth"), data["vectors"], TWO_STEPS))
+
+
+def test_clipnorm_goes_by_kerass_tensors(check, data):
+    keys = *idiom("self_attention", "SelfAttention"), data["series"], "optimizer.clipnorm=0.1"
+    assert_passes(check(*keys, TWO_STEPS))
+    result = check(*keys, TWO_STEPS, *given("optimizer", ours="clipping_adam"))
+    assert_fails(result, "clipping", "has other tensors in PyTorch")
+
+
+def test_a_train_override_that_never_leaves_eval_mode(check, data):
+    result = check(*idiom("dropped", "stays_in_eval"), data["vectors"], TWO_STEPS)
+    assert_fails(result, "dropout_missing")
+
+
+def test_a_formula_that_overflows_in_float32(check, tmp_path):
+    x = np.random.default_rng(0).normal(scale=100, size=(100, 6))
+    np.savez(tmp_path / "large.npz", x=x, y=x[:, :3].argmax(axis=1))
+    keys = f"data.path={tmp_path}/large.npz", TWO_STEPS
+    assert_passes(check(*idiom("softplus", "softplus"), *keys))
+    assert_inconclusive(check(*idiom("softplus", "naive_softplus"), *keys), "In float32, exp")
+
+
+def test_the_wrong_gate_starts_open(check, data):
+    assert_passes(check(*idiom("lstm", "Lstm"), data["series"], TWO_STEPS))
+    result = check(*idiom("lstm", "opens_the_input_gate"), data["series"], TWO_STEPS)
+    assert_inconclusive(result, "at other places")
+
+
+def test_a_sigmoid_that_the_port_leaves_to_its_loss(check, tmp_path):
+    x = np.random.default_rng(0).uniform(size=(100, 5, 6, 3))
+    np.savez(tmp_path / "masks.npz", x=x, y=(x > 0.5) * 0.9)
+    keys = *pair("many_labels", "recolouring"), f"data.path={tmp_path}/masks.npz", TWO_STEPS
+    assert_passes(check(*keys, *given("loss", ours="binary_entropy")))
+    assert check(*keys, *given("loss", ours="mse"))["divergence"]["stage"] == "loss"

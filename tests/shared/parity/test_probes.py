@@ -48,3 +48,8 @@ def test_a_cosine_that_rises_again_after_the_run(check, data):
 def test_a_rate_that_is_a_function_cannot_be_followed(check, data):
     keys = data["vectors"], TWO_STEPS, *given("optimizer", "rate_function", "sgd")
     assert_inconclusive(check(*pair("mlp", "mlp"), *keys), "LearningRateSchedule")
+
+
+def test_a_floor_under_the_probabilities(check, data):
+    keys = data["vectors"], TWO_STEPS, *given("loss", "entropy", "floored_entropy")
+    assert_fails(check(*pair("mlp", "mlp"), *keys), "loss", "near their targets")

@@ -99,7 +99,9 @@ def test_weights_not_converted_at_all(against_loaded):
 
 
 def test_keras_loads_trainable_weights_that_the_port_lacks(against_loaded):
-    assert_inconclusive(against_loaded("unconverted"), "Keras loads weights", "model.init=keras")
+    assert_inconclusive(
+        against_loaded("unconverted"), "Keras loads or sets weights", "model.init=keras"
+    )
     assert_passes(against_loaded("converted"))
     assert_passes(against_loaded("unconverted", "model.init=keras"))
 
