@@ -23,7 +23,7 @@ Finding = tuple[list[Measure], list[Cause]]
 
 GROSS = 1e-3
 """The tolerance of a probe that is to let a harmless epsilon pass, as a share of the size."""
-_OUTER_GAIN, _INNER_GAIN, _NORMALIZATION_GAIN = 64, 4, 8
+_OUTER_GAIN, _INNER_GAIN, _NORMALIZATION_GAIN = 64, 8, 8
 _RIGHT_MARGIN, _WRONG_MARGIN = 4, 8
 _DROPOUT_PASSES = 16
 _OTHER_LOSS = Cause("loss", "the losses differ", "Use the same loss.")
