@@ -4,11 +4,13 @@ import math
 import random
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from shared.description import Description
 from shared.errors import InputError
@@ -77,15 +79,26 @@ def users_loss(setup: Setup, function: Loss, outputs: Tensor, output: Arrangemen
     shape = len(outputs), *setup.data.train.targets.shape[1:]
     drawn = torch.rand(outputs.shape, generator=torch.Generator().manual_seed(0)).to(outputs)
     perfect = output.to_keras(drawn).reshape(shape).to(outputs)
-    return min((as_stored, laid_out), key=lambda loss: _value_if_any(loss, drawn, perfect))
+    return min((as_stored, laid_out), key=lambda loss: _misfit(loss, drawn, perfect))
 
 
-def _value_if_any(loss: Loss, outputs: Tensor, targets: Tensor) -> float:
+def _misfit(loss: Loss, outputs: Tensor, targets: Tensor) -> tuple[float, float]:
+    """First the largest tensor on the way, since a broadcast can give any value at all."""
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return float(loss(outputs, targets))
+        with warnings.catch_warnings(action="ignore"), _LargestTensor() as largest:
+            value = float(loss(outputs, targets))
     except (RuntimeError, ValueError, IndexError, AssertionError):
-        return math.inf
+        return math.inf, math.inf
+    return max(largest.values, outputs.numel()), value
+
+
+class _LargestTensor(TorchFunctionMode):
+    values = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        self.values = max(self.values, result.numel() if isinstance(result, Tensor) else 0)
+        return result
 
 
 def _laid_out_like(outputs: Tensor, targets: Tensor, output: Arrangement) -> Tensor:

@@ -53,3 +53,7 @@ class Lstm(nn.Module):
 
 
 opens_the_input_gate = partial(Lstm, 0)
+
+
+def segmenting():
+    return nn.Sequential(nn.Conv2d(3, 1, 1), nn.Sigmoid())

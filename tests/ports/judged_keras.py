@@ -273,3 +273,11 @@ def lstm():
 
 
 entropy = partial(losses.SparseCategoricalCrossentropy, from_logits=True)
+
+
+def segmenting():
+    return keras.Sequential([keras.Input((5, 6, 3)), layers.Conv2D(1, 1, activation="sigmoid")])
+
+
+def dice():
+    return lambda mask, found: 1 - 2 * ops.sum(mask * found) / ops.sum(mask + found)

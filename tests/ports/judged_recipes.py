@@ -128,3 +128,11 @@ def floored_entropy():
 
 
 clipping_adam = partial(adam, clipnorm=0.1)
+
+
+def dice():
+    return lambda found, mask: 1 - 2 * (mask * found).sum() / (mask.sum() + found.sum())
+
+
+def permuting_dice():
+    return lambda found, mask: dice()(found, mask.permute(0, 3, 1, 2))

@@ -117,3 +117,11 @@ def test_a_sigmoid_that_the_port_leaves_to_its_loss(check, tmp_path):
     keys = *pair("many_labels", "recolouring"), f"data.path={tmp_path}/masks.npz", TWO_STEPS
     assert_passes(check(*keys, *given("loss", ours="binary_entropy")))
     assert check(*keys, *given("loss", ours="mse"))["divergence"]["stage"] == "loss"
+
+
+@pytest.mark.parametrize("loss", ["dice", "permuting_dice"])
+def test_a_loss_that_would_be_lower_if_its_target_broadcast(check, tmp_path, loss):
+    x = np.random.default_rng(0).uniform(size=(100, 5, 6, 3))
+    np.savez(tmp_path / "masks.npz", x=x, y=(x[..., :1] > 0.5) * 0.9)
+    keys = f"data.path={tmp_path}/masks.npz", TWO_STEPS, *given("loss", "dice", loss)
+    assert_passes(check(*idiom("segmenting", "segmenting"), *keys))
