@@ -42,7 +42,7 @@ def inspect(experiment: Experiment, folder: Path) -> Inspection:
         sides = Sides(first, last, surveys[first], surveys[last], config)
         evidence = Evidence(config.parity.accept)
         own = OwnWeights(sides, TensorFile(scratch / first), TensorFile(scratch / last))
-        own.compare(evidence, all_must_agree=False)
+        own.compare(evidence, checking=False)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     inspections.inspect(sides, evidence)

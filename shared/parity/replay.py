@@ -68,7 +68,7 @@ class Replay(CheckedSide):
         self._only_we_keep_rows: dict[str, None] = {}
         own = OwnWeights(sides, TensorFile(self.tensor_path(0, "own")), replica.weights())
         group.gather(None)  # Mirrored replicas share their weights, so all must have read them.
-        own.compare(self._evidence, all_must_agree=config.model.init == "own")
+        own.compare(self._evidence, checking=True)
         inspections.inspect(sides, self._evidence)
         self._evidence.doubt(dropout.doubts(sides))
         if doubt := dropout.split_otherwise(sides):

@@ -20,9 +20,10 @@ class OwnWeights:
         self._measures = {name: self._measure(name) for name in ours}
         self._differing = [name for name, measure in self._measures.items() if measure.differs]
 
-    def compare(self, evidence: Evidence, *, all_must_agree: bool) -> None:
-        """`all_must_agree`: the port is to start from its own weights, and take the same steps."""
+    def compare(self, evidence: Evidence, *, checking: bool) -> None:
+        """A check takes every step from the reference's weights, whatever the port starts from."""
         config = self._sides.config
+        all_must_agree = checking and config.model.init == "own"
         drawn = [name for name in self._differing if name in self._frozen and self._is_drawn(name)]
         exact = [n for n in self._ours if all_must_agree or (n in self._frozen and n not in drawn)]
         differing = [name for name in exact if name in self._differing]
@@ -32,7 +33,7 @@ class OwnWeights:
             evidence.doubt([Cause("initializers", words, "Load the same values on both sides.")])
         if config.model.init == "keras":
             evidence.doubt(self._half_converted())
-        elif config.model.init != "own" and config.semantics != "native":
+        elif config.model.init != "own" and (checking or config.semantics != "native"):
             evidence.doubt(self._replaced(evidence))
 
     def _measure(self, name: str) -> Measure:

@@ -125,3 +125,9 @@ def test_a_loss_that_would_be_lower_if_its_target_broadcast(check, tmp_path, los
     np.savez(tmp_path / "masks.npz", x=x, y=(x[..., :1] > 0.5) * 0.9)
     keys = f"data.path={tmp_path}/masks.npz", TWO_STEPS, *given("loss", "dice", loss)
     assert_passes(check(*idiom("segmenting", "segmenting"), *keys))
+
+
+def test_a_check_replaces_native_initial_weights_too(check, data):
+    keys = data["vectors"], TWO_STEPS, "semantics=native", "optimizer.name=sgd"
+    assert_passes(check(*pair("mlp", "mlp"), *keys))
+    assert_inconclusive(check(*pair("mlp", "zero_kernel"), *keys), "differ grossly")
