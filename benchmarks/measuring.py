@@ -11,8 +11,8 @@ from typing import Any
 
 from runners.experiment import Experiment
 from runners.launch.launcher import Launcher
-from shared.config.loading import load
-from shared.slot import Slot
+from twinrun.shared.config.loading import load
+from twinrun.shared.distributed.rank import RankInfo
 
 Figures = dict[str, Any]
 _SCRIPTS = {"tf": "keras", "torch": "torch", "lightning": "lightning"}
@@ -20,7 +20,7 @@ _IMPORTS = {"tf": "tensorflow, keras", "torch": "torch", "lightning": "lightning
 
 
 def ours(*keys: str) -> Figures:
-    config, launcher = load(keys), Launcher(Slot())
+    config, launcher = load(keys), Launcher(RankInfo())
     experiment = Experiment.ready(config, [config.framework], launcher)
     with tempfile.TemporaryDirectory() as folder:
         return launcher.run(experiment.job("time", config, Path(folder)))

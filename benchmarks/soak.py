@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from shared import checkpoints, run_folder
-from shared.run_folder import Run, load_tensors
+from twinrun.shared.train import checkpoints, run_folder
+from twinrun.shared.train.run_folder import Run, load_tensors
 
 FRAMEWORKS = ("tf", "torch", "lightning")
 JOB = (

@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from shared.config.loading import load
-from shared.data.dataset import Dataset
-from shared.data.prepare import prepare
+from twinrun.shared.config.loading import load
+from twinrun.shared.data.dataset import Dataset
+from twinrun.shared.data.prepare import prepare
 
 
 class Stock:

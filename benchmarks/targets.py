@@ -11,9 +11,9 @@ from collections.abc import Iterable, Sequence
 from statistics import geometric_mean, median
 
 from benchmarks.measuring import Figures, import_seconds, ours, output_of, stock
-from runners.benchmark.estimates import Estimate
+from runners.bench.estimates import Estimate
 from runners.experiment import cpu_has_bfloat16
-from shared.config.loading import load
+from twinrun.shared.config.loading import load
 
 MODELS = ("mnist_cnn", "fashion_cnn", "alexnet")
 DEFAULTS = ("layout.device=cpu", "bench.repeats=5", "bench.seconds=2", "bench.warmup_seconds=0.5")

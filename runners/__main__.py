@@ -4,9 +4,10 @@ import difflib
 import importlib
 import sys
 from importlib import metadata
+from types import ModuleType
 
 from runners.cli import execute
-from shared.errors import ExitStatus
+from twinrun.shared.errors import ExitStatus
 
 COMMANDS = {
     "run": "train on one framework",
@@ -26,6 +27,13 @@ USAGE = "\n".join(
 )
 
 
+def load_command(name: str) -> ModuleType:
+    """The module that `python -m runners.NAME` runs."""
+    module = importlib.import_module(f"runners.{name}")
+    is_package = hasattr(module, "__path__")
+    return importlib.import_module(f"runners.{name}.__main__") if is_package else module
+
+
 def main() -> int:
     name, *arguments = sys.argv[1:] or ["--help"]
     if name in ("-h", "--help", "help"):
@@ -39,7 +47,7 @@ def main() -> int:
         hint = f"Did you mean {near[0]}?" if near else f"The commands are {', '.join(COMMANDS)}."
         print(f"error: Unknown command {name}. {hint}", file=sys.stderr)
         return ExitStatus.BAD_INPUT
-    module = importlib.import_module(f"runners.{name}")
+    module = load_command(name)
     return execute(module.command, module.USAGE, arguments)
 
 

@@ -10,14 +10,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from runners.launch import meeting
+from runners.launch import rendezvous
+from runners.launch.agent import Agent, stop_on_signal
 from runners.launch.channel import ChannelError, serve
 from runners.launch.launcher import Launcher
-from runners.launch.station import Station, stop_on_signal
-from shared import run_folder
-from shared.errors import ExitStatus, RunError, TwinrunError
-from shared.files import NAME_BYTES, expanded
-from shared.slot import Slot
+from twinrun.shared.distributed.rank import RankInfo
+from twinrun.shared.errors import ExitStatus, RunError, TwinrunError
+from twinrun.shared.files import NAME_BYTES, expanded
+from twinrun.shared.train import run_folder
 
 Command = Callable[[list[str], Launcher], ExitStatus]
 _ANSWER_FILE = "TWINRUN_ANSWER"
@@ -47,10 +47,10 @@ def execute(command: Command, usage: str, arguments: list[str] | None = None) ->
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     answer_file, launcher = os.environ.pop(_ANSWER_FILE, None), None
     try:
-        if (slot := Slot.from_environment()).rank:
-            answer = _follow(slot)
+        if (rank_info := RankInfo.from_environment()).rank:
+            answer = _follow(rank_info)
         else:
-            launcher = Launcher(slot)
+            launcher = Launcher(rank_info)
             answer = {"status": command(arguments, launcher)}
             answer |= _result_in(arguments) if answer_file else {}
     except TwinrunError as error:
@@ -71,7 +71,7 @@ def execute(command: Command, usage: str, arguments: list[str] | None = None) ->
         sys.stdout.flush()
         launcher.dismiss(answer)
     if "error" not in answer:
-        meeting.leave()
+        rendezvous.leave()
     return int(answer["status"])
 
 
@@ -82,14 +82,14 @@ def folders_and_keys(arguments: list[str]) -> tuple[list[Path], list[str]]:
     return [Path(folder).absolute() for folder in folders], keys
 
 
-def _follow(slot: Slot) -> dict[str, Any]:
-    """Serves rank 0 as a station, and ends as it does."""
-    channel, station = meeting.find_leader(slot), Station()
-    stop_on_signal(station)
+def _follow(rank_info: RankInfo) -> dict[str, Any]:
+    """Serves rank 0 as an agent, and ends as it does."""
+    channel, agent = rendezvous.find_leader(rank_info), Agent()
+    stop_on_signal(agent)
     try:
-        return dict(serve(channel, station))
+        return dict(serve(channel, agent))
     except ChannelError as error:
-        raise RunError(f"Rank 0 {error}, so rank {slot.rank} ends too.") from None
+        raise RunError(f"Rank 0 {error}, so rank {rank_info.rank} ends too.") from None
 
 
 def _result_in(arguments: list[str]) -> dict[str, Any]:

@@ -14,8 +14,8 @@ from rich.console import Console
 from rich.table import Table
 
 from runners.events import Events
-from shared.metrics import Tail
-from shared.plan import Plan
+from twinrun.shared.train.metrics import Tail
+from twinrun.shared.train.plan import Plan
 
 _SETTINGS: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False, "soft_wrap": True}
 out = Console(**_SETTINGS, width=None if sys.stdout.isatty() else 160)

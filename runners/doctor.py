@@ -11,10 +11,10 @@ from runners.cli import execute
 from runners.experiment import config_from, device_for, hardware
 from runners.launch import gpus, requirements
 from runners.launch.launcher import Launcher
-from shared.config.schema import Config, Framework, is_asynchronous
-from shared.errors import ExitStatus, RunError, TwinrunError
-from shared.files import cache_folder
-from shared.job import Job
+from twinrun.shared.config.schema import Config, Framework, is_asynchronous
+from twinrun.shared.distributed.job import Job
+from twinrun.shared.errors import ExitStatus, RunError, TwinrunError
+from twinrun.shared.files import cache_folder
 
 USAGE = """
 usage: twinrun doctor [python.tf=PYTHON] [python.torch=PYTHON] [layout.KEY=VALUE ...]

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from shared import run_folder
+from twinrun.shared.train import run_folder
 
 
 class Events:

@@ -13,22 +13,22 @@ import psutil
 from runners import console, output, resuming, timelines
 from runners.launch import requirements
 from runners.launch.launcher import Launcher
-from shared import run_folder
-from shared.config.loading import load, title
-from shared.config.schema import Config, Framework, Side, is_built_in, side_of
-from shared.data.dataset import Dataset
-from shared.data.prepare import prepare
-from shared.errors import InputError, WorkerLostError
-from shared.files import write_json
-from shared.job import Job, Task
-from shared.pairing import require_paired
-from shared.plan import Plan
-from shared.survey import Survey
+from twinrun.shared.config.loading import load, title
+from twinrun.shared.config.schema import Config, Framework, Side, is_built_in, side_of
+from twinrun.shared.data.dataset import Dataset
+from twinrun.shared.data.prepare import prepare
+from twinrun.shared.distributed.job import Job, Task
+from twinrun.shared.errors import InputError, WorkerLostError
+from twinrun.shared.files import write_json
+from twinrun.shared.model.info import ModelInfo
+from twinrun.shared.model.pairing import require_paired
+from twinrun.shared.train import run_folder
+from twinrun.shared.train.plan import Plan
 
 
 def config_from(arguments: list[str], launcher: Launcher, *, for_one_run: bool = False) -> Config:
     refuse_misplaced_keys(arguments, for_one_run=for_one_run)
-    config = load(arguments, launcher.slot.size if launcher.slot.launcher else None)
+    config = load(arguments, launcher.rank_info.size if launcher.rank_info.launcher else None)
     if not for_one_run and (config.resume or config.job_name):
         raise InputError(f"{'resume' if config.resume else 'job_name'} is a key of `twinrun run`.")
     return replace(config, timeline=True) if timelines.asked_by_horovodrun() else config
@@ -79,7 +79,7 @@ class Experiment:
     data: Dataset
     device: str
     warnings: list[str]
-    surveys: dict[Side, Survey] = field(default_factory=dict)
+    infos: dict[Side, ModelInfo] = field(default_factory=dict)
     """Of the models that have been read so far."""
 
     @classmethod
@@ -123,13 +123,13 @@ class Experiment:
         return {
             "versions": requirements.installed_for(self.config, framework).versions,
             "hardware": hardware(),
-            "launcher": self.launcher.slot.launcher or "twinrun",
+            "launcher": self.launcher.rank_info.launcher or "twinrun",
             "data_sha256": self.data.sha256,
         }
 
     def job(self, task: Task, config: Config, folder: Path, **files: Any) -> Job:
         config = config.on(config.framework, device=self.device)
-        keras = self.surveys.get("tf") if side_of(config.framework) == "torch" else None
+        keras = self.infos.get("tf") if side_of(config.framework) == "torch" else None
         recipe = asdict(keras.recipe) if keras else None
         return Job(
             task=task,
@@ -143,16 +143,16 @@ class Experiment:
     def verify_pairing(self, folder: Path) -> None:
         """Before Keras's weights are handed to a PyTorch model."""
         if self.config.model.init == "keras" and "torch" in self.sides:
-            require_paired({s: self.survey(s, folder).description for s in ("tf", "torch")})
+            require_paired({s: self.info(s, folder).description for s in ("tf", "torch")})
 
     @property
     def sides(self) -> list[Side]:
         """The reference's first."""
         return list(dict.fromkeys(map(side_of, self.frameworks)))
 
-    def survey(self, side: Side, folder: Path, weights_to: Path | None = None) -> Survey:
+    def info(self, side: Side, folder: Path, weights_to: Path | None = None) -> ModelInfo:
         """Builds one side's model in a worker. `weights_to` is a file for its own weights."""
-        if weights_to or side not in self.surveys:
+        if weights_to or side not in self.infos:
             if side == "torch":
                 self.read_keras_recipe(folder)
             frameworks = (each for each in self.frameworks if side_of(each) == side)
@@ -163,21 +163,21 @@ class Experiment:
                 self.job("describe", config, folder, start_from=weights_to), config=config
             )
             with console.status.status(f"Reading the {side} model"):
-                self.surveys[side] = Survey.from_json(self.launcher.run(job))
-        return self.surveys[side]
+                self.infos[side] = ModelInfo.from_json(self.launcher.run(job))
+        return self.infos[side]
 
     def read_keras_recipe(self, folder: Path) -> None:
         """Before a PyTorch job, which takes it if its model declares none."""
         model = self.config.model
         involved = "tf" in self.sides or len(self.frameworks) == 1
         if involved and model.recipe == "own" and model.tf and not is_built_in(model.tf):
-            self.survey("tf", folder)
+            self.info("tf", folder)
 
     def start_from(self, config: Config, folder: Path) -> Path | None:
         """Writes the Keras model's own weights, where the PyTorch side is to start from them."""
         if config.model.init != "keras" or side_of(config.framework) == "tf":
             return None
-        replace(self, config=config).survey("tf", folder, weights_to=folder / output.START)
+        replace(self, config=config).info("tf", folder, weights_to=folder / output.START)
         return folder / output.START
 
     def train(

@@ -11,10 +11,10 @@ from runners.cli import execute, folders_and_keys
 from runners.experiment import Experiment
 from runners.launch.launcher import Launcher
 from runners.launch.processes import scratch_folder
-from shared import checkpoints, run_folder
-from shared.config.schema import Side
-from shared.errors import ExitStatus, InputError
-from shared.run_folder import Run
+from twinrun.shared.config.schema import Side
+from twinrun.shared.errors import ExitStatus, InputError
+from twinrun.shared.train import checkpoints, run_folder
+from twinrun.shared.train.run_folder import Run
 
 USAGE = """
 usage: twinrun export RUN_FOLDER [out=FOLDER] [overwrite=true] [key=value ...]

@@ -7,7 +7,7 @@ from runners.cli import execute
 from runners.horovod_build import wheel
 from runners.horovod_build.installed import installed_here
 from runners.launch.launcher import Launcher
-from shared.errors import ExitStatus, InputError
+from twinrun.shared.errors import ExitStatus, InputError
 
 USAGE = """
 usage: twinrun install_horovod [layout.device=gpu]

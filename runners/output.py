@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import get_args
 
 from runners.launch.processes import janitor
-from shared import run_folder
-from shared.config.loading import HEADER, to_yaml
-from shared.config.schema import Config, Framework
-from shared.errors import InputError, TwinrunError
-from shared.files import NAME_BYTES, replacing, write_text
+from twinrun.shared.config.loading import HEADER, to_yaml
+from twinrun.shared.config.schema import Config, Framework
+from twinrun.shared.errors import InputError, TwinrunError
+from twinrun.shared.files import NAME_BYTES, replacing, write_text
+from twinrun.shared.train import run_folder
 
 REFERENCE, START, TABLE = ".reference", "initial.safetensors", "bench.csv"
 _LOGS = ("logs/rank-*.log", "logs/horovodrun.log")

@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from runners import console
-from runners.comparison.comparable import changed_files, first_difference
-from shared import checkpoints, run_folder
-from shared.checkpoints import Checkpoint
-from shared.config.loading import FACTORIES
-from shared.config.schema import Config, is_asynchronous, side_of
-from shared.data.dataset import Dataset
-from shared.errors import InputError
-from shared.files import replacing
-from shared.metrics import lines_of
-from shared.plan import Plan
+from runners.compare.comparable import changed_files, first_difference
+from twinrun.shared.config.loading import FACTORIES
+from twinrun.shared.config.schema import Config, is_asynchronous, side_of
+from twinrun.shared.data.dataset import Dataset
+from twinrun.shared.errors import InputError
+from twinrun.shared.files import replacing
+from twinrun.shared.train import checkpoints, run_folder
+from twinrun.shared.train.checkpoints import Checkpoint
+from twinrun.shared.train.metrics import lines_of
+from twinrun.shared.train.plan import Plan
 
 _MAY_CHANGE = (
     *("train.max_steps", "train.epochs", "eval.max_samples", "compile", "data.path"),

@@ -11,9 +11,9 @@ from runners.cli import KEYS_HELP, execute
 from runners.experiment import Experiment, config_from
 from runners.launch.launcher import Launcher
 from runners.resuming import Earlier, newest_checkpoint
-from shared import checkpoints, run_folder
-from shared.config.schema import Config
-from shared.errors import ExitStatus, InputError, RunError, StoppedError
+from twinrun.shared.config.schema import Config
+from twinrun.shared.errors import ExitStatus, InputError, RunError, StoppedError
+from twinrun.shared.train import checkpoints, run_folder
 
 USAGE = f"""
 usage: twinrun run [framework=NAME] [key=value ...]

@@ -7,8 +7,8 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from shared import run_folder
-from shared.files import write_text
+from twinrun.shared.files import write_text
+from twinrun.shared.train import run_folder
 
 
 @functools.cache  # Under MPI the command is a worker too, and a worker changes the variable.

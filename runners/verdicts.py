@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from shared.errors import ExitStatus
+from twinrun.shared.errors import ExitStatus
 
 STATUS = {
     "fail": ExitStatus.PARITY_FAILED,

@@ -16,38 +16,42 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from runners.launch import allocator, horovodrun
-from shared import run_folder
-from shared.asynchronous import Chief, Worker
-from shared.checkpoints import Checkpoint
-from shared.config.schema import is_asynchronous, uses_horovod
-from shared.data.dataset import Dataset
-from shared.errors import InputError, RunError, TwinrunError, WorkerLostError
-from shared.factories import raised_in_users_code, users_traceback
-from shared.files import cache_folder
-from shared.interfaces import Group, Program, Replica, Setup
-from shared.job import Job, Outcome
-from shared.parity.recording import Recording
-from shared.parity.replay import Replay
-from shared.recipe import Recipe
-from shared.slot import Slot
-from shared.start import start
-from shared.training import Timing, Training
-from shared.turns import Turns
-from shared.watchdog import Watchdog
+from twinrun.shared.config.schema import is_asynchronous, uses_horovod
+from twinrun.shared.data.dataset import Dataset
+from twinrun.shared.distributed.group import Group
+from twinrun.shared.distributed.job import Job, Outcome
+from twinrun.shared.distributed.rank import RankInfo
+from twinrun.shared.distributed.replica_threads import ReplicaThreads
+from twinrun.shared.distributed.watchdog import Watchdog
+from twinrun.shared.errors import InputError, RunError, TwinrunError, WorkerLostError
+from twinrun.shared.files import cache_folder
+from twinrun.shared.model.factories import raised_in_users_code, users_traceback
+from twinrun.shared.model.recipe import Recipe
+from twinrun.shared.parity.recording import Recording
+from twinrun.shared.parity.replay import Replay
+from twinrun.shared.records import to_json
+from twinrun.shared.train import run_folder
+from twinrun.shared.train.asynchronous import Chief, Worker
+from twinrun.shared.train.checkpoints import Checkpoint
+from twinrun.shared.train.loop import Timing, Training
+from twinrun.shared.train.replica import ReplicaSpec
+from twinrun.shared.train.start import start
+from twinrun.shared.train.step import StepLoop
+from twinrun.shared.train.strategy import Replica
 
 _STRATEGIES = {
-    "tf": "tf_impl.strategy",
-    "tf_mirrored": "tf_impl.mirrored_strategy",
-    "tf_ps": "tf_impl.ps_strategy",
-    "torch": "torch_impl.strategy",
-    "torch_ddp": "torch_impl.ddp_strategy",
-    "lightning": "torch_impl.lightning_strategy",
-    "torch_ps": "torch_impl.ps_strategy",
+    "tf": "tf_impl.strategies.horovod",
+    "tf_mirrored": "tf_impl.strategies.mirrored",
+    "tf_ps": "tf_impl.strategies.parameter_server",
+    "torch": "torch_impl.strategies.horovod",
+    "torch_ddp": "torch_impl.strategies.ddp",
+    "lightning": "torch_impl.strategies.lightning",
+    "torch_ps": "torch_impl.strategies.parameter_server",
 }
 
 
-def work(scratch: Path, slot: Slot) -> Outcome:
-    job, rank = Job.open(scratch), slot.rank
+def work(scratch: Path, rank_info: RankInfo) -> Outcome:
+    job, rank = Job.open(scratch), rank_info.rank
     job.marker("pid", rank).write_text(str(os.getpid()))
     watchdog = Watchdog(job.config.layout.timeout_seconds)
     with _output_to(job.log(rank)):
@@ -55,7 +59,9 @@ def work(scratch: Path, slot: Slot) -> Outcome:
             watchdog.allow_set_up()
             if cores := job.place(rank).cores:
                 os.sched_setaffinity(0, cores)
-            outcome = Outcome(rank, _do(job, slot, load_strategy(job, rank), watchdog))
+            outcome = Outcome(
+                rank, to_json(_do(job, rank_info, load_strategy(job, rank), watchdog))
+            )
         except Exception as error:
             outcome = Outcome.failure(rank, _explained(error, job, rank))
             with suppress(OSError):  # The disk may be full.
@@ -101,40 +107,50 @@ def load_strategy(job: Job, rank: int) -> Any:
         gc.enable()
 
 
-def _do(job: Job, slot: Slot, strategy: Any, watchdog: Watchdog) -> dict[str, Any]:
-    config, rank = job.config, slot.rank
+def _do(job: Job, rank_info: RankInfo, strategy: Any, watchdog: Watchdog) -> object:
+    config, rank = job.config, rank_info.rank
     if is_asynchronous(config.framework):
         if rank >= config.layout.workers:
             watchdog.rest()
             # Slurm signals every process, and the chief needs the servers for its checkpoint.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            strategy.serve(job, rank, _setup(job, rank))
+            strategy.serve(job, rank, _spec(job, rank))
             return {}
-        setup = _setup(job, rank)
-        replica, servers = strategy.connect(job, rank, setup)
-        settings = replica.optimizer_settings(1).values()
-        if config.layout.servers > 1 and any(each.get("global_clipnorm") for each in settings):
+        spec = _spec(job, rank)
+        replica, servers = strategy.connect(job, rank, spec)
+        settings = replica.observer.optimizer_settings().values()
+        if config.layout.servers > 1 and any(
+            each.options.get("global_clipnorm") for each in settings
+        ):
             raise InputError(
                 "Each parameter server updates its own tensors, which would change what the "
                 "global_clipnorm of the model's own optimizer does. Set layout.servers=1."
             )
-        return (Worker if rank else Chief)(job, setup, replica, servers, rank).run()
-    if uses_horovod(config.framework, config.layout.workers) and slot.launcher == "twinrun":
+        return (Worker if rank else Chief)(job, spec, replica, servers, rank).run()
+    if uses_horovod(config.framework, config.layout.workers) and rank_info.launcher == "twinrun":
         horovodrun.meet(job, rank)
     group = strategy.join(job, rank)
-    if isinstance(group, Turns):
+    if isinstance(group, ReplicaThreads):
         return group.run(lambda member: _in_group(job, strategy, member, member.rank))
     return _in_group(job, strategy, group, rank)
 
 
-def _setup(job: Job, rank: int) -> Setup:
+def _spec(job: Job, rank: int) -> ReplicaSpec:
     assert job.data
     checking = job.task in ("record", "replay")
     recipe = Recipe.from_json(job.keras_recipe) if job.keras_recipe else None
-    return Setup(job.config, Dataset.open(job.data), checking, bool(job.place(rank).gpus), recipe)
+    return ReplicaSpec(
+        config=job.config,
+        data=Dataset.open(job.data),
+        on_gpu=bool(job.place(rank).gpus),
+        disable_fused_dropout=checking,
+        defer_gradient_hooks=checking,
+        keras_recipe=recipe,
+    )
 
 
-def _in_group(job: Job, strategy: Any, group: Group, rank: int) -> dict[str, Any]:
+def _in_group(job: Job, strategy: Any, group: Group, rank: int) -> object:
+    value: object
     if (group.rank, group.size) != (rank, job.config.layout.workers):
         raise RunError(
             f"Worker {rank} of {job.config.layout.workers} found itself rank {group.rank} "
@@ -143,17 +159,17 @@ def _in_group(job: Job, strategy: Any, group: Group, rank: int) -> dict[str, Any
     if job.task == "allreduce":
         value = {"sum": group.sum(rank + 1.0), "transport": group.transport}
     else:
-        setup = _setup(job, rank)
-        replica = strategy.build(setup, group)
+        spec = _spec(job, rank)
+        replica = strategy.build(spec, group)
         if job.task == "describe":
             value = _describe(job, replica)
         elif job.task == "export":
-            value = _export(job, setup, replica, group)
+            value = _export(job, spec, replica, group)
         else:
-            program = _program(job, setup, replica, group)
-            if program.steps:
-                strategy.fit(replica, group, program)
-            value = program.finish()
+            loop = _loop(job, spec, replica, group)
+            if loop.steps:
+                strategy.fit(replica, group, loop)
+            value = loop.finish()
     group.gather(None)  # Under Horovod, the first to leave ends the others' collectives.
     group.leave()
     return value
@@ -162,24 +178,24 @@ def _in_group(job: Job, strategy: Any, group: Group, rank: int) -> dict[str, Any
 def _describe(job: Job, replica: Replica) -> dict[str, Any]:
     if job.start_from:
         run_folder.save_tensors(job.start_from, replica.weights())
-    return dataclasses.asdict(replica.survey(with_spec=True))
+    return dataclasses.asdict(replica.info(with_spec=True))
 
 
-def _export(job: Job, setup: Setup, replica: Replica, group: Group) -> dict[str, Any]:
-    start(dataclasses.replace(job, checkpoint=None), setup, replica, group)
+def _export(job: Job, spec: ReplicaSpec, replica: Replica, group: Group) -> dict[str, Any]:
+    start(dataclasses.replace(job, checkpoint=None), spec, replica, group)
     unset = replica.set_unnamed(Checkpoint.open(job.checkpoint).state.own if job.checkpoint else {})
     replica.export(job.folder)
     return {"unset": unset}
 
 
-def _program(job: Job, setup: Setup, replica: Replica, group: Group) -> Program:
+def _loop(job: Job, spec: ReplicaSpec, replica: Replica, group: Group) -> StepLoop:
     if job.task == "replay":
-        return Replay(job, setup, replica, group)
+        return Replay(job, spec, replica, group)
     own = replica.weights() if job.task == "record" else {}
-    begun = start(job, setup, replica, group)
+    begun = start(job, spec, replica, group)
     if job.task == "record":
-        return Recording(job, setup, replica, group, own)
-    return (Timing if job.task == "time" else Training)(job, setup, replica, group, begun)
+        return Recording(job, spec, replica, group, own)
+    return (Timing if job.task == "time" else Training)(job, spec, replica, group, begun)
 
 
 def _explained(error: Exception, job: Job, rank: int) -> TwinrunError:
@@ -214,12 +230,12 @@ def _output_to(log: Path) -> Iterator[None]:
                 os.close(original)
 
 
-def main(scratch: Path, slot: Slot) -> NoReturn:
+def main(scratch: Path, rank_info: RankInfo) -> NoReturn:
     tempfile.tempdir = os.environ["TMPDIR"] = str(scratch)  # So that it is swept with the job.
-    failed = work(scratch, slot).error
+    failed = work(scratch, rank_info).error
     # A framework's own teardown is slow, and can hang after a failure.
     os._exit(1 if failed else 0)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Slot.from_environment())
+    main(Path(sys.argv[1]), RankInfo.from_environment())

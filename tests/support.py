@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import pytest
 
-from shared.run_folder import load_tensors
+from twinrun.shared.train.run_folder import load_tensors
 
 ROOT = Path(__file__).parents[1]
 PORTS, EXAMPLES = ROOT / "tests" / "ports", ROOT / "examples"

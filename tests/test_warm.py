@@ -2,8 +2,8 @@
 
 import pytest
 
-from shared.config.loading import load
 from tests.warm import recording_key
+from twinrun.shared.config.loading import load
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Launchers for tests that are not about launching: their workers have the framework imported."""
 
 import dataclasses
-import importlib
 import json
 import os
 import shutil
@@ -11,15 +10,16 @@ import tempfile
 import time
 from pathlib import Path
 
+from runners.__main__ import load_command
+from runners.launch.agent import Agent
 from runners.launch.launcher import Launcher
-from runners.launch.station import Station
-from shared.config.keys import as_flat
-from shared.config.loading import load
-from shared.config.schema import side_of
-from shared.data.prepare import prepare
-from shared.description import Description
-from shared.job import Job, Outcome, Place
-from shared.slot import Slot
+from twinrun.shared.config.keys import as_flat
+from twinrun.shared.config.loading import load
+from twinrun.shared.config.schema import side_of
+from twinrun.shared.data.prepare import prepare
+from twinrun.shared.distributed.job import Job, Outcome, Place
+from twinrun.shared.distributed.rank import RankInfo
+from twinrun.shared.model.description import Description
 
 
 class WarmWorkers:
@@ -45,7 +45,7 @@ class WarmWorkers:
             process.communicate()
 
 
-class _ForkingStation(Station):
+class _ForkingAgent(Agent):
     def __init__(self, workers):
         super().__init__()
         self._workers = workers
@@ -58,11 +58,11 @@ class ForkingLauncher(Launcher):
     """Each rank is a new process, as ever, and they meet as they do across hosts."""
 
     def __init__(self, forking):
-        super().__init__(Slot())
-        self._links[0].station = _ForkingStation(forking)
+        super().__init__(RankInfo())
+        self._links[0].agent = _ForkingAgent(forking)
 
     def command(self, name, *arguments):
-        module = importlib.import_module(f"runners.{name}")
+        module = load_command(name)
         return module.command(list(map(str, arguments)), self)
 
 

@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from runners import worker
-from shared.job import Job
-from shared.slot import Slot
+from twinrun.shared.distributed.job import Job
+from twinrun.shared.distributed.rank import RankInfo
 
 
 def fork(job, ranks):
@@ -20,7 +20,7 @@ def fork(job, ranks):
     running = {}
     for rank in ranks:
         if not (pid := os.fork()):
-            worker.main(job.scratch, Slot(rank, len(job.places), "twinrun"))
+            worker.main(job.scratch, RankInfo(rank, len(job.places), "twinrun"))
         running[pid] = rank
     print("started", flush=True)
     while running:
@@ -34,5 +34,5 @@ for scratch, ranks in map(json.loads, sys.stdin):
     if "--fork" in sys.argv:
         fork(Job.open(Path(scratch)), ranks)
     else:
-        worker.work(Path(scratch), Slot())
+        worker.work(Path(scratch), RankInfo())
         print("done", flush=True)

@@ -7,28 +7,28 @@ import keras
 import tensorflow as tf
 from keras.src.losses.losses import LossFunctionWrapper
 
-from shared.description import Description
-from shared.errors import InputError
-from shared.factories import first_use, is_saved_model
-from shared.interfaces import Setup
-from shared.recipe import LossSpec
 from tf_impl import saved_models
+from twinrun.shared.errors import InputError
+from twinrun.shared.model.description import Description
+from twinrun.shared.model.factories import first_use, is_saved_model
+from twinrun.shared.model.recipe import LossSpec
+from twinrun.shared.train.replica import ReplicaSpec
 
 Loss = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 """From targets and outputs to a scalar."""
 
 
-def build_model(setup: Setup) -> keras.Model:
-    config = setup.config
+def build_model(spec: ReplicaSpec) -> keras.Model:
+    config = spec.config
     keras.utils.set_random_seed(config.seed)
     assert config.model.tf
     if is_saved_model(config.model.tf):
-        setup.factories.remember(Path(config.model.tf))
+        spec.factories.remember(Path(config.model.tf))
         model = saved_models.load(config.model.tf, config.dtype)
         for layer in model._flatten_layers() if config.precision == "bfloat16" else ():
             layer.dtype_policy = keras.config.dtype_policy()
         return model
-    model = setup.factories.call("model.tf", config.model.tf, **config.model.args)
+    model = spec.factories.call("model.tf", config.model.tf, **config.model.args)
     if not isinstance(model, keras.Model):
         raise InputError(
             f"model.tf gave a {type(model).__module__}.{type(model).__name__}. Return a Keras 3 "
@@ -37,11 +37,11 @@ def build_model(setup: Setup) -> keras.Model:
     return model
 
 
-def configs_loss(spec: LossSpec, description: Description) -> Loss:
-    name = spec.name
+def configs_loss(loss_spec: LossSpec, description: Description) -> Loss:
+    name = loss_spec.name
     options = {
         "from_logits": not gives_probabilities(description),
-        "label_smoothing": spec.label_smoothing,
+        "label_smoothing": loss_spec.label_smoothing,
     }
 
     def loss(targets: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
@@ -63,7 +63,9 @@ def gives_probabilities(description: Description) -> bool:
     return description.output.ends_in("softmax", "sigmoid")
 
 
-def users_loss(setup: Setup, function: Loss, description: Description, weight: float = 1) -> Loss:
+def users_loss(
+    spec: ReplicaSpec, function: Loss, description: Description, weight: float = 1
+) -> Loss:
     """Labels go in as numbers, or one-hot if the loss takes nothing else."""
     if not isinstance(function, keras.Loss):
         function = LossFunctionWrapper(function)  # As in `fit`: it matches ranks and applies masks.
@@ -76,15 +78,15 @@ def users_loss(setup: Setup, function: Loss, description: Description, weight: f
 
     # One more sample than outputs, so that labels cannot broadcast against them by chance.
     shape = (sum(description.output_shape) + 1, *description.output_shape)
-    targets = setup.probe()[1][[0] * shape[0]]
-    arguments = tf.constant(targets), tf.fill(shape, tf.constant(0.5, setup.config.dtype))
+    targets = spec.probe()[1][[0] * shape[0]]
+    arguments = tf.constant(targets), tf.fill(shape, tf.constant(0.5, spec.config.dtype))
     with first_use(
-        "The Keras loss", setup.config.precision, "It is called as loss(y_true, y_pred)."
+        "The Keras loss", spec.config.precision, "It is called as loss(y_true, y_pred)."
     ):
         try:
             plain(*arguments)
         except (ValueError, tf.errors.InvalidArgumentError):
-            if not setup.data.classes:
+            if not spec.data.classes:
                 raise
             one_hot(*arguments)
             return one_hot

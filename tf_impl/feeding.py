@@ -5,28 +5,28 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from shared import chance
-from shared.description import DropoutSite
-from shared.interfaces import Setup
-from shared.plan import Batch
-from tf_impl.objective import Fed
+from tf_impl.objective import DeviceBatch
+from twinrun.shared.model.description import DropoutSite
+from twinrun.shared.train import rng
+from twinrun.shared.train.plan import Batch
+from twinrun.shared.train.replica import ReplicaSpec
 
 
 class HostFeed:
     def send(self, batch: Batch) -> Any:
-        return Fed(batch.inputs, batch.targets, tuple(batch.masks), np.array(batch.share))
+        return DeviceBatch(batch.inputs, batch.targets, tuple(batch.masks), np.array(batch.share))
 
-    def receive(self, sent: Any) -> Fed:
-        return Fed(*sent)
+    def receive(self, sent: Any) -> DeviceBatch:
+        return DeviceBatch(*sent)
 
 
 class DeviceFeed:
     """Holds the training set and the masks' pools, so that only row numbers travel."""
 
-    def __init__(self, setup: Setup, sites: list[DropoutSite]) -> None:
-        config, self._data = setup.config, setup.data
+    def __init__(self, spec: ReplicaSpec, sites: list[DropoutSite]) -> None:
+        config, self._data = spec.config, spec.data
         self._dtype, self._sites = config.dtype, sites if config.dropout == "shared" else []
-        pools = (chance.mask_pool(config.seed, s.name, s.rate, s.size) for s in self._sites)
+        pools = (rng.mask_pool(config.seed, s.name, s.rate, s.size) for s in self._sites)
         self._inputs, self._targets, *self._pools = (
             tf.Variable(array, trainable=False)
             for array in (self._data.train.inputs, self._data.train.targets, *pools)
@@ -35,7 +35,7 @@ class DeviceFeed:
     def send(self, batch: Batch) -> Any:
         return batch.indices, np.array(batch.share)
 
-    def receive(self, sent: Any) -> Fed:
+    def receive(self, sent: Any) -> DeviceBatch:
         (rows, *starts), data = tf.unstack(sent[0]), self._data
         inputs, targets = tf.gather(self._inputs, rows), tf.gather(self._targets, rows)
         if data.kind == "tokens":
@@ -47,6 +47,6 @@ class DeviceFeed:
             tf.gather(pool, first[:, None] + tf.range(site.size, dtype=tf.int64))
             for pool, first, site in zip(self._pools, starts, self._sites, strict=True)
         ]
-        return Fed(
+        return DeviceBatch(
             inputs, targets if data.classes else tf.cast(targets, self._dtype), masks, sent[1]
         )

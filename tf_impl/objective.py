@@ -6,15 +6,15 @@ from typing import NamedTuple
 import keras
 import tensorflow as tf
 
-from shared.description import Description
-from shared.interfaces import Setup
-from tf_impl import sparse
+from tf_impl import gradients as sparse
 from tf_impl.building import Loss, gives_probabilities
+from tf_impl.inspect.hooks import Watch, applying
 from tf_impl.updater import Updater
-from tf_impl.watching import Watch, applying
+from twinrun.shared.model.description import Description
+from twinrun.shared.train.replica import ReplicaSpec
 
 
-class Fed(NamedTuple):
+class DeviceBatch(NamedTuple):
     """The batch of one backward pass."""
 
     inputs: tf.Tensor
@@ -26,18 +26,18 @@ class Fed(NamedTuple):
 class Objective:
     def __init__(
         self,
-        setup: Setup,
+        spec: ReplicaSpec,
         model: keras.Model,
         description: Description,
         loss: Loss,
         updater: Updater,
     ) -> None:
-        self._setup, self._model, self._description = setup, model, description
+        self._spec, self._model, self._description = spec, model, description
         self._trained = {name: variable.value for name, variable in updater.trained.items()}
         self._unconnected = updater.unconnected
-        self._loss, self._dtype = loss, setup.config.dtype
+        self._loss, self._dtype = loss, spec.config.dtype
 
-    def add_pass(self, fed: Fed, so_far: list[tf.Tensor]) -> list[tf.Tensor]:
+    def add_pass(self, fed: DeviceBatch, so_far: list[tf.Tensor]) -> list[tf.Tensor]:
         """The gradients, and last the loss, penalty and correct answers, added to `so_far`."""
         share = tf.cast(fed.share, self._dtype)
         with tf.GradientTape() as tape:
@@ -49,7 +49,7 @@ class Objective:
         return list(map(sparse.added, so_far, found)) if so_far else found
 
     def watched_pass(
-        self, watch: Watch, fed: Fed, gradients: bool
+        self, watch: Watch, fed: DeviceBatch, gradients: bool
     ) -> tuple[tf.Tensor, tf.Tensor, list[tf.Tensor]]:
         with tf.GradientTape() as tape:
             outputs = watch(fed.inputs, training=True)
@@ -58,11 +58,11 @@ class Objective:
         return outputs, loss, self._gradients(tape, total) if gradients else []
 
     def evaluation(self, inputs: tf.Tensor, targets: tf.Tensor) -> list[tf.Tensor]:
-        """Gives the fields of `Evaluated`."""
+        """Gives the fields of `EvalMetrics`."""
         outputs = self._widened(self._model(inputs, training=False))
         errors = (
             0.0
-            if self._setup.data.classes
+            if self._spec.data.classes
             else tf.reshape(targets, outputs.shape) - tf.cast(outputs, targets.dtype)
         )
         figures = self._loss(targets, outputs), self._penalty(), self._correct(targets, outputs)
@@ -75,7 +75,9 @@ class Objective:
         return Watch(self._model, applying(masks), fused_off=False)(inputs, training=True)
 
     def watch(self, masks: Sequence[tf.Tensor]) -> Watch:
-        return Watch(self._model, applying(list(masks)) if masks else None, self._setup.checking)
+        return Watch(
+            self._model, applying(list(masks)) if masks else None, self._spec.disable_fused_dropout
+        )
 
     def _widened(self, outputs: tf.Tensor) -> tf.Tensor:
         """A cast would lose the logits that Keras keeps on a softmax's output."""
@@ -98,7 +100,7 @@ class Objective:
         return tf.add_n(terms) if terms else tf.zeros((), self._dtype)
 
     def _correct(self, targets: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        if not self._setup.data.classes:
+        if not self._spec.data.classes:
             return tf.zeros((), outputs.dtype)
         if self._description.output_shape in ((), (1,)):
             threshold = 0.5 if gives_probabilities(self._description) else 0.0

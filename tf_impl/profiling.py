@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared.files import write_json
+from twinrun.shared.files import write_json
 
 _PICOSECONDS = 1e-6
 """In a trace's microseconds."""

@@ -4,24 +4,24 @@ from typing import Any
 
 import keras
 
-from shared.advice import refuse_horovod_wrapper
-from shared.description import Description
-from shared.errors import InputError
-from shared.factories import is_saved_model
-from shared.gradients import CLIPS
-from shared.interfaces import Setup
-from shared.recipe import (
+from tf_impl import saved_models
+from tf_impl.building import Loss, configs_loss, gives_probabilities, users_loss
+from tf_impl.inspect.optimizers import OPTIMIZERS, unwrapped
+from twinrun.shared.errors import InputError
+from twinrun.shared.model.advice import refuse_horovod_wrapper
+from twinrun.shared.model.description import Description
+from twinrun.shared.model.factories import is_saved_model
+from twinrun.shared.model.gradients import CLIPS
+from twinrun.shared.model.recipe import (
     OVERRIDE_ADVICE,
-    Gap,
     LossSpec,
     Part,
     Recipe,
+    Unexecuted,
     explicit_options,
     rate_is_explicit,
 )
-from tf_impl import saved_models
-from tf_impl.building import Loss, configs_loss, gives_probabilities, users_loss
-from tf_impl.optimizer_state import OPTIMIZERS, unwrapped
+from twinrun.shared.train.replica import ReplicaSpec
 
 _OVERRIDES: dict[str, list[Part]] = {
     "compute_loss": ["loss"],
@@ -40,13 +40,13 @@ _LOSSES = {
 }
 
 
-class Chooser:
+class RecipeBuilder:
     """Makes each choice once, and notes it in `recipe`."""
 
-    def __init__(self, setup: Setup, model: keras.Model) -> None:
-        self._setup, self._config = setup, setup.config
+    def __init__(self, spec: ReplicaSpec, model: keras.Model) -> None:
+        self._spec, self._config = spec, spec.config
         self.recipe = Recipe()
-        self._compiled = _compile_arguments(setup, model)
+        self._compiled = _compile_arguments(spec, model)
         for name, parts in _OVERRIDES.items():
             method = getattr(model, name)
             if getattr(method, "__func__", None) is not getattr(keras.Model, name):
@@ -55,8 +55,8 @@ class Chooser:
         rate = unwrapped(self.optimizer)._learning_rate
         if callable(rate) and not isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
             advice = "Make it a LearningRateSchedule, which can be followed to the run's end."
-            self.recipe.gaps.append(
-                Gap("the Keras rate's function to the end", advice, ["optimizer"])
+            self.recipe.unexecuted.append(
+                Unexecuted("the Keras rate's function to the end", advice, ["optimizer"])
             )
 
     def another_optimizer(self) -> keras.optimizers.Optimizer:
@@ -66,8 +66,8 @@ class Chooser:
         return self._configured_optimizer()
 
     def loss(self, description: Description, *, masked: bool) -> Loss:
-        setup, recipe, saved = self._setup, self.recipe, self._compiled.get("loss")
-        spec = setup.loss_spec(description.output_shape)
+        spec, recipe, saved = self._spec, self.recipe, self._compiled.get("loss")
+        loss_spec = spec.loss_spec(description.output_shape)
         declared = "the loss of the Keras model's compile()"
         if saved is not None and recipe.takes_own(self._config, "tf", "loss", declared):
             try:
@@ -79,16 +79,16 @@ class Chooser:
                 title = getattr(function, "__name__", type(function).__name__)
                 recipe.chose("loss", "model", title)
                 if weight == 1 and not masked:
-                    recipe.loss_spec = _spec_of(function, spec, description)
-                return users_loss(setup, function, description, weight)
+                    recipe.loss_spec = _spec_of(function, loss_spec, description)
+                return users_loss(spec, function, description, weight)
         elif saved is None and self._compiled.get("optimizer") and not self._config.loss.tf:
             declared = "the Keras model as it is compiled, without a loss"
             recipe.skip(self._config, declared, ["loss"], "Give compile() or loss.tf a loss.")
         if factory := self._config.loss.tf:
             recipe.chose("loss", "factory", "loss.tf")
-            return users_loss(setup, setup.factories.call("loss.tf", factory), description)
-        recipe.chose("loss", "config", spec.name)
-        return configs_loss(spec, description)
+            return users_loss(spec, spec.factories.call("loss.tf", factory), description)
+        recipe.chose("loss", "config", loss_spec.name)
+        return configs_loss(loss_spec, description)
 
     def _own_loss(self, saved: Any) -> Loss:
         serialized = isinstance(saved, dict) and "class_name" in saved
@@ -128,7 +128,7 @@ class Chooser:
         settings = self._config.optimizer
         if not settings.tf:
             return OPTIMIZERS[settings.name](settings.lr, **settings.options)
-        optimizer = self._setup.factories.call("optimizer.tf", settings.tf)
+        optimizer = self._spec.factories.call("optimizer.tf", settings.tf)
         refuse_horovod_wrapper("optimizer.tf", optimizer)
         if not isinstance(optimizer, keras.optimizers.Optimizer):
             raise InputError(
@@ -139,15 +139,15 @@ class Chooser:
 
     def _cannot_use(self, part: Part, declared: str, error: Exception) -> None:
         cause = str(error).strip().partition("\n")[0][:200]
-        self.recipe.gaps.append(
-            Gap(declared, f"It failed ({cause}). Give it as {part}.tf.", [part])
+        self.recipe.unexecuted.append(
+            Unexecuted(declared, f"It failed ({cause}). Give it as {part}.tf.", [part])
         )
 
 
-def _compile_arguments(setup: Setup, model: keras.Model) -> dict[str, Any]:
-    path = setup.config.model.tf
+def _compile_arguments(spec: ReplicaSpec, model: keras.Model) -> dict[str, Any]:
+    path = spec.config.model.tf
     if path and is_saved_model(path):
-        return saved_models.compile_arguments(path, setup.config.dtype)
+        return saved_models.compile_arguments(path, spec.config.dtype)
     if not model.compiled:
         return {}
     loss = model._compile_loss

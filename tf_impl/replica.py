@@ -11,53 +11,62 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from shared.description import STATISTICS, Tensors
-from shared.factories import first_use
-from shared.files import replacing
-from shared.gradients import StepGradients, squares_each_row
-from shared.interfaces import Alternative, Evaluated, Intercept, Observation, Setup, State
-from shared.plan import Batch
-from shared.survey import Survey, collecting_warnings
-from tf_impl import catalog, optimizer_state, profiling, sparse
-from tf_impl.alternatives import Alternatives
+from tf_impl import gradients as sparse
+from tf_impl import profiling
 from tf_impl.building import build_model
-from tf_impl.construction import Construction
 from tf_impl.feeding import HostFeed
 from tf_impl.graphs import compiled
-from tf_impl.objective import Fed, Objective
-from tf_impl.recipe import Chooser
-from tf_impl.tracing import trace
+from tf_impl.inspect import catalog
+from tf_impl.inspect import optimizers as optimizer_state
+from tf_impl.inspect.alternatives import Alternatives
+from tf_impl.inspect.construction import Construction
+from tf_impl.inspect.describe import trace
+from tf_impl.objective import DeviceBatch, Objective
+from tf_impl.recipe import RecipeBuilder
 from tf_impl.updater import Updater, assign, assignments, neutral, state_of
+from twinrun.shared.files import replacing
+from twinrun.shared.model.description import STATISTICS, Tensors
+from twinrun.shared.model.factories import first_use
+from twinrun.shared.model.gradients import StepGradients, squares_each_row
+from twinrun.shared.model.info import ModelInfo, collecting_warnings
+from twinrun.shared.model.state import TrainingState
+from twinrun.shared.parity.bridge import Bridge
+from twinrun.shared.parity.observer import Alternative, Observation
+from twinrun.shared.train.plan import Batch
+from twinrun.shared.train.replica import EvalMetrics, ReplicaSpec
+from twinrun.shared.train.step import Intercept
 
 
 class KerasReplica:
-    def __init__(self, setup: Setup) -> None:
-        self.setup = setup
+    def __init__(self, spec: ReplicaSpec) -> None:
+        self.spec = spec
         self.copy = 0
         """Which copy of a mirrored variable is read."""
-        self._construction, self._warnings = Construction(setup.config), list[str]()
-        inputs, _ = setup.probe()
+        self._construction, self._warnings = Construction(spec.config), list[str]()
+        inputs, _ = spec.probe()
         hint = f"It was given {inputs.dtype} of shape {inputs.shape}; data.shape changes that."
         with self._construction.watched():
-            self.model = build_model(setup)
-            with first_use("The Keras model's first call", setup.config.precision, hint):
+            self.model = build_model(spec)
+            with first_use("The Keras model's first call", spec.config.precision, hint):
                 if not all(layer.built for _, layer in catalog.known_layers(self.model)):
                     self.model(inputs, training=False)
-        self.feeds_itself = setup.data_on_device
+        self.data_on_device = spec.data_on_device
         self._own_tf32 = tf.config.experimental.tensor_float_32_execution_enabled()
-        if setup.on_gpu:
-            tf.config.experimental.enable_tensor_float_32_execution(setup.config.tf32)
+        if spec.on_gpu:
+            tf.config.experimental.enable_tensor_float_32_execution(spec.config.tf32)
         with collecting_warnings(self._warnings):
-            with first_use("The Keras model's first call", setup.config.precision, hint):
-                traced = trace(self.model, inputs, setup.config.model.pairs)
-            self._chooser = Chooser(setup, self.model)
-            loss = self._chooser.loss(traced.description, masked=traced.masked)
+            with first_use("The Keras model's first call", spec.config.precision, hint):
+                traced = trace(self.model, inputs, spec.config.model.pairs)
+            self._recipe_builder = RecipeBuilder(spec, self.model)
+            loss = self._recipe_builder.loss(traced.description, masked=traced.masked)
         self._traced, self.description, self._ends = traced, traced.description, traced.ends
-        self.recipe = self._chooser.recipe
-        self.updater = Updater(self._chooser.optimizer, traced.weights, self.recipe.follows_plan)
+        self.recipe = self._recipe_builder.recipe
+        self.updater = Updater(
+            self._recipe_builder.optimizer, traced.weights, self.recipe.follows_plan
+        )
         self._alternatives = Alternatives(self.updater, self._read)
         self._rates = np.empty(0)
-        self.objective = Objective(setup, self.model, self.description, loss, self.updater)
+        self.objective = Objective(spec, self.model, self.description, loss, self.updater)
         self.statistics = [v for n, (v, _) in traced.weights.items() if n.endswith(STATISTICS)]
         self.seeds = [v for v in self.model.variables if v.name == "seed_generator_state"]
         known = {id(v) for v in (*self.seeds, *(v for v, _ in traced.weights.values()))}
@@ -68,15 +77,19 @@ class KerasReplica:
         }
         self._compile()
 
-    def survey(self, *, with_spec: bool = False) -> Survey:
+    @property
+    def observer(self) -> Any:
+        return Bridge(self)
+
+    def info(self, *, with_spec: bool = False) -> ModelInfo:
         weights, optimizer = self.updater.weights.items(), self.updater.optimizer
         half = [name for name, (v, _) in weights if self._construction.was_half(v)]
         recipe = self.recipe
         if with_spec and recipe.sources["optimizer"] == "model":
-            rates = self.planned_rates(self.setup.plan.full_steps)[0]
-            spec = optimizer_state.spec_of(optimizer, self.updater.trained, rates)
-            recipe = replace(recipe, optimizer_spec=spec)
-        return Survey(
+            rates = self.planned_rates(self.spec.plan.full_steps)[0]
+            optimizer_spec = optimizer_state.spec_of(optimizer, self.updater.trained, rates)
+            recipe = replace(recipe, optimizer_spec=optimizer_spec)
+        return ModelInfo(
             description=self.description,
             recipe=recipe,
             untrained=self.description.frozen + self._traced.unreached,
@@ -94,7 +107,9 @@ class KerasReplica:
 
     def new_updater(self, weights: dict[str, catalog.Weight], tag: str) -> Updater:
         """For a parameter server's share of the weights."""
-        return Updater(self._chooser.another_optimizer(), weights, self.recipe.follows_plan, tag)
+        return Updater(
+            self._recipe_builder.another_optimizer(), weights, self.recipe.follows_plan, tag
+        )
 
     def weights(self) -> Tensors:
         return neutral(self.updater.weights, self._read)
@@ -103,11 +118,11 @@ class KerasReplica:
         for name, (variable, _) in self.updater.weights.items():
             assign(variable, weights[name])
 
-    def state(self, step: int) -> State:
+    def state(self, step: int) -> TrainingState:
         state = state_of([self.updater], step, self._read)
         return replace(state, own=state.own | neutral(self._unnamed, self._read))
 
-    def restore(self, state: State) -> None:
+    def restore(self, state: TrainingState) -> None:
         for variable, value in assignments([self.updater], state):
             assign(variable, value)
         self.set_unnamed(state.own)
@@ -122,12 +137,12 @@ class KerasReplica:
 
     def optimizer_settings(self, step: int) -> dict[str, dict[str, Any]]:
         optimizer, trained = self.updater.optimizer, self.updater.trained
-        planned = {"lr": self.setup.plan.rate(step)} if self.recipe.follows_plan else {}
+        planned = {"lr": self.spec.plan.rate(step)} if self.recipe.follows_plan else {}
         return {n: optimizer_state.settings(optimizer, v) | planned for n, v in trained.items()}
 
     def planned_rates(self, steps: int) -> np.ndarray:
         if self.recipe.follows_plan:
-            return self.setup.plan.rates(steps)[None]
+            return self.spec.plan.rates(steps)[None]
         if len(self._rates) < steps:
             self._rates = optimizer_state.planned_rates(self.updater.optimizer, steps)
         return self._rates[None]
@@ -135,8 +150,8 @@ class KerasReplica:
     def predict(self, inputs: np.ndarray) -> np.ndarray:
         return np.asarray(self._predict(inputs))
 
-    def evaluate(self, inputs: np.ndarray, targets: np.ndarray) -> Evaluated:
-        return Evaluated(*map(float, self._evaluate(inputs, targets)))
+    def evaluate(self, inputs: np.ndarray, targets: np.ndarray) -> EvalMetrics:
+        return EvalMetrics(*map(float, self._evaluate(inputs, targets)))
 
     def observe(self, batch: Batch, *, gradients: bool) -> Observation:
         values, output, loss, found = self._observe(HostFeed().send(batch), gradients)
@@ -175,7 +190,7 @@ class KerasReplica:
         return profiling.profiled(trace)
 
     def peak_device_bytes(self) -> int | None:
-        if not self.setup.on_gpu:
+        if not self.spec.on_gpu:
             return None
         return int(tf.config.experimental.get_memory_info(f"GPU:{self.copy}")["peak"])
 
@@ -203,7 +218,7 @@ class KerasReplica:
         self._with_all_dropout = compiled(self.objective.with_all_dropout)
 
     def _watched_pass(
-        self, fed: Fed, gradients: bool
+        self, fed: DeviceBatch, gradients: bool
     ) -> tuple[dict[str, tf.Tensor], tf.Tensor, tf.Tensor, list[tf.Tensor]]:
         watch = self.objective.watch(fed.masks)
         found = self.objective.watched_pass(watch, fed, gradients)

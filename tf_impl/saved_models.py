@@ -8,7 +8,7 @@ import h5py
 import keras
 import numpy as np
 
-from shared.errors import InputError
+from twinrun.shared.errors import InputError
 
 _KERAS_2_ONLY = ("jit_compile", "is_legacy_optimizer")
 

@@ -8,12 +8,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from shared.config.schema import Config
-from shared.interfaces import Intercept, PendingTotals, Totals
-from shared.plan import Batch
 from tf_impl.feeding import DeviceFeed, HostFeed
 from tf_impl.graphs import compiled
 from tf_impl.replica import KerasReplica
+from twinrun.shared.config.schema import Config
+from twinrun.shared.train.plan import Batch
+from twinrun.shared.train.step import Intercept, PendingMetrics, StepMetrics
 
 Allreduce = Callable[[list[tf.Tensor]], list[tf.Tensor]]
 """Sums each tensor over the workers."""
@@ -48,9 +48,9 @@ def _with_xla(part: Callable[..., Any], wanted: bool) -> Callable[..., Any]:
 
 class Stepper:
     def __init__(self, replica: KerasReplica, allreduce: Allreduce | None) -> None:
-        self._replica, self._allreduce, self._config = replica, allreduce, replica.setup.config
+        self._replica, self._allreduce, self._config = replica, allreduce, replica.spec.config
         sites = replica.description.dropouts
-        self._feed = DeviceFeed(replica.setup, sites) if replica.feeds_itself else HostFeed()
+        self._feed = DeviceFeed(replica.spec, sites) if replica.data_on_device else HostFeed()
         # Horovod's ops cannot sit inside XLA, so the parts on either side are compiled apart.
         ours = replica.recipe.sources["optimizer"] == "config"
         large = ours and replica.description.values > _WORTH_FUSING
@@ -60,20 +60,20 @@ class Stepper:
         self._update = compiled(self._updated)
         self._whole = compiled(lambda *given: self._updated(*self._last_pass(*given), given[-1]))
 
-    def step(self, batch: Batch, intercept: Intercept | None) -> PendingTotals:
+    def step(self, batch: Batch, intercept: Intercept | None) -> PendingMetrics:
         given, input_seconds = self._up_to_last_pass(batch)
         if intercept is None:
             figures = self._whole(*given)
         else:
             gradients, sums = self._combine(*given)
             figures = self._update(self._replica.intercepted(gradients, intercept), sums, given[-1])
-        return lambda: Totals(*[*figures.numpy().tolist(), input_seconds])
+        return lambda: StepMetrics(*[*figures.numpy().tolist(), input_seconds])
 
-    def gradients(self, batch: Batch) -> tuple[list[tf.Tensor], Totals]:
+    def gradients(self, batch: Batch) -> tuple[list[tf.Tensor], StepMetrics]:
         """The step without its update."""
         gradients, sums = self._combine(*self._up_to_last_pass(batch)[0])
         loss, penalty, correct, *_ = sums.numpy().tolist()
-        return gradients, Totals(loss, penalty, correct, 0, 0, batch.rate)
+        return gradients, StepMetrics(loss, penalty, correct, 0, 0, batch.rate)
 
     def _up_to_last_pass(self, batch: Batch) -> tuple[tuple[Any, ...], float]:
         scalars = np.array([batch.native_seed, batch.rate, *batch.votes, batch.share])
@@ -109,7 +109,7 @@ class Stepper:
     def _updated(
         self, gradients: list[tf.Tensor], sums: tf.Tensor, scalars: tf.Tensor
     ) -> tf.Tensor:
-        """Gives the fields of `Totals`."""
+        """Gives the fields of `StepMetrics`."""
         rate = self._replica.updater.take_rate(scalars[1])
         self._apply(gradients)
         return tf.concat([sums[:-1], [rate], sums[-1:]], 0)

@@ -7,11 +7,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from shared.checkpoints import require_same_optimizer
-from shared.gradients import StepGradients
-from shared.interfaces import State
-from tf_impl import optimizer_state, sparse
-from tf_impl.catalog import Weight
+from tf_impl import gradients as sparse
+from tf_impl.inspect import optimizers as optimizer_state
+from tf_impl.inspect.catalog import Weight
+from twinrun.shared.model.gradients import StepGradients
+from twinrun.shared.model.state import TrainingState
+from twinrun.shared.train.checkpoints import require_same_optimizer
 
 Read = Callable[[list[keras.Variable]], Sequence[np.ndarray]]
 
@@ -78,12 +79,12 @@ def assign(variable: keras.Variable, value: Any) -> None:
     variable.assign(np.reshape(value, variable.shape).astype(variable.dtype, copy=False))
 
 
-def state_of(updaters: list[Updater], step: int, read: Read) -> State:
+def state_of(updaters: list[Updater], step: int, read: Read) -> TrainingState:
     weights, slots, own = (neutral(_joined(updaters, part), read) for part in _PARTS)
-    return State(step, weights, slots, updaters[0].kind, own)
+    return TrainingState(step, weights, slots, updaters[0].kind, own)
 
 
-def assignments(updaters: list[Updater], state: State) -> list[tuple[keras.Variable, Any]]:
+def assignments(updaters: list[Updater], state: TrainingState) -> list[tuple[keras.Variable, Any]]:
     """What to give each variable, to restore `state`."""
     weights, slots, own = (_joined(updaters, part) for part in _PARTS)
     fits = own.keys() <= state.own.keys()

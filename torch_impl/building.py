@@ -12,24 +12,24 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from shared.description import Description
-from shared.errors import InputError
-from shared.interfaces import Setup
-from shared.recipe import LossSpec
-from torch_impl.arrangement import Arrangement
+from torch_impl.inspect.layout import Arrangement
 from torch_impl.layers import BatchNorm
+from twinrun.shared.errors import InputError
+from twinrun.shared.model.description import Description
+from twinrun.shared.model.recipe import LossSpec
+from twinrun.shared.train.replica import ReplicaSpec
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 """From outputs and targets, which are in Keras's order, to a scalar."""
 
 
-def build_model(setup: Setup) -> nn.Module:
-    config = setup.config
+def build_model(spec: ReplicaSpec) -> nn.Module:
+    config = spec.config
     torch.set_default_dtype(getattr(torch, config.dtype))
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(config.seed)
     assert config.model.torch
-    model = setup.factories.call("model.torch", config.model.torch, **config.model.args)
+    model = spec.factories.call("model.torch", config.model.torch, **config.model.args)
     if not isinstance(model, nn.Module):
         raise InputError(f"model.torch gave a {type(model).__name__}. Return a torch.nn.Module.")
     if config.semantics == "native":
@@ -42,27 +42,27 @@ def build_model(setup: Setup) -> nn.Module:
     return model
 
 
-def specified_loss(spec: LossSpec, description: Description, output: Arrangement) -> Loss:
-    smoothing, ends_in_sigmoid = spec.label_smoothing, description.output.ends_in("sigmoid")
+def specified_loss(loss_spec: LossSpec, description: Description, output: Arrangement) -> Loss:
+    smoothing, ends_in_sigmoid = loss_spec.label_smoothing, description.output.ends_in("sigmoid")
 
     def loss(outputs: Tensor, targets: Tensor) -> Tensor:
-        if spec.name == "cross_entropy":
+        if loss_spec.name == "cross_entropy":
             return functional.cross_entropy(outputs, targets, label_smoothing=smoothing)
         targets = _laid_out_like(outputs, targets, output)
-        if spec.name == "binary_cross_entropy":
+        if loss_spec.name == "binary_cross_entropy":
             targets = targets * (1 - smoothing) + smoothing / 2
             if ends_in_sigmoid:
                 return functional.binary_cross_entropy(outputs, targets)
             return functional.binary_cross_entropy_with_logits(outputs, targets)
-        if spec.name == "huber":
-            return functional.huber_loss(outputs, targets, delta=spec.delta)
-        distance = functional.mse_loss if spec.name == "squared_error" else functional.l1_loss
+        if loss_spec.name == "huber":
+            return functional.huber_loss(outputs, targets, delta=loss_spec.delta)
+        distance = functional.mse_loss if loss_spec.name == "squared_error" else functional.l1_loss
         return distance(outputs, targets)
 
     return loss
 
 
-def users_loss(setup: Setup, function: Loss, outputs: Tensor, output: Arrangement) -> Loss:
+def users_loss(spec: ReplicaSpec, function: Loss, outputs: Tensor, output: Arrangement) -> Loss:
     """`outputs` are the model's for a few samples."""
 
     def as_stored(outputs: Tensor, targets: Tensor) -> Tensor:
@@ -71,12 +71,12 @@ def users_loss(setup: Setup, function: Loss, outputs: Tensor, output: Arrangemen
     def laid_out(outputs: Tensor, targets: Tensor) -> Tensor:
         return as_stored(outputs, _laid_out_like(outputs, targets, output))
 
-    if setup.data.classes:
+    if spec.data.classes:
         return laid_out if outputs[0].numel() == 1 else as_stored
     if output.is_plain:
         return as_stored
     # A loss may move the target's axes itself. It is lowest where output and target are aligned.
-    shape = len(outputs), *setup.data.train.targets.shape[1:]
+    shape = len(outputs), *spec.data.train.targets.shape[1:]
     drawn = torch.rand(outputs.shape, generator=torch.Generator().manual_seed(0)).to(outputs)
     perfect = output.to_keras(drawn).reshape(shape).to(outputs)
     return min((as_stored, laid_out), key=lambda loss: _misfit(loss, drawn, perfect))

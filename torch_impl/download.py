@@ -16,11 +16,11 @@ from pathlib import Path
 import numpy as np
 from torchvision import datasets
 
-from shared.data import idx
-from shared.data.catalog import ENTRIES, EXPORT_FILE, MIRROR_VARIABLE, Entry
-from shared.data.named import has_right_content
-from shared.errors import InputError
-from shared.files import replacing
+from twinrun.shared.data import idx
+from twinrun.shared.data.catalog import ENTRIES, EXPORT_FILE, MIRROR_VARIABLE, Entry
+from twinrun.shared.data.named import has_right_content
+from twinrun.shared.errors import InputError
+from twinrun.shared.files import replacing
 
 _SILENCE_SECONDS = 30
 _UNPACKING = ".unpacking-"

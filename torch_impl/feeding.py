@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shared import chance
-from shared.description import DropoutSite
-from shared.interfaces import Setup
-from shared.plan import Batch
+from twinrun.shared.model.description import DropoutSite
+from twinrun.shared.train import rng
+from twinrun.shared.train.plan import Batch
+from twinrun.shared.train.replica import ReplicaSpec
 
 
-class Fed(NamedTuple):
+class DeviceBatch(NamedTuple):
     """The batch of one backward pass. Images are still N, H, W, C."""
 
     inputs: Tensor
@@ -24,9 +24,9 @@ class HostFeed:
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def __call__(self, batch: Batch) -> Fed:
+    def __call__(self, batch: Batch) -> DeviceBatch:
         masks = [self.tensor(mask.view(np.uint8)) for mask in batch.masks]
-        return Fed(self.tensor(batch.inputs), self.tensor(batch.targets), masks)
+        return DeviceBatch(self.tensor(batch.inputs), self.tensor(batch.targets), masks)
 
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._device, non_blocking=True)
@@ -35,8 +35,8 @@ class HostFeed:
 class DeviceFeed:
     """Holds the training set and the masks' pools, so that only row numbers travel."""
 
-    def __init__(self, setup: Setup, sites: list[DropoutSite], device: torch.device) -> None:
-        config, data, self._device = setup.config, setup.data, device
+    def __init__(self, spec: ReplicaSpec, sites: list[DropoutSite], device: torch.device) -> None:
+        config, data, self._device = spec.config, spec.data, device
         self._inputs, targets = (
             torch.tensor(array, device=device) for array in (data.train.inputs, data.train.targets)
         )
@@ -47,16 +47,16 @@ class DeviceFeed:
             for each in (data.offset, data.scale)
         )
         self._windows = [
-            torch.tensor(chance.mask_pool(config.seed, site.name, site.rate, site.size))
+            torch.tensor(rng.mask_pool(config.seed, site.name, site.rate, site.size))
             .to(device, torch.uint8)
             .unfold(0, site.size, 1)
             for site in (sites if config.dropout == "shared" else ())
         ]
 
-    def __call__(self, batch: Batch) -> Fed:
+    def __call__(self, batch: Batch) -> DeviceBatch:
         rows, *starts = torch.from_numpy(batch.indices).to(self._device, non_blocking=True)
         inputs = self._inputs[rows].to(torch.int64 if self._tokens else self._dtype)
         if not self._tokens:
             inputs.sub_(self._offset).div_(self._scale)
         masks = [windows[first] for windows, first in zip(self._windows, starts, strict=True)]
-        return Fed(inputs, self._targets[rows], masks)
+        return DeviceBatch(inputs, self._targets[rows], masks)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shared.gradients import SparseRows
+from twinrun.shared.model.gradients import SparseRows
 
 
 def gradient_of(parameter: Tensor) -> Tensor:

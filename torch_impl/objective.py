@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shared.interfaces import Setup
 from torch_impl.building import Loss
-from torch_impl.dropout import Masks
-from torch_impl.recomputation import on_each_block
-from torch_impl.tracing import Traced
+from torch_impl.inspect.describe import Traced
+from torch_impl.inspect.dropout import Masks
+from torch_impl.inspect.recomputation import on_each_block
+from twinrun.shared.train.replica import ReplicaSpec
 
 
 def model_input(inputs: Tensor, images: bool, channels_last: bool) -> Tensor:
@@ -25,7 +25,7 @@ def model_input(inputs: Tensor, images: bool, channels_last: bool) -> Tensor:
 class Objective(nn.Module):
     def __init__(
         self,
-        setup: Setup,
+        spec: ReplicaSpec,
         model: nn.Module,
         adapted: Callable[[], AbstractContextManager[Any]] | None,
         loss: Loss,
@@ -36,11 +36,11 @@ class Objective(nn.Module):
         super().__init__()
         description = traced.description
         self.model, self.loss, self._adapted = model, loss, adapted
-        self._images, self._channels_last = setup.data.kind == "image", channels_last
+        self._images, self._channels_last = spec.data.kind == "image", channels_last
         self._arrangements = [arrangement.on(device) for arrangement in traced.masks]
-        self._mixed = setup.config.precision == "bfloat16"
+        self._mixed = spec.config.precision == "bfloat16"
         self._classifies, self._binary = (
-            bool(setup.data.classes),
+            bool(spec.data.classes),
             description.output_shape in ((), (1,)),
         )
         self._threshold = 0.5 if description.output.ends_in("sigmoid") else 0.0

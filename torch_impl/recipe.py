@@ -5,14 +5,21 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shared.errors import InputError
-from shared.factories import users_traceback
-from shared.interfaces import Setup
-from shared.recipe import OVERRIDE_ADVICE, Gap, Part, Recipe, explicit_options, rate_is_explicit
-from torch_impl.arrangement import Arrangement
 from torch_impl.building import Loss, specified_loss, users_loss
-from torch_impl.tracing import Traced
+from torch_impl.inspect.describe import Traced
+from torch_impl.inspect.layout import Arrangement
 from torch_impl.updater import Updater, configs_updater, matching_updater, users_updater
+from twinrun.shared.errors import InputError
+from twinrun.shared.model.factories import users_traceback
+from twinrun.shared.model.recipe import (
+    OVERRIDE_ADVICE,
+    Part,
+    Recipe,
+    Unexecuted,
+    explicit_options,
+    rate_is_explicit,
+)
+from twinrun.shared.train.replica import ReplicaSpec
 
 _HOOKS = (
     *("setup", "configure_model", "configure_callbacks", "configure_gradient_clipping"),
@@ -27,11 +34,11 @@ def lightning_base(model: nn.Module) -> type | None:
     return next((each for each in type(model).__mro__ if each.__name__ == "LightningModule"), None)
 
 
-class Chooser:
+class RecipeBuilder:
     """Makes each choice once, and notes it in `recipe`."""
 
-    def __init__(self, setup: Setup, model: nn.Module, traced: Traced) -> None:
-        self._setup, self._config, self._model, self._traced = setup, setup.config, model, traced
+    def __init__(self, spec: ReplicaSpec, model: nn.Module, traced: Traced) -> None:
+        self._spec, self._config, self._model, self._traced = spec, spec.config, model, traced
         self.recipe = Recipe()
         self._owner = "the LightningModule's" if lightning_base(model) else "the PyTorch model's"
         for name, parts in self._overrides():
@@ -40,19 +47,19 @@ class Chooser:
 
     def loss(self, outputs: Tensor, output: Arrangement) -> Loss:
         """`outputs` are the model's for a few samples."""
-        setup, description = self._setup, self._traced.description
-        spec = setup.loss_spec(description.output_shape)
+        spec, description = self._spec, self._traced.description
+        loss_spec = spec.loss_spec(description.output_shape)
         if factory := self._config.loss.torch:
             self.recipe.chose("loss", "factory", "loss.torch")
-            return users_loss(setup, setup.factories.call("loss.torch", factory), outputs, output)
+            return users_loss(spec, spec.factories.call("loss.torch", factory), outputs, output)
         keras = self._to_match("loss")
         if keras and keras.loss_spec:
             self.recipe.chose("loss", "keras", keras.titles["loss"])
             return specified_loss(keras.loss_spec, description, output)
         if keras:
             self._cannot_match("loss", keras)
-        self.recipe.chose("loss", "config", spec.name)
-        return specified_loss(spec, description, output)
+        self.recipe.chose("loss", "config", loss_spec.name)
+        return specified_loss(loss_spec, description, output)
 
     def _overrides(self) -> Iterator[tuple[str, list[Part]]]:
         if self._defines("training_step"):
@@ -76,13 +83,15 @@ class Chooser:
             except Exception as error:
                 cause = str(error) if isinstance(error, InputError) else users_traceback(error)
                 advice = f"It failed ({cause.splitlines()[-1]}). Give it as optimizer.torch."
-                recipe.gaps.append(Gap(declared, advice, ["optimizer"]))
+                recipe.unexecuted.append(Unexecuted(declared, advice, ["optimizer"]))
             else:
                 recipe.chose("optimizer", "model", type(updater.optimizer).__name__)
                 recipe.follows_plan = rate_is_explicit(config)
                 if recipe.follows_plan and len(set(updater.rates())) > 1:
                     what = f"the groups' own rates in {declared}"
-                    recipe.gaps.append(Gap(what, "Leave optimizer.lr unset.", ["optimizer"]))
+                    recipe.unexecuted.append(
+                        Unexecuted(what, "Leave optimizer.lr unset.", ["optimizer"])
+                    )
                 return updater, self._own_updater
         make, keras = self._configs_updater, self._to_match("optimizer")
         recipe.sources["optimizer"] = "config"
@@ -106,14 +115,14 @@ class Chooser:
         return self.recipe.takes_own(self._config, "torch", "optimizer", declared)
 
     def _to_match(self, part: Part) -> Recipe | None:
-        keras = self._setup.keras_recipe
+        keras = self._spec.keras_recipe
         native = self._config.semantics == "native" and part == "optimizer"
         return keras if keras and keras.sources[part] == "model" and not native else None
 
     def _cannot_match(self, part: Part, keras: Recipe) -> None:
         what = f"Keras's {part} ({keras.titles[part]}) in PyTorch"
         advice = f"It has no match for that {part} as it is set. Give the port's as {part}.torch."
-        self.recipe.gaps.append(Gap(what, advice, [part]))
+        self.recipe.unexecuted.append(Unexecuted(what, advice, [part]))
 
     @property
     def _parameters(self) -> list[Tensor]:
@@ -121,17 +130,17 @@ class Chooser:
 
     def _own_updater(self) -> Updater:
         model: Any = self._model
-        made, steps = model.configure_optimizers(), self._setup.plan.steps_per_epoch
+        made, steps = model.configure_optimizers(), self._spec.plan.steps_per_epoch
         updater = users_updater("configure_optimizers", made, steps)
         return Updater(updater.optimizer) if rate_is_explicit(self._config) else updater
 
     def _factorys_updater(self) -> Updater:
         factory = str(self._config.optimizer.torch)
-        made = self._setup.factories.call("optimizer.torch", factory, self._model)
-        return users_updater("optimizer.torch", made, self._setup.plan.steps_per_epoch)
+        made = self._spec.factories.call("optimizer.torch", factory, self._model)
+        return users_updater("optimizer.torch", made, self._spec.plan.steps_per_epoch)
 
     def _matching_updater(self) -> Updater:
-        keras, weights = self._setup.keras_recipe, self._traced.weights
+        keras, weights = self._spec.keras_recipe, self._traced.weights
         assert keras and keras.optimizer_spec
         names = [name for name in keras.optimizer_spec.undecayed if name in weights]
         undecayed = {tensor for name in names for tensor in weights[name].tensors}

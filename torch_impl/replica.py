@@ -10,73 +10,84 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shared.description import STATISTICS, Tensors
-from shared.factories import first_use
-from shared.files import replacing
-from shared.gradients import StepGradients
-from shared.interfaces import Alternative, Evaluated, Observation, Setup, State
-from shared.plan import Batch
-from shared.survey import Survey, collecting_warnings
-from torch_impl import optimizer_state
 from torch_impl.building import build_model
-from torch_impl.catalog import Pick
-from torch_impl.dropout import UnfusedAttention
 from torch_impl.feeding import HostFeed
 from torch_impl.gradients import Hooks, from_rows, gradient_of, to_rows
-from torch_impl.modes import Modes
+from torch_impl.inspect import optimizers as optimizer_state
+from torch_impl.inspect.catalog import Pick
+from torch_impl.inspect.describe import fuses_dropout, trace, watching
+from torch_impl.inspect.dropout import UnfusedAttention
+from torch_impl.inspect.modes import Modes
+from torch_impl.inspect.precision import Float32Range, Widening
 from torch_impl.objective import Objective, model_input
-from torch_impl.precision import Float32Range, Widening
-from torch_impl.recipe import Chooser, lightning_base
+from torch_impl.recipe import RecipeBuilder, lightning_base
 from torch_impl.saving import Saver
-from torch_impl.tracing import fuses_dropout, trace, watching
+from twinrun.shared.files import replacing
+from twinrun.shared.model.description import STATISTICS, Tensors
+from twinrun.shared.model.factories import first_use
+from twinrun.shared.model.gradients import StepGradients
+from twinrun.shared.model.info import ModelInfo, collecting_warnings
+from twinrun.shared.model.state import TrainingState
+from twinrun.shared.parity.bridge import Bridge
+from twinrun.shared.parity.observer import Alternative, Observation
+from twinrun.shared.train.plan import Batch
+from twinrun.shared.train.replica import EvalMetrics, ReplicaSpec
 
 
 class TorchReplica:
-    def __init__(self, setup: Setup) -> None:
-        self.setup, config = setup, setup.config
-        self.device = torch.device("cuda" if setup.on_gpu else "cpu")
+    def __init__(self, spec: ReplicaSpec) -> None:
+        self.spec, config = spec, spec.config
+        self.device = torch.device("cuda" if spec.on_gpu else "cpu")
         self._widening, self._warnings = Widening(), list[str]()
-        inputs, targets = setup.probe()
-        images = setup.data.kind == "image"
+        inputs, targets = spec.probe()
+        images = spec.data.kind == "image"
         probe = model_input(torch.from_numpy(inputs), images, channels_last=False)
         with self._widening.noting_autocast():
             outputs = self._build_and_trace(probe)
-        self.feeds_itself, self._feed = setup.data_on_device, HostFeed(self.device)
+        self.data_on_device, self._feed = spec.data_on_device, HostFeed(self.device)
         self._own_tf32 = {name: use.fp32_precision == "tf32" for name, use in _tf32_uses().items()}
         self.description, self._weights = self._traced.description, self._traced.weights
         # A GPU gains from channels-last only with its tensor cores, and else pays for transposes.
-        gains = not setup.on_gpu or config.tf32 or config.precision == "bfloat16"
+        gains = not spec.on_gpu or config.tf32 or config.precision == "bfloat16"
         gains = gains and images and config.dtype == "float32"
         channels_last = gains and self._try_channels_last(probe)
-        if setup.on_gpu:
+        if spec.on_gpu:
             self._move_to_gpu()
         for name in self.description.unused:
             self.model.get_parameter(name).requires_grad_(False)  # DDP would wait for them.
         fusing: list[Any] = list(filter(fuses_dropout, self.model.modules()))
-        self._fused_rates = {module: module.dropout for module in fusing if setup.checking}
+        self._fused_rates = {
+            module: module.dropout for module in fusing if spec.disable_fused_dropout
+        }
         self._switch_fused_dropout(on=False)
         self._trained = {name: weight for name, weight in self._weights.items() if weight.trained}
         self.parameters = [each for each in self.model.parameters() if each.requires_grad]
         self.statistics = [w.tensors[0] for n, w in self._weights.items() if n.endswith(STATISTICS)]
-        self._chooser = Chooser(setup, self.model, self._traced)
-        self.recipe, self.updater = self._chooser.recipe, self._chooser.updater
+        self._recipe_builder = RecipeBuilder(spec, self.model, self._traced)
+        self.recipe, self.updater = self._recipe_builder.recipe, self._recipe_builder.updater
         self._output, outputs = self._traced.output.on(self.device), outputs.to(self.device)
         self._output_shape = outputs.shape[1:]
         with first_use("loss.torch", config.precision, "It is called as loss(output, target)."):
-            loss = self._chooser.loss(outputs, self._output)
+            loss = self._recipe_builder.loss(outputs, self._output)
             with collecting_warnings(self._warnings):
                 loss(outputs, self._feed.tensor(targets))
-        adapted = self._adapted if setup.checking or self._widening.computes_in else None
-        self.objective = Objective(
-            setup, self.model, adapted, loss, self._traced, channels_last, self.device
+        adapted = (
+            self._adapted if spec.disable_fused_dropout or self._widening.computes_in else None
         )
-        self._hooks = Hooks(list(self.parameters), take=setup.checking)
+        self.objective = Objective(
+            spec, self.model, adapted, loss, self._traced, channels_last, self.device
+        )
+        self._hooks = Hooks(list(self.parameters), take=spec.defer_gradient_hooks)
         self._saver = Saver(self.model, self._weights, self.updater)
 
-    def survey(self, *, with_spec: bool = False) -> Survey:
+    @property
+    def observer(self) -> Any:
+        return Bridge(self)
+
+    def info(self, *, with_spec: bool = False) -> ModelInfo:
         optimized = self.optimizer_settings(1)
         left_out = [name for name in self._trained if name not in optimized]
-        return Survey(
+        return ModelInfo(
             description=self.description,
             recipe=self.recipe,
             untrained=self.description.frozen + left_out + self._traced.unreached,
@@ -96,7 +107,7 @@ class TorchReplica:
 
     def restart_optimizer(self) -> None:
         self.model.zero_grad()
-        self.updater = self._chooser.another_updater()
+        self.updater = self._recipe_builder.another_updater()
 
     def gradients(self) -> StepGradients:
         def dense(parameter: Tensor) -> Tensor:
@@ -141,11 +152,11 @@ class TorchReplica:
         for name, value in weights.items():
             self._weights[name].write(value)
 
-    def state(self, step: int) -> State:
+    def state(self, step: int) -> TrainingState:
         return self._saver.state(step)
 
-    def restore(self, state: State) -> None:
-        planned = self.setup.plan.rate(state.step) if self.recipe.follows_plan else None
+    def restore(self, state: TrainingState) -> None:
+        planned = self.spec.plan.rate(state.step) if self.recipe.follows_plan else None
         self._saver.restore(state, planned)
 
     def optimizer_state(self) -> Tensors:
@@ -154,26 +165,26 @@ class TorchReplica:
     def optimizer_settings(self, step: int) -> dict[str, dict[str, Any]]:
         optimizer, trained = self.updater.optimizer, self._trained.items()
         groups = {n: optimizer_state.group_of(optimizer, w.trained[0]) for n, w in trained}
-        planned = {"lr": self.setup.plan.rate(step)} if self.recipe.follows_plan else {}
+        planned = {"lr": self.spec.plan.rate(step)} if self.recipe.follows_plan else {}
         return {n: optimizer_state.settings(optimizer, g) | planned for n, g in groups.items() if g}
 
     def planned_rates(self, steps: int) -> np.ndarray:
         if self.recipe.follows_plan:
-            return self.setup.plan.rates(steps)[None]
-        return optimizer_state.planned_rates(self._chooser.another_updater(), steps)
+            return self.spec.plan.rates(steps)[None]
+        return optimizer_state.planned_rates(self._recipe_builder.another_updater(), steps)
 
     def predict(self, inputs: np.ndarray) -> np.ndarray:
         with self._modes.evaluating(), self._fused_dropout_on():
             return self._in_keras_order(self.objective.outputs(self._feed.tensor(inputs), []))
 
-    def evaluate(self, inputs: np.ndarray, targets: np.ndarray) -> Evaluated:
+    def evaluate(self, inputs: np.ndarray, targets: np.ndarray) -> EvalMetrics:
         with self._modes.evaluating():
             outputs = self.objective.outputs(self._feed.tensor(inputs), [])
             loss, penalty, correct = self.objective.figures(outputs, self._feed.tensor(targets))[1]
         squares = 0.0
-        if not self.setup.data.classes:
+        if not self.spec.data.classes:
             squares = np.mean((self._in_keras_order(outputs).ravel() - targets.ravel()) ** 2)
-        return Evaluated(*map(float, (loss, penalty, correct, squares)))
+        return EvalMetrics(*map(float, (loss, penalty, correct, squares)))
 
     def observe(self, batch: Batch, *, gradients: bool) -> Observation:
         values, times, fed = {}, Counter[nn.Module](), self._feed(batch)
@@ -233,11 +244,11 @@ class TorchReplica:
             profile.export_chrome_trace(str(scratch))
 
     def peak_device_bytes(self) -> int | None:
-        return torch.cuda.max_memory_allocated() if self.setup.on_gpu else None
+        return torch.cuda.max_memory_allocated() if self.spec.on_gpu else None
 
     def _build_and_trace(self, probe: Tensor) -> Tensor:
         """Gives the model's outputs for `probe`."""
-        config, model = self.setup.config, build_model(self.setup)
+        config, model = self.spec.config, build_model(self.spec)
         self._widening.note_weights(model)
         self.model = model.to("cpu", torch.get_default_dtype())
         under_lightning = config.framework == "lightning" or bool(lightning_base(model))
@@ -246,7 +257,7 @@ class TorchReplica:
         with first_use("The PyTorch model's first call", config.precision, hint):
             with self._modes.evaluating(), self._adapted(), collecting_warnings(self._warnings):
                 outputs: Tensor = model(probe.clone())  # Lazy modules take shape.
-            self._traced = trace(model, self._modes, self._adapted, probe, self.setup)
+            self._traced = trace(model, self._modes, self._adapted, probe, self.spec)
         return outputs
 
     def _half_layers(self) -> list[str]:
@@ -258,9 +269,9 @@ class TorchReplica:
     @contextmanager
     def _adapted(self) -> Iterator[None]:
         with ExitStack() as stack:
-            if self.setup.config.precision != "bfloat16":
+            if self.spec.config.precision != "bfloat16":
                 stack.enter_context(self._widening)
-            if self.setup.checking:
+            if self.spec.disable_fused_dropout:
                 stack.enter_context(UnfusedAttention())
             yield
 
@@ -280,7 +291,7 @@ class TorchReplica:
             buffer.data = buffer.data.to(self.device)
         self.model.to(self.device)
         for use in _tf32_uses().values():
-            use.fp32_precision = "tf32" if self.setup.config.tf32 else "ieee"
+            use.fp32_precision = "tf32" if self.spec.config.tf32 else "ieee"
         torch.backends.cudnn.rnn.fp32_precision = use.fp32_precision  # type: ignore[attr-defined]
 
     def _try_channels_last(self, probe: Tensor) -> bool:

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shared.checkpoints import require_same_optimizer
-from shared.description import Tensors
-from shared.interfaces import State
-from torch_impl import optimizer_state
-from torch_impl.catalog import Pick, Weight
+from torch_impl.inspect import optimizers as optimizer_state
+from torch_impl.inspect.catalog import Pick, Weight
 from torch_impl.optimizers import KerasOptimizer
 from torch_impl.updater import Updater
+from twinrun.shared.model.description import Tensors
+from twinrun.shared.model.state import TrainingState
+from twinrun.shared.train.checkpoints import require_same_optimizer
 
 
 class Saver:
@@ -23,12 +23,12 @@ class Saver:
         self._optimizer = optimizer = updater.optimizer
         self._kind = optimizer_state.kind_of(optimizer) or f"PyTorch's {type(optimizer).__name__}"
 
-    def state(self, step: int) -> State:
+    def state(self, step: int) -> TrainingState:
         weights = {name: weight.read() for name, weight in self._weights.items()}
         own = {name: _array(holder[key]) for name, holder, key in self._own()}
-        return State(step, weights, self.neutral_slots(), self._kind, own)
+        return TrainingState(step, weights, self.neutral_slots(), self._kind, own)
 
-    def restore(self, state: State, planned_rate: float | None) -> None:
+    def restore(self, state: TrainingState, planned_rate: float | None) -> None:
         self._make_slots()
         self._updater.skip_to(state.step, planned_rate)
         slots = dict(self._slots())

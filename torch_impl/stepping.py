@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shared.interfaces import Intercept, PendingTotals, Totals
-from shared.plan import Batch
 from torch_impl.feeding import DeviceFeed, HostFeed
 from torch_impl.gradients import carry_over
 from torch_impl.replica import TorchReplica
+from twinrun.shared.train.plan import Batch
+from twinrun.shared.train.step import Intercept, PendingMetrics, StepMetrics
 
 
 class Stopwatch:
@@ -44,7 +44,7 @@ class Exchange:
 
     def __init__(self, replica: TorchReplica) -> None:
         self.objective: Callable[..., tuple[Tensor, Tensor]] = replica.objective
-        self.stopwatch = Stopwatch(replica.setup.on_gpu)
+        self.stopwatch = Stopwatch(replica.spec.on_gpu)
         """Started when the last gradient is ready, so that it times the wait alone."""
 
     def without_communication(self) -> AbstractContextManager[Any]:
@@ -60,27 +60,27 @@ class Exchange:
 
 class Stepper:
     def __init__(self, replica: TorchReplica, exchange: Exchange) -> None:
-        self._replica, self._exchange, setup = replica, exchange, replica.setup
+        self._replica, self._exchange, spec = replica, exchange, replica.spec
         self._feed: DeviceFeed | HostFeed = HostFeed(replica.device)
-        if replica.feeds_itself:
-            self._feed = DeviceFeed(setup, replica.description.dropouts, replica.device)
-        self._several = setup.plan.workers > 1
+        if replica.data_on_device:
+            self._feed = DeviceFeed(spec, replica.description.dropouts, replica.device)
+        self._several = spec.plan.workers > 1
         self._averaged = replica.statistics if self._several else []
         self._generators = [torch.default_generator, *torch.cuda.default_generators]
         self._votes = {
             votes: torch.tensor(votes, dtype=torch.get_default_dtype(), device=replica.device)
             for votes in itertools.product((False, True), repeat=2)
         }
-        if setup.config.compile:
+        if spec.config.compile:
             replica.objective.compile()
 
-    def step(self, batch: Batch, intercept: Intercept | None) -> PendingTotals:
+    def step(self, batch: Batch, intercept: Intercept | None) -> PendingMetrics:
         figures, input_seconds = self.backward(batch)
         waited = self._exchange.stopwatch.stop() if self._several else float
         if intercept:
             self._replica.set_gradients(intercept(self._replica.gradients()))
         rate = self._replica.update(batch.step, batch.rate)
-        return lambda: Totals(*[*figures.tolist(), rate, waited(), input_seconds])
+        return lambda: StepMetrics(*[*figures.tolist(), rate, waited(), input_seconds])
 
     def backward(self, batch: Batch) -> tuple[Tensor, float]:
         """Leaves the global batch's gradients. Gives its figures, and the seconds of feeding."""

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from shared.advice import refuse_horovod_wrapper
-from shared.config.schema import Config, OptimizerConfig
-from shared.errors import InputError
-from shared.recipe import OptimizerSpec
 from torch_impl import optimizers
+from twinrun.shared.config.schema import Config, OptimizerConfig
+from twinrun.shared.errors import InputError
+from twinrun.shared.model.advice import refuse_horovod_wrapper
+from twinrun.shared.model.recipe import OptimizerSpec
 
 OPTIMIZERS: dict[str, tuple[Any, Any]] = {
     "adamw": (optimizers.AdamW, torch.optim.AdamW),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from shared.errors import InputError
+from twinrun.shared.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ from filelock import FileLock
 
 from runners.horovod_build.edits import EDITS, NCCL_EDITS
 from runners.horovod_build.installed import installed_here
-from shared.errors import InputError
-from shared.files import cache_folder, sha256_of
+from twinrun.shared.errors import InputError
+from twinrun.shared.files import cache_folder, sha256_of
 
 VERSION = "0.28.1"
 SOURCE_SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"

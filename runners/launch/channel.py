@@ -1,4 +1,4 @@
-"""Calling a station in another process: a line of JSON each way."""
+"""Calling an agent in another process: a line of JSON each way."""
 
 import json
 import os
@@ -6,13 +6,13 @@ import select
 import time
 from typing import Any
 
-from runners.launch.station import Station
-from shared import errors
-from shared.job import Job
+from runners.launch.agent import Agent
+from twinrun.shared import errors
+from twinrun.shared.distributed.job import Job
 
 _MARK = b"twinrun: "
 """A remote shell may print what it likes before the agent starts."""
-_CALLS = ("survey", "vet", "reserve", "start", "work_here", "poll", "ask_to_stop", "stop")
+_CALLS = ("info", "vet", "reserve", "start", "work_here", "poll", "ask_to_stop", "stop")
 
 
 class ChannelError(Exception):
@@ -57,19 +57,19 @@ def patience(job: Job) -> float:
     return job.config.layout.timeout_seconds + 30
 
 
-def serve(channel: Channel, station: Station) -> Any:
+def serve(channel: Channel, agent: Agent) -> Any:
     """Answers calls until it is dismissed. Gives the parting message."""
     try:
         while True:
             # While a job runs, the command's polling is its heartbeat.
-            name, arguments = channel.receive(patience(station.job) if station.job else None)
+            name, arguments = channel.receive(patience(agent.job) if agent.job else None)
             if name not in _CALLS:
                 return arguments
             try:
-                channel.send({"value": getattr(station, name)(*arguments)})
+                channel.send({"value": getattr(agent, name)(*arguments)})
             except errors.TwinrunError as error:
                 channel.send({"error": type(error).__name__, "value": str(error)})
             except OSError as error:
                 channel.send({"error": errors.RunError.__name__, "value": str(error)})
     finally:
-        station.close()
+        agent.close()

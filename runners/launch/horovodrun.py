@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from shared.job import Job
+from twinrun.shared.distributed.job import Job
 
 
 def _listen_only_at(address: str, port: int) -> None:

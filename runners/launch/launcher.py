@@ -1,8 +1,8 @@
 """Runs jobs on the workers of a layout.
 
-A command's logic runs in one process only. It has a link to a station on each host, which starts
+A command's logic runs in one process only. It has a link to an agent on each host, which starts
 the workers there. Under an outside launcher that process is rank 0, and every other rank is a
-station.
+agent.
 """
 
 import dataclasses
@@ -14,25 +14,25 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from runners.launch import meeting, requirements
+from runners.launch import rendezvous, requirements
 from runners.launch.channel import patience
+from runners.launch.host_info import is_this_host
 from runners.launch.links import Link, RemoteLink, over_ssh
-from runners.launch.placing import Host, Placement, busy_gpus, place, place_by_hand
+from runners.launch.placement import Host, Placement, busy_gpus, place, place_by_hand
 from runners.launch.supervision import await_outcomes
-from runners.launch.survey import is_this_host
-from shared.config.hosts import slots_by_host
-from shared.config.schema import Config, Framework, uses_horovod
-from shared.errors import InputError, TwinrunError, WorkerLostError
-from shared.job import Job
-from shared.slot import Slot
+from twinrun.shared.config.hosts import slots_by_host
+from twinrun.shared.config.schema import Config, Framework, uses_horovod
+from twinrun.shared.distributed.job import Job
+from twinrun.shared.distributed.rank import RankInfo
+from twinrun.shared.errors import InputError, TwinrunError, WorkerLostError
 
 
 class Launcher:
-    def __init__(self, slot: Slot) -> None:
-        self.slot = slot
+    def __init__(self, rank_info: RankInfo) -> None:
+        self.rank_info = rank_info
         self._links: list[Link] = [
             Link(),
-            *(meeting.gather_followers(slot) if slot.size > 1 else ()),
+            *(rendezvous.gather_followers(rank_info) if rank_info.size > 1 else ()),
         ]
         self._hosts: list[Host] = []
         self._signals: list[int] = []
@@ -56,11 +56,11 @@ class Launcher:
         ours = [link.addresses[0] for link in self._links if link.addresses]
         ours = [address for address in ours if address != "127.0.0.1"] or ["127.0.0.1"]
         self._hosts = [
-            Host(link.surveyed(), link.slots, (link.addresses[1:] or ours)[0])
+            Host(link.host_info(), link.slots, (link.addresses[1:] or ours)[0])
             for link in self._links
         ]
         for index, host in enumerate(self._hosts):  # A rank beside the command shares its address.
-            if host.survey["network"] == self._hosts[0].survey["network"]:
+            if host.info["network"] == self._hosts[0].info["network"]:
                 self._hosts[index] = replace(host, seen_at=ours[0])
 
     def vet(self, config: Config, frameworks: Sequence[Framework], data_sha256: str) -> None:
@@ -70,7 +70,7 @@ class Launcher:
         self._vet_others()
 
     def has_gpus(self) -> bool:
-        return any(host.survey["gpus"] for host in self._hosts)
+        return any(host.info["gpus"] for host in self._hosts)
 
     def threads(self, config: Config) -> int:
         return min(each.threads for each in place(config, self._hosts).places)
@@ -78,7 +78,7 @@ class Launcher:
     def rehearse(self, config: Config) -> list[str]:
         """Raises if the layout does not fit the hosts. Gives warnings."""
         if config.job_name:
-            return busy_gpus(self._hosts, place_by_hand(config, self._hosts[0].survey)[1])
+            return busy_gpus(self._hosts, place_by_hand(config, self._hosts[0].info)[1])
         placement = place(config, self._hosts)
         if config.layout.device == "gpu" and not placement.gpus_shared:
             requirements.require_nccl(config)
@@ -124,17 +124,17 @@ class Launcher:
                 raise WorkerLostError(str(error)) from None
 
     def _away(self, index: int) -> bool:
-        return self._hosts[index].survey["files"] != self._hosts[0].survey["files"]
+        return self._hosts[index].info["files"] != self._hosts[0].info["files"]
 
     def _placed(self, job: Job) -> tuple[Job, dict[int, list[int]]]:
-        """The job with its places, and each station's ranks."""
+        """The job with its places, and each agent's ranks."""
         job = replace(job, launched_at=time.time())
         if job.config.job_name and job.task == "train":
-            rank, places = place_by_hand(job.config, self._hosts[0].survey)
+            rank, places = place_by_hand(job.config, self._hosts[0].info)
             return replace(job, places=places), {0: [rank]}
         found: Placement = place(job.config, self._hosts)
         places, ranks = [], dict[int, list[int]]()
-        for rank, (each, index) in enumerate(zip(found.places, found.stations, strict=True)):
+        for rank, (each, index) in enumerate(zip(found.places, found.agents, strict=True)):
             port = self._links[index].call("reserve", each.address, seconds=patience(job))
             places.append(replace(each, port=port))
             ranks.setdefault(index, []).append(rank)
@@ -172,7 +172,7 @@ class Launcher:
     def _layout(self, job: Job, samples: list[dict[str, Any]]) -> dict[str, Any]:
         own, gpu = job.places[0], None
         if job.on_gpu:
-            cards = self._hosts[0].survey["gpus"]
+            cards = self._hosts[0].info["gpus"]
             gpu = {
                 "name": next(card["name"] for card in cards if card["uuid"] in own.gpus),
                 "shared": job.gpus_shared,
@@ -193,7 +193,7 @@ class Launcher:
         config = job.config
         horovod = requirements.installed_for(config, config.framework).versions.get("horovod", "")
         return (
-            self.slot.launcher == "openmpi"
+            self.rank_info.launcher == "openmpi"
             and uses_horovod(config.framework, config.layout.workers)
             and requirements.interpreter(config, config.framework) == sys.executable
             and "openmpi" in horovod

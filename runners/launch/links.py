@@ -1,4 +1,4 @@
-"""The command's line to each station: its own, one behind SSH, or a launcher's other rank."""
+"""The command's line to each agent: its own, one behind SSH, or a launcher's other rank."""
 
 import os
 import shlex
@@ -8,35 +8,35 @@ import tempfile
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from runners.launch.agent import Agent
 from runners.launch.channel import Channel, ChannelError
-from runners.launch.station import Station
-from runners.launch.survey import Survey
-from shared import errors
-from shared.config.schema import LayoutConfig
+from runners.launch.host_info import HostInfo
+from twinrun.shared import errors
+from twinrun.shared.config.schema import LayoutConfig
 
 _SSH_FAILED, _NOT_FOUND = 255, (126, 127)
 _PASSED_ON = ("TWINRUN_", "HOROVOD_", "NCCL_", "OMP_NUM_THREADS")
 
 
 class Link:
-    """To the command's own station."""
+    """To the command's own agent."""
 
     def __init__(self, slots: int = 1, name: str | None = None) -> None:
         self.slots, self.name, self.broken = slots, name, False
         self.addresses: list[str] = []
-        """Of the connection: the command's end, then the station's."""
-        self.station = Station()
+        """Of the connection: the command's end, then the agent's."""
+        self.agent = Agent()
 
     def call(self, method: str, *arguments: Any, seconds: float | None = None) -> Any:
-        return getattr(self.station, method)(*arguments)
+        return getattr(self.agent, method)(*arguments)
 
-    def surveyed(self) -> Survey:
-        survey: Survey = self.call("survey")
-        survey["host"] = self.name = self.name or survey["host"]
-        return survey
+    def host_info(self) -> HostInfo:
+        info: HostInfo = self.call("info")
+        info["host"] = self.name = self.name or info["host"]
+        return info
 
     def close(self, parting: Any = None) -> None:
-        self.station.close()
+        self.agent.close()
 
 
 class RemoteLink(Link):
@@ -81,7 +81,7 @@ def over_ssh(host: str, slots: int, layout: LayoutConfig) -> RemoteLink:
     options += ["-p", str(layout.ssh_port)] if layout.ssh_port else []
     options += ["-F", layout.ssh_config] if layout.ssh_config else []
     variables = [f"{k}={v}" for k, v in os.environ.items() if k.startswith(_PASSED_ON)]
-    agent = shlex.join(["env", *variables, sys.executable, "-P", "-m", "runners.launch.agent"])
+    agent = shlex.join(["env", *variables, sys.executable, "-P", "-m", "runners.launch.remote"])
     with ExitStack() as owns:
         said = owns.enter_context(tempfile.TemporaryFile())
         try:

@@ -7,12 +7,12 @@ import sys
 from collections.abc import Sequence
 
 from runners.horovod_build.installed import Installed, installed_in
-from shared import factories
-from shared.config.keys import as_flat
-from shared.config.loading import FACTORIES
-from shared.config.schema import Config, Framework, is_asynchronous, side_of, uses_horovod
-from shared.errors import InputError
-from shared.files import sha256_of
+from twinrun.shared.config.keys import as_flat
+from twinrun.shared.config.loading import FACTORIES
+from twinrun.shared.config.schema import Config, Framework, is_asynchronous, side_of, uses_horovod
+from twinrun.shared.errors import InputError
+from twinrun.shared.files import sha256_of
+from twinrun.shared.model import factories
 
 _LIBRARIES = {"tf": ["tensorflow", "keras"], "torch": ["torch"]}
 

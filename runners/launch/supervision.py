@@ -7,9 +7,9 @@ from itertools import chain
 
 from runners.launch.links import Link
 from runners.launch.processes import on_stop_signals
-from shared.config.schema import is_asynchronous
-from shared.errors import StoppedError, WorkerLostError
-from shared.job import Job, Outcome
+from twinrun.shared.config.schema import is_asynchronous
+from twinrun.shared.distributed.job import Job, Outcome
+from twinrun.shared.errors import StoppedError, WorkerLostError
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 1.0
@@ -19,7 +19,7 @@ _GRACE_SECONDS = 1.0
 def await_outcomes(job: Job, links: dict[Link, list[int]], signals: list[int]) -> list[Outcome]:
     """Raises the first error. Gives the lowest rank's outcome, then those of workers lost.
 
-    `links` has each station's ranks. The signals that come are added to `signals`.
+    `links` has each agent's ranks. The signals that come are added to `signals`.
     """
     ranks, began = sorted(chain(*links.values())), False
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from markupsafe import Markup
 
-from runners.benchmark.summary import Row, case_label
+from runners.bench.summary import Row, case_label
 from runners.report.charts import COLORS, Chart
 
 

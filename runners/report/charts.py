@@ -12,8 +12,8 @@ from matplotlib import colors, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from runners.comparison.summary import step_differences
-from runners.comparison.testing import Runs, step_losses
+from runners.compare.summary import step_differences
+from runners.compare.testing import Runs, step_losses
 
 COLORS = ("#e8710a", "#1a73e8", "#8e44ad", "#0b8043", "#5f6368")
 _DASHES = ("-", (0, (5, 2)), (0, (1.2, 1.8)))

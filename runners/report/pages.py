@@ -6,16 +6,16 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from runners.benchmark.summary import table as bench_table
-from runners.comparison.summary import in_step, table
-from runners.comparison.testing import Runs
+from runners.bench.summary import table as bench_table
+from runners.compare.summary import in_step, table
+from runners.compare.testing import Runs
 from runners.report import bench_charts, charts
-from shared import run_folder
-from shared.config.loading import title, to_yaml
-from shared.config.schema import Config
-from shared.files import write_text
-from shared.parity.measures import SAFETY
-from shared.parity.stepping import STRESS
+from twinrun.shared.config.loading import title, to_yaml
+from twinrun.shared.config.schema import Config
+from twinrun.shared.files import write_text
+from twinrun.shared.parity.measures import SAFETY
+from twinrun.shared.parity.stepping import STRESS
+from twinrun.shared.train import run_folder
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("runners.report"),

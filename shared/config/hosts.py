@@ -4,8 +4,8 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from shared.config.schema import Config, is_asynchronous
-from shared.errors import InputError
+from twinrun.shared.config.schema import Config, is_asynchronous
+from twinrun.shared.errors import InputError
 
 TASK_KEYS = ("ps_hosts", "worker_hosts", "job_name", "task_index")
 _ENTRY = re.compile(

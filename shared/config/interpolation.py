@@ -8,7 +8,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException
 from omegaconf.grammar_visitor import GrammarVisitor
 
-from shared.errors import InputError
+from twinrun.shared.errors import InputError
 
 MAX_LOOKUPS, MAX_CHARACTERS = 2_000, 250_000
 

@@ -7,8 +7,8 @@ import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from shared.config.schema import Config
-from shared.errors import InputError
+from twinrun.shared.config.schema import Config
+from twinrun.shared.errors import InputError
 
 Flat = dict[str, Any]
 """Values by dotted key."""

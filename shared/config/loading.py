@@ -13,12 +13,12 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from shared.config import hosts, interpolation
-from shared.config.keys import Flat, as_flat, build, flatten, is_text, nest, suggestion
-from shared.config.schema import Config, is_built_in
-from shared.errors import InputError
-from shared.factories import anchored, is_saved_model
-from shared.files import expanded
+from twinrun.shared.config import hosts, interpolation
+from twinrun.shared.config.keys import Flat, as_flat, build, flatten, is_text, nest, suggestion
+from twinrun.shared.config.schema import Config, is_built_in
+from twinrun.shared.errors import InputError
+from twinrun.shared.files import expanded
+from twinrun.shared.model.factories import anchored, is_saved_model
 
 HEADER = "# Written by twinrun. To repeat the run, pass experiment=THIS_FILE.\n"
 
@@ -59,7 +59,7 @@ def to_yaml(config: Config) -> str:
 
 
 def built_in(group: str) -> dict[str, Path]:
-    folder = Path(str(resources.files("configs") / group))
+    folder = Path(str(resources.files("twinrun") / "configs" / group))
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
-from shared.config.ranges import Count, Fraction, NonNegative, Positive, Range
-from shared.errors import InputError
+from twinrun.shared.config.ranges import Count, Fraction, NonNegative, Positive, Range
+from twinrun.shared.errors import InputError
 
 Framework = Literal["tf", "torch", "lightning", "torch_ddp", "tf_mirrored", "tf_ps", "torch_ps"]
 Side = Literal["tf", "torch"]

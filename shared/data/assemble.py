@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from shared.config.schema import DataConfig
-from shared.data.dataset import Dataset, InputKind, Split
-from shared.data.inputs import settle_inputs
-from shared.data.samples import Samples
-from shared.data.targets import settle_targets
-from shared.data.values import blocks
-from shared.errors import InputError
+from twinrun.shared.config.schema import DataConfig
+from twinrun.shared.data.dataset import Dataset, InputKind, Split
+from twinrun.shared.data.inputs import settle_inputs
+from twinrun.shared.data.samples import Samples
+from twinrun.shared.data.targets import settle_targets
+from twinrun.shared.data.values import blocks
+from twinrun.shared.errors import InputError
 
 _SPLIT_SEED = 0
 """Not the run's seed: every seed of a comparison must be evaluated on the same samples."""

@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from shared.data.idx import FILE_NAMES
-from shared.errors import InputError
+from twinrun.shared.data.idx import FILE_NAMES
+from twinrun.shared.errors import InputError
 
 SAMPLE, LINE = "mnist_sample", "linear_fit"
 MIRROR_VARIABLE = "TWINRUN_DATA_MIRROR"

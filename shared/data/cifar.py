@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from shared.data.limits import checked_size
-from shared.data.samples import Part, Rows, Samples
-from shared.errors import InputError
+from twinrun.shared.data.limits import checked_size
+from twinrun.shared.data.samples import Part, Rows, Samples
+from twinrun.shared.errors import InputError
 
 FILES_OF_FOLDER = {
     "cifar-10-batches-py": (*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"),

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from shared.data.csv_numbers import is_missing, number_in
-from shared.data.csv_records import HEAD_ROWS, Record, filled, records
-from shared.data.samples import quoted
-from shared.errors import InputError
+from twinrun.shared.data.csv_numbers import is_missing, number_in
+from twinrun.shared.data.csv_records import HEAD_ROWS, Record, filled, records
+from twinrun.shared.data.samples import quoted
+from twinrun.shared.errors import InputError
 
 _LABEL_NAMES = ("label", "labels", "target", "class", "digit")
 _ROW_NUMBER_NAMES = ("", "unnamed: 0", "id", "index")

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from shared.data.samples import quoted
-from shared.errors import InputError
+from twinrun.shared.data.samples import quoted
+from twinrun.shared.errors import InputError
 
 _MISSING = frozenset({"", "?", "-", "na", "n/a", "#n/a", "nan", "null"})
 _TRUTH = {"false": 0.0, "true": 1.0}

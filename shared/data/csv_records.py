@@ -9,9 +9,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from shared.data.limits import MAX_LINE_CHARACTERS, checked_size
-from shared.data.streams import decompressed
-from shared.errors import InputError
+from twinrun.shared.data.limits import MAX_LINE_CHARACTERS, checked_size
+from twinrun.shared.data.streams import decompressed
+from twinrun.shared.errors import InputError
 
 HEAD_ROWS = 200
 """How many rows are looked at to learn a file's layout."""

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from shared.config.schema import DataConfig
-from shared.data.csv_layout import Layout, find_layout
-from shared.data.csv_numbers import NumberReader, is_missing, number_in
-from shared.data.csv_records import Record, filled, records
-from shared.data.inputs import MNIST_PIXELS
-from shared.data.limits import checked_size
-from shared.data.samples import Part, Rows, Samples, quoted
-from shared.errors import InputError
+from twinrun.shared.config.schema import DataConfig
+from twinrun.shared.data.csv_layout import Layout, find_layout
+from twinrun.shared.data.csv_numbers import NumberReader, is_missing, number_in
+from twinrun.shared.data.csv_records import Record, filled, records
+from twinrun.shared.data.inputs import MNIST_PIXELS
+from twinrun.shared.data.limits import checked_size
+from twinrun.shared.data.samples import Part, Rows, Samples, quoted
+from twinrun.shared.errors import InputError
 
 _SUMMARY_LABELS = ("total", "totals", "grand total", "sum", "mean", "average")
 _MOST_GUESSED_CLASSES = 100

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from shared.files import read_json
+from twinrun.shared.files import read_json
 
 InputKind = Literal["image", "vector", "tokens"]
 

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from shared.data.samples import quoted
-from shared.errors import InputError
+from twinrun.shared.data.samples import quoted
+from twinrun.shared.errors import InputError
 
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
 _TRAIN_WORDS = ("train", "training")

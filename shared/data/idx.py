@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from shared.data.samples import Part, Rows, Samples, quoted
-from shared.data.streams import decompressed, read_values
-from shared.errors import InputError
+from twinrun.shared.data.samples import Part, Rows, Samples, quoted
+from twinrun.shared.data.streams import decompressed, read_values
+from twinrun.shared.errors import InputError
 
 FILE_NAMES = (
     "train-images-idx3-ubyte",

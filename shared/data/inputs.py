@@ -5,11 +5,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shared.config.schema import DataConfig
-from shared.data.dataset import InputKind
-from shared.data.samples import Rows, Samples
-from shared.data.values import Spread, narrowest, require_numbers, require_one_shape, unscaled
-from shared.errors import InputError
+from twinrun.shared.config.schema import DataConfig
+from twinrun.shared.data.dataset import InputKind
+from twinrun.shared.data.samples import Rows, Samples
+from twinrun.shared.data.values import (
+    Spread,
+    narrowest,
+    require_numbers,
+    require_one_shape,
+    unscaled,
+)
+from twinrun.shared.errors import InputError
 
 MNIST_PIXELS = 28 * 28
 _USUAL_CHANNELS = (1, 3, 4)

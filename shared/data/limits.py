@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from shared.errors import InputError
+from twinrun.shared.errors import InputError
 
 MAX_BYTES = 32 * 2**30
 MAX_SAMPLES = 500_000_000

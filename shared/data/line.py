@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shared.data.samples import Part, Rows, Samples
+from twinrun.shared.data.samples import Part, Rows, Samples
 
 _TRAIN_SAMPLES, _EVAL_SAMPLES = 1_000_000, 10_000
 

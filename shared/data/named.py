@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from shared.data import cifar, idx, npz
-from shared.data.catalog import (
+from twinrun.shared.data import cifar, idx, npz
+from twinrun.shared.data.catalog import (
     ENTRIES,
     EXPORT_FILE,
     LINE,
@@ -19,12 +19,12 @@ from shared.data.catalog import (
     Entry,
     canonical,
 )
-from shared.data.line import noisy_line
-from shared.data.samples import Samples
-from shared.data.sources import Source
-from shared.data.streams import decompressed
-from shared.errors import InputError
-from shared.files import cache_folder
+from twinrun.shared.data.line import noisy_line
+from twinrun.shared.data.samples import Samples
+from twinrun.shared.data.sources import Source
+from twinrun.shared.data.streams import decompressed
+from twinrun.shared.errors import InputError
+from twinrun.shared.files import cache_folder
 
 _SAMPLE_FILE = Path(__file__).parent / "sample" / "mnist_sample.npz"
 _SAMPLE_NOTE = "This is a sample of MNIST: 6,000 training digits and 1,000 test digits."

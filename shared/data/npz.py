@@ -7,9 +7,9 @@ from pathlib import Path
 
 from numpy.lib import format as npy
 
-from shared.data.samples import Part, Rows, Samples, quoted
-from shared.data.streams import read_values
-from shared.errors import InputError
+from twinrun.shared.data.samples import Part, Rows, Samples, quoted
+from twinrun.shared.data.streams import read_values
+from twinrun.shared.errors import InputError
 
 _TRAIN_KEYS = (("x_train", "y_train"), ("train_images", "train_labels"), ("x", "y"))
 _EVAL_KEYS = (

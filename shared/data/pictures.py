@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from shared.config.schema import DataConfig
-from shared.data.folders import by_split, visible
-from shared.data.limits import checked_size
-from shared.data.samples import Part, Rows, Samples, quoted
-from shared.errors import InputError
+from twinrun.shared.config.schema import DataConfig
+from twinrun.shared.data.folders import by_split, visible
+from twinrun.shared.data.limits import checked_size
+from twinrun.shared.data.samples import Part, Rows, Samples, quoted
+from twinrun.shared.errors import InputError
 
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp"}

@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from shared.config.schema import DataConfig
-from shared.data.assemble import assemble
-from shared.data.dataset import Dataset
-from shared.data.named import named_source
-from shared.data.sources import Source, source_at
-from shared.errors import InputError
-from shared.files import cache_folder, replacing, write_json
+from twinrun.shared.config.schema import DataConfig
+from twinrun.shared.data.assemble import assemble
+from twinrun.shared.data.dataset import Dataset
+from twinrun.shared.data.named import named_source
+from twinrun.shared.data.sources import Source, source_at
+from twinrun.shared.errors import InputError
+from twinrun.shared.files import cache_folder, replacing, write_json
 
 _CLOCK_TICK_SECONDS = 0.02
 

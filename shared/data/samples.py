@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from shared.errors import InputError
+from twinrun.shared.errors import InputError
 
 
 @dataclass(frozen=True)

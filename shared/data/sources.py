@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from shared.config.schema import DataConfig
-from shared.data import cifar, csv_table, idx, npz, pictures
-from shared.data.folders import by_split, visible
-from shared.data.samples import Samples, quoted
-from shared.errors import InputError
-from shared.files import expanded
+from twinrun.shared.config.schema import DataConfig
+from twinrun.shared.data import cifar, csv_table, idx, npz, pictures
+from twinrun.shared.data.folders import by_split, visible
+from twinrun.shared.data.samples import Samples, quoted
+from twinrun.shared.errors import InputError
+from twinrun.shared.files import expanded
 
 _TABLE_SUFFIXES = (".csv", ".tsv")
 _FORMATS = "a folder of IDX files, an .npz, a .csv, or a folder with a folder of images per class"

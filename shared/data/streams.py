@@ -9,8 +9,8 @@ from typing import IO, cast
 
 import numpy as np
 
-from shared.data.limits import checked_size
-from shared.errors import InputError
+from twinrun.shared.data.limits import checked_size
+from twinrun.shared.errors import InputError
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _CHUNK_BYTES = 2**24

@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shared.config.schema import DataConfig
-from shared.data.limits import MAX_CLASSES
-from shared.data.samples import Rows, quoted
-from shared.data.values import Spread, narrowest, require_numbers, require_one_shape
-from shared.errors import InputError
+from twinrun.shared.config.schema import DataConfig
+from twinrun.shared.data.limits import MAX_CLASSES
+from twinrun.shared.data.samples import Rows, quoted
+from twinrun.shared.data.values import Spread, narrowest, require_numbers, require_one_shape
+from twinrun.shared.errors import InputError
 
 _DIGITS = 10
 """Labels below this are classes even with gaps, as in a subset of MNIST."""

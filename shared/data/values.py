@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shared.data.samples import Rows
-from shared.errors import InputError
+from twinrun.shared.data.samples import Rows
+from twinrun.shared.errors import InputError
 
 _BLOCK_VALUES = 2**20
 

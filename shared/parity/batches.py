@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from shared.data.dataset import Dataset
-from shared.plan import Plan
+from twinrun.shared.data.dataset import Dataset
+from twinrun.shared.train.plan import Plan
 
 
 def samples_of_steps(plan: Plan, data: Dataset, steps: int) -> list[np.ndarray]:

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from shared.description import Description, DropoutSite, Layer
-from shared.parity.measures import Cause
-from shared.parity.sides import Sides, same_constant
+from twinrun.shared.model.description import Description, DropoutSite, Layer
+from twinrun.shared.parity.measures import Cause
+from twinrun.shared.parity.sides import Sides, same_constant
 
 EFFECT_FACTOR = 2
 """How far apart the two sides' random effects may be, as root mean squares."""
@@ -162,8 +162,8 @@ def evaluation_causes(sides: Sides) -> list[Cause]:
             f"dropout is left on in evaluation in {name} ({', '.join(rates)})",
             "Pass the training flag on: F.dropout(x, p, training=self.training).",
         )
-        for name, survey in sides.each()
-        if (rates := survey.description.dropout_in_evaluation)
+        for name, info in sides.each()
+        if (rates := info.description.dropout_in_evaluation)
     ]
 
 
@@ -196,8 +196,8 @@ def _site_before(model: Description, name: str) -> DropoutSite | None:
 
 
 def _discarded(sides: Sides, name: str) -> Cause | None:
-    for side, survey in sides.each():
-        if any(site.discarded and site.name == name for site in survey.description.dropouts):
+    for side, info in sides.each():
+        if any(site.discarded and site.name == name for site in info.description.dropouts):
             words = f"the result of {name} is thrown away in {side}"
             return Cause("dropout_discarded", words, "Go on with its result: x = dropout(x).")
     return None

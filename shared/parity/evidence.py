@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from shared.parity.measures import Cause, Measure, Stage
+from twinrun.shared.parity.measures import Cause, Measure, Stage
 
 
 @dataclass

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from shared.description import Tensors
-from shared.gradients import CLIPS
+from twinrun.shared.model.description import Tensors
+from twinrun.shared.model.gradients import CLIPS
 
 Clip = tuple[str, float]
 

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from shared.description import STATISTICS, Flow, Tensors
-from shared.interfaces import Observation
-from shared.parity import dropout
-from shared.parity.losses import sigmoid, softmax
-from shared.parity.measures import Cause, Measure, Stage, best_factor, distance, magnitude
-from shared.parity.sides import ReferenceStep, Sides
-from shared.parity.statistics import frozen_cause
-from shared.plan import Batch
+from twinrun.shared.model.description import STATISTICS, Flow, Tensors
+from twinrun.shared.parity import dropout
+from twinrun.shared.parity.losses import sigmoid, softmax
+from twinrun.shared.parity.measures import Cause, Measure, Stage, best_factor, distance, magnitude
+from twinrun.shared.parity.observer import Observation
+from twinrun.shared.parity.sides import ReferenceStep, Sides
+from twinrun.shared.parity.statistics import frozen_cause
+from twinrun.shared.train.plan import Batch
 
 Link = Callable[[np.ndarray], np.ndarray]
 
@@ -38,7 +38,7 @@ class Forward:
     ) -> None:
         self._sides, self._step, self._seen = sides, step, seen
         # The config's loss for a regression takes no logits; a user's or a cross-entropy may.
-        losses = {survey.recipe.sources["loss"] for _, survey in sides.each()}
+        losses = {info.recipe.sources["loss"] for _, info in sides.each()}
         squashed = {model.output.ends_in("sigmoid") for model in (sides.theirs, sides.ours)}
         self._classify = classify or (len(squashed) > 1 and "config" not in losses)
         self._links = self._closest_links("output", seen.output)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from shared.description import Tensors
-from shared.gradients import SparseRows, StepGradients
-from shared.parity.measures import (
+from twinrun.shared.model.description import Tensors
+from twinrun.shared.model.gradients import SparseRows, StepGradients
+from twinrun.shared.parity.measures import (
     SAFETY,
     Cause,
     Measure,
@@ -13,7 +13,7 @@ from shared.parity.measures import (
     magnitude,
     split_name,
 )
-from shared.parity.sides import ReferenceStep, Sides
+from twinrun.shared.parity.sides import ReferenceStep, Sides
 
 
 class Gradients:

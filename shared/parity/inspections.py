@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from shared.config.schema import Config
-from shared.parity.evidence import Evidence
-from shared.parity.measures import Cause, Stage
-from shared.parity.sides import Sides
-from shared.recipe import Part
+from twinrun.shared.config.schema import Config
+from twinrun.shared.model.recipe import Part
+from twinrun.shared.parity.evidence import Evidence
+from twinrun.shared.parity.measures import Cause, Stage
+from twinrun.shared.parity.sides import Sides
 
 _STAGES_OF: dict[Part, set[Stage]] = {
     "loss": {"loss", "gradient"},
@@ -23,10 +23,10 @@ def averages_gradients(config: Config) -> bool:
 
 
 def inspect(sides: Sides, evidence: Evidence) -> None:
-    for gap in (gap for _, survey in sides.each() for gap in survey.recipe.gaps):
+    for gap in (gap for _, info in sides.each() for gap in info.recipe.unexecuted):
         evidence.doubts.append(gap.words)
         evidence.excused.update(*(_STAGES_OF[part] for part in gap.parts))
-    sources = {survey.recipe.sources["optimizer"] for _, survey in sides.each()}
+    sources = {info.recipe.sources["optimizer"] for _, info in sides.each()}
     # Against a model's own optimizer, nothing says that the config's is the other side's real one.
     if sources == {"model", "config"} and sides.config.semantics != "native":
         evidence.excused |= _STAGES_OF["optimizer"]
@@ -37,34 +37,34 @@ def inspect(sides: Sides, evidence: Evidence) -> None:
 def _outside_the_step(sides: Sides) -> Iterator[Cause]:
     """What a PyTorch port does in its own loop, if at all."""
     unseen = "twinrun cannot see whether the other side's loop does the same."
-    for name, survey in sides.each():
-        if layers := [layer.name for layer in survey.description.layers if layer.constrained]:
+    for name, info in sides.each():
+        if layers := [layer.name for layer in info.description.layers if layer.constrained]:
             words = f"There is a constraint on the weights of {', '.join(layers)} in {name}"
             yield Cause("weight_constraint", words, unseen)
-        if survey.averages_weights:
+        if info.averages_weights:
             words = "The Keras optimizer averages the weights (use_ema)"
             yield Cause("weight_averaging", words, unseen)
 
 
 def _warnings(sides: Sides) -> Iterator[str]:
-    for name, survey in sides.each():
-        yield from (f"{name} warns: {warning}" for warning in survey.warnings)
-        if survey.description.unused:
-            yield f"The {name} model never uses {', '.join(survey.description.unused)}."
-        if survey.eval_undone:
+    for name, info in sides.each():
+        yield from (f"{name} warns: {warning}" for warning in info.warnings)
+        if info.description.unused:
+            yield f"The {name} model never uses {', '.join(info.description.unused)}."
+        if info.eval_undone:
             yield (
-                f"{', '.join(survey.eval_undone)} in {name} was built in eval mode, and trains "
+                f"{', '.join(info.eval_undone)} in {name} was built in eval mode, and trains "
                 "here, as it would after a plain loop's model.train()."
             )
 
 
 def warnings_of_a_check(sides: Sides) -> Iterator[str]:
-    theirs, ours = sides.their_survey.tf32, sides.our_survey.tf32
+    theirs, ours = sides.their_info.tf32, sides.our_info.tf32
     if apart := [use for use in ours if ours[use] != theirs[use]]:
         states = ("on" if side[apart[0]] else "off" for side in (theirs, ours))
         yield f"On a GPU, TF32 for {' and '.join(apart)} would be {sides.both(*states)}."
-    for name, survey in sides.each():
-        if fused := survey.description.fused_dropout:
+    for name, info in sides.each():
+        if fused := info.description.fused_dropout:
             yield sides.in_users_names(
                 f"Dropout in recurrent or attention layers was switched off in {name} "
                 f"({', '.join(fused)}). It was compared by its rate and its effect."

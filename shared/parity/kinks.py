@@ -5,16 +5,18 @@ inputs one now and then lies nearer to zero than that, and its gradient is all o
 """
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from shared.description import Tensors
-from shared.interfaces import Replica
-from shared.parity.measures import Measure, distance, nudged
-from shared.plan import Batch
+from twinrun.shared.model.description import Tensors
+from twinrun.shared.parity.measures import Measure, distance, nudged
+from twinrun.shared.train.plan import Batch
 
 _REACH = 128
 """A nudge moves a typical value, and must outreach the largest disagreement of any."""
+
+Replica = Any
 
 
 def jumps(

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from shared.description import Flow
-from shared.parity import dropout
-from shared.parity.measures import Cause
-from shared.parity.sides import Sides
+from twinrun.shared.model.description import Flow
+from twinrun.shared.parity import dropout
+from twinrun.shared.parity.measures import Cause
+from twinrun.shared.parity.sides import Sides
 
 
 def certain(sides: Sides) -> Iterator[tuple[str, Cause]]:
@@ -24,8 +24,8 @@ def certain(sides: Sides) -> Iterator[tuple[str, Cause]]:
 def precision_cause(sides: Sides) -> Cause | None:
     on_both = "mixed bfloat16" if sides.config.precision == "bfloat16" else None
     theirs, ours = (
-        " with ".join(each for each in survey.low_precision if each != on_both) or "full"
-        for _, survey in sides.each()
+        " with ".join(each for each in info.low_precision if each != on_both) or "full"
+        for _, info in sides.each()
     )
     fix = "twinrun widens it to compare. Use the same precision on both sides."
     if theirs != ours:
@@ -33,7 +33,7 @@ def precision_cause(sides: Sides) -> Cause | None:
     # Both frameworks keep a normalization's statistics in float32 by themselves.
     products = [layer.name for layer in sides.theirs.layers if "kernel" in " ".join(layer.shapes)]
     for layer in products if theirs != "full" else ():
-        half = [layer in survey.half_layers for _, survey in sides.each()]
+        half = [layer in info.half_layers for _, info in sides.each()]
         if half[0] != half[1]:
             both = sides.both(*(theirs if each else "full" for each in half))
             return Cause("precision", f"the precision of {layer} is {both}", fix)

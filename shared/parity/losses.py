@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from shared.parity.measures import SAFETY, Cause
-from shared.parity.sides import Sides
+from twinrun.shared.parity.measures import SAFETY, Cause
+from twinrun.shared.parity.sides import Sides
 
 Reductions = Iterator[tuple[str, float]]
 """Ways from each sample's term to the loss, in words and as a value."""

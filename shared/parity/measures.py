@@ -6,9 +6,9 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from shared import chance
-from shared.config.schema import Precision
-from shared.description import STATISTICS, Tensors
+from twinrun.shared.config.schema import Precision
+from twinrun.shared.model.description import STATISTICS, Tensors
+from twinrun.shared.train import rng
 
 SAFETY = 16
 """A tolerance is this many times the noise, which is one random draw of a random quantity."""
@@ -121,7 +121,7 @@ def nudged(weights: Tensors, amount: float, *purpose: object) -> Tensors:
     for name, value in weights.items():
         if name.endswith(STATISTICS):
             continue  # Both sides are handed the very same ones, and no constant rounds them.
-        factor = chance.uniform(chance.stream(0, "nudge", name, *purpose), value.shape)
+        factor = rng.uniform(rng.stream(0, "nudge", name, *purpose), value.shape)
         moved[name] = (value + value * (factor * amount)).astype(value.dtype, copy=False)
     return moved
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from shared.parity.formulas import Formula
-from shared.parity.measures import Cause, split_name
-from shared.parity.sides import Sides
+from twinrun.shared.parity.formulas import Formula
+from twinrun.shared.parity.measures import Cause, split_name
+from twinrun.shared.parity.sides import Sides
 
 ACCEPTABLE_FIELDS = {
     "optimizer_epsilon": ("epsilon", "epsilon_style"),

@@ -6,18 +6,19 @@ ends. And the dropout that the steps leave out is switched on.
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from shared import chance
-from shared.description import Description, Tensors
-from shared.interfaces import Observation, Replica
-from shared.parity import dropout
-from shared.parity.forward import Forward
-from shared.parity.losses import loss_causes, sigmoid, softmax
-from shared.parity.measures import Cause, Measure, distance, magnitude
-from shared.parity.sides import ReferenceStep, Sides
-from shared.plan import Batch
+from twinrun.shared.model.description import Description, Tensors
+from twinrun.shared.parity import dropout
+from twinrun.shared.parity.forward import Forward
+from twinrun.shared.parity.losses import loss_causes, sigmoid, softmax
+from twinrun.shared.parity.measures import Cause, Measure, distance, magnitude
+from twinrun.shared.parity.observer import Observation
+from twinrun.shared.parity.sides import ReferenceStep, Sides
+from twinrun.shared.train import rng
+from twinrun.shared.train.plan import Batch
 
 Finding = tuple[list[Measure], list[Cause]]
 
@@ -27,6 +28,8 @@ _OUTER_GAIN, _INNER_GAIN, _NORMALIZATION_GAIN = 64, 8, 8
 _RIGHT_MARGIN, _WRONG_MARGIN = 4, 8
 _DROPOUT_PASSES = 16
 _OTHER_LOSS = Cause("loss", "the losses differ", "Use the same loss.")
+
+Replica = Any
 
 
 def amplified(model: Description, weights: Tensors) -> Tensors:
@@ -52,7 +55,7 @@ def nearly_fitted(model: Description, outputs: np.ndarray, batch: Batch) -> np.n
     answers = ((targets + wrong) % max(outputs.shape[1], 2))[:, None]
     margin = np.where(wrong, _WRONG_MARGIN, _RIGHT_MARGIN)[:, None]
     sure = 2 * answers - 1 if binary else answers == np.arange(outputs.shape[1])
-    logits = margin * sure + chance.uniform(chance.stream(0, "fitted"), outputs.shape)
+    logits = margin * sure + rng.uniform(rng.stream(0, "fitted"), outputs.shape)
     if model.output.ends_in("sigmoid"):
         logits = sigmoid(logits)
     elif not binary and outputs.min() >= 0 and np.allclose(outputs.sum(axis=1), 1):
@@ -67,9 +70,7 @@ def dropout_passes(replica: Replica, model: Description, batch: Batch) -> np.nda
     passes = []
     for number in range(_DROPOUT_PASSES):
         masks = [
-            chance.keep_mask(
-                batch.config.seed, -number, site.name, site.rate, batch.rows, site.size
-            )
+            rng.keep_mask(batch.config.seed, -number, site.name, site.rate, batch.rows, site.size)
             if site.fusable
             else mask
             for site, mask in zip(model.dropouts, batch.masks, strict=True)

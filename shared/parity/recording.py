@@ -9,25 +9,29 @@ from typing import Any
 
 import numpy as np
 
-from shared.description import STATISTICS, Tensors
-from shared.errors import RunError
-from shared.files import write_text
-from shared.gradients import StepGradients
-from shared.interfaces import Group, Intercept, Observation, PendingTotals, Replica, Setup
-from shared.job import Job
-from shared.parity import probes
-from shared.parity.measures import nudged
-from shared.parity.stepping import CheckedSide
-from shared.plan import Batch
-from shared.run_folder import save_tensors
-from shared.training import all_hold_the_same
+from twinrun.shared.distributed.group import Group, equal_on_all_workers
+from twinrun.shared.distributed.job import Job
+from twinrun.shared.errors import RunError
+from twinrun.shared.files import write_text
+from twinrun.shared.model.description import STATISTICS, Tensors
+from twinrun.shared.model.gradients import StepGradients
+from twinrun.shared.parity import probes
+from twinrun.shared.parity.measures import nudged
+from twinrun.shared.parity.observer import Observation
+from twinrun.shared.parity.stepping import CheckedSide
+from twinrun.shared.train.plan import Batch
+from twinrun.shared.train.replica import ReplicaSpec
+from twinrun.shared.train.run_folder import save_tensors
+from twinrun.shared.train.step import Intercept, PendingMetrics
+
+Replica = Any
 
 
 class Recording(CheckedSide):
     def __init__(
-        self, job: Job, setup: Setup, replica: Replica, group: Group, own_weights: Tensors
+        self, job: Job, spec: ReplicaSpec, replica: Replica, group: Group, own_weights: Tensors
     ) -> None:
-        super().__init__(job, setup, replica, group)
+        super().__init__(job, spec, replica, group)
         self.intercept: Intercept | None = self._on_gradients
         self._keeps_files = job.place(group.rank).keeps_files and job.is_process(group.rank)
         self._step = 0
@@ -62,25 +66,25 @@ class Recording(CheckedSide):
         self._rate = batch.rate
         return batch
 
-    def end(self, batch: Batch, totals: PendingTotals) -> bool:
+    def end(self, batch: Batch, metrics: PendingMetrics) -> bool:
         self._save_once("weights", self.replica.weights())
         self._save_once("state", self.replica.optimizer_state())
-        facts = self._facts | {"totals": dataclasses.asdict(totals())}
+        facts = self._facts | {"totals": dataclasses.asdict(metrics())}
         write_text(self.facts_path(batch.step), json.dumps(facts))  # NaN must stay NaN here.
         return batch.step < self.steps[-1]
 
     def finish(self) -> dict[str, Any]:
-        if not all_hold_the_same(self.replica.weights(), self.group):
+        if not equal_on_all_workers(self.replica.weights(), self.group):
             raise RunError("The reference's workers ended with different weights.")
-        survey = dataclasses.asdict(self.replica.survey(with_spec=True))
-        facts = {"framework": self.setup.config.framework, "survey": survey}
+        info = dataclasses.asdict(self.replica.info(with_spec=True))
+        facts = {"framework": self.spec.config.framework, "survey": info}
         write_text(self.facts_path(0), json.dumps(facts))
         self._save_once("rates", {"rates": self.replica.planned_rates(self.run_length)})
         return {
-            "code_sha256": self.setup.factories.hashes(),
+            "code_sha256": self.spec.factories.hashes(),
             "transport": self.group.transport,
             "steps": len(self.steps),
-            "survey": survey,
+            "survey": info,
         }
 
     def _noise(self, values: Tensors, nudged_values: Tensors) -> dict[str, float]:

@@ -10,39 +10,34 @@ from typing import Any
 
 import numpy as np
 
-from shared.description import Tensors
-from shared.files import read_json
-from shared.gradients import SparseRows, StepGradients, squares_each_row
-from shared.interfaces import (
-    Alternative,
-    Group,
-    Intercept,
-    Observation,
-    PendingTotals,
-    Replica,
-    Setup,
-    Totals,
-)
-from shared.job import Job
-from shared.pairing import require_paired
-from shared.parity import dropout, forward, inspections, kinks, latent, probes
-from shared.parity.evidence import Evidence
-from shared.parity.forward import Forward
-from shared.parity.gradients import Gradients
-from shared.parity.losses import loss_causes
-from shared.parity.measures import Cause, Measure
-from shared.parity.optimizer_causes import sparse_cause
-from shared.parity.schedules import Schedules
-from shared.parity.sides import ReferenceStep, Sides
-from shared.parity.soak import Restartable, soak
-from shared.parity.statistics import RunningStatistics, bessel_terms
-from shared.parity.stepping import CheckedSide, TensorFile
-from shared.parity.updates import Updates
-from shared.parity.verdict import judge
-from shared.parity.weights import OwnWeights
-from shared.plan import Batch
-from shared.survey import Survey
-from shared.training import all_hold_the_same
+from twinrun.shared.distributed.group import Group, equal_on_all_workers
+from twinrun.shared.distributed.job import Job
+from twinrun.shared.files import read_json
+from twinrun.shared.model.description import Tensors
+from twinrun.shared.model.gradients import SparseRows, StepGradients, squares_each_row
+from twinrun.shared.model.info import ModelInfo
+from twinrun.shared.model.pairing import require_paired
+from twinrun.shared.parity import dropout, forward, inspections, kinks, latent, probes
+from twinrun.shared.parity.evidence import Evidence
+from twinrun.shared.parity.forward import Forward
+from twinrun.shared.parity.gradients import Gradients
+from twinrun.shared.parity.losses import loss_causes
+from twinrun.shared.parity.measures import Cause, Measure
+from twinrun.shared.parity.observer import Alternative, Observation
+from twinrun.shared.parity.optimizer_causes import sparse_cause
+from twinrun.shared.parity.schedules import Schedules
+from twinrun.shared.parity.sides import ReferenceStep, Sides
+from twinrun.shared.parity.soak import Restartable, soak
+from twinrun.shared.parity.statistics import RunningStatistics, bessel_terms
+from twinrun.shared.parity.stepping import CheckedSide, TensorFile
+from twinrun.shared.parity.updates import Updates
+from twinrun.shared.parity.verdict import judge
+from twinrun.shared.parity.weights import OwnWeights
+from twinrun.shared.train.plan import Batch
+from twinrun.shared.train.replica import ReplicaSpec
+from twinrun.shared.train.step import Intercept, PendingMetrics, StepMetrics
+
+Replica = Any
 
 
 class Replay(CheckedSide):
@@ -53,14 +48,14 @@ class Replay(CheckedSide):
     _loss_differs: bool
     """On any worker, in this step."""
 
-    def __init__(self, job: Job, setup: Setup, replica: Replica, group: Group) -> None:
-        super().__init__(job, setup, replica, group)
+    def __init__(self, job: Job, spec: ReplicaSpec, replica: Replica, group: Group) -> None:
+        super().__init__(job, spec, replica, group)
         self.intercept: Intercept | None = self._on_gradients
-        reference, config = read_json(self.facts_path(0)), setup.config
-        name, theirs = reference["framework"], Survey.from_json(reference["survey"])
+        reference, config = read_json(self.facts_path(0)), spec.config
+        name, theirs = reference["framework"], ModelInfo.from_json(reference["survey"])
         require_paired({name: theirs.description, config.framework: replica.description})
         self.description = dropout.aligned(theirs.description, replica.description)
-        ours = replace(replica.survey(), description=self.description)
+        ours = replace(replica.info(), description=self.description)
         self._sides = sides = Sides(name, config.framework, theirs, ours, config)
         self._evidence, self._updates = Evidence(config.parity.accept), Updates(sides)
         self._update_measures: list[Measure] = []
@@ -99,13 +94,13 @@ class Replay(CheckedSide):
             self._probe(batch, weights, seen)
         return batch
 
-    def end(self, batch: Batch, totals: PendingTotals) -> bool:
+    def end(self, batch: Batch, metrics: PendingMetrics) -> bool:
         step, after = self._step, self.replica.weights()
         self._update_measures += self._updates.compare(step, after, self.replica.optimizer_state())
-        self._evidence.workers_disagree |= not all_hold_the_same(after, self.group)
+        self._evidence.workers_disagree |= not equal_on_all_workers(after, self.group)
         self._compare_statistics(after, batch.share)
         self._compare_gradients(batch)
-        self._compare_totals(Totals(**step.facts["totals"]), totals())
+        self._compare_totals(StepMetrics(**step.facts["totals"]), metrics())
         return batch.step < self.steps[-1]
 
     def finish(self) -> dict[str, Any]:
@@ -122,9 +117,9 @@ class Replay(CheckedSide):
         for measures, causes in [*self._probes, self._soak(agreed)] if alone else ():
             evidence.enter(probes.as_probes(measures, self.steps[-1]), causes.copy)
         return judge(self._sides, self.group.gather(evidence)) | {
-            "code_sha256": self.setup.factories.hashes(),
+            "code_sha256": self.spec.factories.hashes(),
             "transport": self.group.transport,
-            "survey": asdict(self._sides.our_survey),
+            "survey": asdict(self._sides.our_info),
         }
 
     def _compare_schedules(self, schedules: Schedules, updates_differ: bool) -> np.ndarray:
@@ -144,7 +139,7 @@ class Replay(CheckedSide):
                 "The optimizers' schedules differ within the checked steps and yet their updates "
                 "do not, so the rest of the run could not be compared."
             )
-        planned = all(survey.recipe.follows_plan for _, survey in self._sides.each())
+        planned = all(info.recipe.follows_plan for _, info in self._sides.each())
         agree = not (measure.differs or "schedule" in evidence.excused)
         if agree and not planned and np.ptp(schedules.theirs[0]):
             evidence.notes["schedule"] = f"The rates agree over {schedules.ours.shape[1]:,} steps."
@@ -181,7 +176,7 @@ class Replay(CheckedSide):
             when = "once activations are large"
             self._evidence.warnings.append(probes.overflow(sides, large.overflows, when))
         with np.errstate(all="ignore"):
-            passes = Forward(sides, probe, large, bool(self.setup.data.classes))
+            passes = Forward(sides, probe, large, bool(self.spec.data.classes))
             self._probes.append(probes.large_activations(passes, self._forward.not_compared))
 
     def _soak(self, rates: np.ndarray) -> probes.Finding:
@@ -218,7 +213,7 @@ class Replay(CheckedSide):
 
     def _compare_passes(self, batch: Batch, seen: Observation, evaluation: np.ndarray) -> None:
         sides, enter = self._sides, self._evidence.enter
-        self._forward = passes = Forward(sides, self._step, seen, bool(self.setup.data.classes))
+        self._forward = passes = Forward(sides, self._step, seen, bool(self.spec.data.classes))
         self._evidence.not_compared = passes.not_compared
         shards = self.group.gather(hashlib.sha256(batch.inputs.tobytes()).digest())
         fed_wrongly = enter(passes.batch(batch), lambda: _batch_causes(sides, shards))
@@ -248,7 +243,7 @@ class Replay(CheckedSide):
         tolerance, apart = self.rounding.tolerance(noise, abs(theirs)), abs(theirs - ours)
         return Measure(self._step.number, "loss", "loss", name, apart, tolerance, abs(theirs))
 
-    def _compare_totals(self, theirs: Totals, ours: Totals) -> None:
+    def _compare_totals(self, theirs: StepMetrics, ours: StepMetrics) -> None:
         measure = self._loss("global loss", theirs.loss, ours.loss)
         self._evidence.enter([measure], downstream=self._loss_differs)
         if not np.isclose(theirs.penalty, ours.penalty, rtol=1e-4, atol=0):
@@ -269,7 +264,7 @@ class Replay(CheckedSide):
             if name in gradients.hooks_in_optimizer and not np.array_equal(value, given.dense[name])
         }
         self._updates.expect(given, settings, gradients.moved_to_optimizer, set(changed))
-        if changed and inspections.averages_gradients(self.setup.config):
+        if changed and inspections.averages_gradients(self.spec.config):
             self._evidence.doubts.append(inspections.LOCAL_HOOKS)
         for name in found.sparse.keys() - step.sparse.keys():
             if squares_each_row(settings.get(name, {})):

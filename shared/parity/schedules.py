@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shared.parity.measures import SAFETY, Cause, Measure
-from shared.parity.sides import Sides
+from twinrun.shared.parity.measures import SAFETY, Cause, Measure
+from twinrun.shared.parity.sides import Sides
 
 LATE = 1000
 """From this step on, a rate that differs for one step alone changes nothing."""

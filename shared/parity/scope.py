@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from shared.config.schema import Config, Side, is_built_in
-from shared.recipe import Recipe
-from shared.survey import Survey
+from twinrun.shared.config.schema import Config, Side, is_built_in
+from twinrun.shared.model.info import ModelInfo
+from twinrun.shared.model.recipe import Recipe
 
 _SIDES = {"tf": "Keras", "torch": "PyTorch"}
 _PARTS = {"model": "models", "optimizer": "optimizers", "loss": "losses"}
@@ -33,21 +33,21 @@ class Scope:
         return [f"  {label}: {'; '.join(items) or 'nothing'}" for label, items in parts.items()]
 
 
-def scope_of(config: Config, surveys: dict[Side, Survey | None], precision: str) -> Scope:
+def scope_of(config: Config, infos: dict[Side, ModelInfo | None], precision: str) -> Scope:
     """A built-in model needs no survey. `precision` is the one that the models ran in."""
     scope = Scope()
     for part, plural in _PARTS.items():
-        found = {f"{_SIDES[s]}'s {part}": _part(config, s, surveys[s], part) for s in surveys}
+        found = {f"{_SIDES[s]}'s {part}": _part(config, s, infos[s], part) for s in infos}
         if len(found) > 1 and len(alike := set(found.values())) == 1:
             found = {f"both {plural}": alike.pop()}
         for name, (users, detail) in found.items():
             (scope.yours if users else scope.ours).append(f"{name} ({detail})" if detail else name)
-    for side, survey in ((side, survey) for side, survey in surveys.items() if survey):
+    for side, info in ((side, info) for side, info in infos.items() if info):
         scope.not_looked_at.extend(
-            [*survey.recipe.set_aside, *(g.what for g in survey.recipe.gaps)]
+            [*info.recipe.set_aside, *(g.what for g in info.recipe.unexecuted)]
         )
         scope.not_looked_at.extend(
-            f"the effect of {_SIDES[side]}'s {x}" for x in survey.low_precision
+            f"the effect of {_SIDES[side]}'s {x}" for x in info.low_precision
         )
     (scope.yours if config.data.path else scope.ours).append("the data")
     if config.model.init in ("own", "keras"):
@@ -64,12 +64,12 @@ def scope_of(config: Config, surveys: dict[Side, Survey | None], precision: str)
     return scope
 
 
-def _part(config: Config, side: Side, survey: Survey | None, part: Any) -> tuple[bool, str]:
+def _part(config: Config, side: Side, info: ModelInfo | None, part: Any) -> tuple[bool, str]:
     """Whether a side's model, optimizer or loss is the user's, and what it is."""
     if part == "model":
         built_in = is_built_in(config.model.on(side))
         return not built_in, "built in" * built_in
-    recipe = survey.recipe if survey else Recipe()
+    recipe = info.recipe if info else Recipe()
     source = recipe.sources.get(part, "factory" if getattr(config, part).on(side) else "config")
     described = f"{_ORIGINS[source]} {recipe.titles.get(part, '')}".strip()
     if part == "optimizer" and source == "model" and recipe.follows_plan:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from shared.config.schema import Config
-from shared.description import STATISTICS, Description
-from shared.gradients import SparseRows
-from shared.interfaces import Alternative
-from shared.parity.measures import Rounding
-from shared.survey import Survey
+from twinrun.shared.config.schema import Config
+from twinrun.shared.model.description import STATISTICS, Description
+from twinrun.shared.model.gradients import SparseRows
+from twinrun.shared.model.info import ModelInfo
+from twinrun.shared.parity.measures import Rounding
+from twinrun.shared.parity.observer import Alternative
 
 
 @dataclass(frozen=True)
@@ -21,17 +21,17 @@ class Sides:
 
     their_name: str
     our_name: str
-    their_survey: Survey
-    our_survey: Survey
+    their_info: ModelInfo
+    our_info: ModelInfo
     config: Config
 
     @property
     def theirs(self) -> Description:
-        return self.their_survey.description
+        return self.their_info.description
 
     @property
     def ours(self) -> Description:
-        return self.our_survey.description
+        return self.our_info.description
 
     @property
     def rounding(self) -> Rounding:
@@ -49,13 +49,11 @@ class Sides:
     def trained(self) -> list[str]:
         """The tensors that the side under test trains."""
         names = (f"{layer.name}/{role}" for layer in self.ours.layers for role in layer.shapes)
-        return [
-            n for n in names if n not in self.our_survey.untrained and not n.endswith(STATISTICS)
-        ]
+        return [n for n in names if n not in self.our_info.untrained and not n.endswith(STATISTICS)]
 
-    def each(self) -> Iterator[tuple[str, Survey]]:
-        yield self.their_name, self.their_survey
-        yield self.our_name, self.our_survey
+    def each(self) -> Iterator[tuple[str, ModelInfo]]:
+        yield self.their_name, self.their_info
+        yield self.our_name, self.our_info
 
     def title(self, layer: str) -> str:
         """A layer's names in the user's two models."""

@@ -8,15 +8,15 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from shared import chance
-from shared.description import Tensors
-from shared.gradients import StepGradients
-from shared.parity.formulas import Formula, Simulation, StepInput, sample_of
-from shared.parity.measures import SAFETY, Cause, Measure, distance, magnitude, split_name
-from shared.parity.probes import GROSS, Finding
-from shared.parity.schedules import LATE
-from shared.parity.sides import Sides
-from shared.recipe import PAST_THE_END
+from twinrun.shared.model.description import Tensors
+from twinrun.shared.model.gradients import StepGradients
+from twinrun.shared.model.recipe import PAST_THE_END
+from twinrun.shared.parity.formulas import Formula, Simulation, StepInput, sample_of
+from twinrun.shared.parity.measures import SAFETY, Cause, Measure, distance, magnitude, split_name
+from twinrun.shared.parity.probes import GROSS, Finding
+from twinrun.shared.parity.schedules import LATE
+from twinrun.shared.parity.sides import Sides
+from twinrun.shared.train import rng
 
 _FEWEST_STEPS, _MOST_VALUES = 20, 10**8
 _WEIGHT_GAIN, _GRADIENT_SCALE = 1024, 0.01
@@ -49,7 +49,7 @@ def soak(
     """Holds each update, from large weights, against the reference's formula and rate."""
     weights = {name: value * _WEIGHT_GAIN for name, value in replica.weights().items()}
     gradients = {
-        name: _GRADIENT_SCALE * chance.uniform(chance.stream(0, "soak", name), weights[name].shape)
+        name: _GRADIENT_SCALE * rng.uniform(rng.stream(0, "soak", name), weights[name].shape)
         for name in sides.trained
     }
     norms = {name: float(np.linalg.norm(value)) for name, value in gradients.items()}

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from shared.description import STATISTICS, Tensors
-from shared.parity.measures import SAFETY, Cause, Measure, best_factor, distance, magnitude
-from shared.parity.sides import ReferenceStep, Sides, same_constant
+from twinrun.shared.model.description import STATISTICS, Tensors
+from twinrun.shared.parity.measures import SAFETY, Cause, Measure, best_factor, distance, magnitude
+from twinrun.shared.parity.sides import ReferenceStep, Sides, same_constant
 
 _FIX = "Use torch_impl.layers.BatchNorm"
 

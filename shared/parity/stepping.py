@@ -3,24 +3,28 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import safe_open
 
-from shared.description import Description
-from shared.interfaces import Group, Replica, Setup
-from shared.job import Job
-from shared.parity.batches import samples_of_steps
-from shared.parity.measures import Rounding
-from shared.plan import Batch
-from shared.recipe import HORIZON
-from shared.watchdog import Watchdog
+from twinrun.shared.distributed.group import Group
+from twinrun.shared.distributed.job import Job
+from twinrun.shared.distributed.watchdog import Watchdog
+from twinrun.shared.model.description import Description
+from twinrun.shared.model.recipe import HORIZON
+from twinrun.shared.parity.batches import samples_of_steps
+from twinrun.shared.parity.measures import Rounding
+from twinrun.shared.train.plan import Batch
+from twinrun.shared.train.replica import ReplicaSpec
 
 DEFAULT_STEPS = 5
 STRESS = 2.0**12
 """The last update gets gradients this much larger, to set off any clipping. Of four steps or
 more, the one before it gets them this much smaller, so that a running maximum shows."""
 _EVAL_SAMPLES = 16
+
+Replica = Any
 
 
 class TensorFile(Mapping[str, np.ndarray]):
@@ -44,23 +48,23 @@ class TensorFile(Mapping[str, np.ndarray]):
 
 
 class CheckedSide:
-    def __init__(self, job: Job, setup: Setup, replica: Replica, group: Group) -> None:
+    def __init__(self, job: Job, spec: ReplicaSpec, replica: Replica, group: Group) -> None:
         assert job.reference
-        self.setup, self.replica, self.group = setup, replica, group
-        self.folder, self.plan = job.reference, setup.plan
-        self.rounding = Rounding.of(setup.config.precision)
+        self.spec, self.replica, self.group = spec, replica, group
+        self.folder, self.plan = job.reference, spec.plan
+        self.rounding = Rounding.of(spec.config.precision)
         self.description: Description = replica.description
-        data, steps = setup.data, setup.config.train.max_steps or DEFAULT_STEPS
+        data, steps = spec.data, spec.config.train.max_steps or DEFAULT_STEPS
         self._samples = samples_of_steps(self.plan, data, steps)
         self.steps = range(1, len(self._samples) + 1)
         rows = np.arange(min(_EVAL_SAMPLES, len(data.eval)))
-        self.eval_inputs = data.take(data.eval, rows, setup.config.dtype)[0]
+        self.eval_inputs = data.take(data.eval, rows, spec.config.dtype)[0]
 
     def batch(self, step: int) -> Batch:
-        Watchdog(self.setup.config.layout.timeout_seconds).allow_set_up()
+        Watchdog(self.spec.config.layout.timeout_seconds).allow_set_up()
         sites = [replace(s, size=0) if s.fusable else s for s in self.description.dropouts]
         samples = self._samples[step - 1]
-        return self.plan.batch_of(samples, step, self.group.rank, self.setup.data, sites)
+        return self.plan.batch_of(samples, step, self.group.rank, self.spec.data, sites)
 
     def stress(self, step: int) -> float:
         last = self.steps[-1]

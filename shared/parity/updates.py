@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from shared.description import STATISTICS, Tensors
-from shared.gradients import StepGradients
-from shared.interfaces import Alternative
-from shared.parity.formulas import Formula, Simulation, StepInput, sample_of
-from shared.parity.measures import SAFETY, Cause, Measure, distance, magnitude, split_name
-from shared.parity.optimizer_causes import ACCEPTABLE_FIELDS, formula_causes, sparse_cause
-from shared.parity.schedules import Schedules
-from shared.parity.sides import ReferenceStep, Sides
+from twinrun.shared.model.description import STATISTICS, Tensors
+from twinrun.shared.model.gradients import StepGradients
+from twinrun.shared.parity.formulas import Formula, Simulation, StepInput, sample_of
+from twinrun.shared.parity.measures import SAFETY, Cause, Measure, distance, magnitude, split_name
+from twinrun.shared.parity.observer import Alternative
+from twinrun.shared.parity.optimizer_causes import ACCEPTABLE_FIELDS, formula_causes, sparse_cause
+from twinrun.shared.parity.schedules import Schedules
+from twinrun.shared.parity.sides import ReferenceStep, Sides
 
 _TORCH_CLIP_EPSILON = 1e-6
 """What `clip_grad_norm_` adds to the norm that it divides by."""

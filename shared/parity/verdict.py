@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from shared.pairing import ambiguity_note
-from shared.parity.evidence import Evidence
-from shared.parity.measures import STAGES, Cause, Measure, Stage
-from shared.parity.sides import Sides
+from twinrun.shared.model.pairing import ambiguity_note
+from twinrun.shared.parity.evidence import Evidence
+from twinrun.shared.parity.measures import STAGES, Cause, Measure, Stage
+from twinrun.shared.parity.sides import Sides
 
 _UNKNOWN_FIXES: dict[Stage, str] = {
     "forward": "Compare the code of that layer, and of what lies between it and the one before.",

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from shared.initializers import gross_difference, initializer_warnings, spreads
-from shared.parity.evidence import Evidence
-from shared.parity.measures import Cause, Measure, distance, magnitude, split_name
-from shared.parity.sides import Sides
+from twinrun.shared.model.initializers import gross_difference, initializer_warnings, spreads
+from twinrun.shared.parity.evidence import Evidence
+from twinrun.shared.parity.measures import Cause, Measure, distance, magnitude, split_name
+from twinrun.shared.parity.sides import Sides
 
 Weights = Mapping[str, np.ndarray]
 
@@ -15,8 +15,8 @@ Weights = Mapping[str, np.ndarray]
 class OwnWeights:
     def __init__(self, sides: Sides, theirs: Weights, ours: Weights) -> None:
         self._sides, self._theirs, self._ours = sides, theirs, ours
-        self._frozen = set(sides.their_survey.untrained) & set(sides.our_survey.untrained)
-        self._loaded = {name for _, survey in sides.each() for name in survey.loaded}
+        self._frozen = set(sides.their_info.untrained) & set(sides.our_info.untrained)
+        self._loaded = {name for _, info in sides.each() for name in info.loaded}
         self._measures = {name: self._measure(name) for name in ours}
         self._differing = [name for name, measure in self._measures.items() if measure.differs]
 

@@ -7,9 +7,9 @@ from torch import nn
 from torch.nn import functional as F
 from torch.optim import lr_scheduler
 
-from shared import plan
 from torch_impl import models, optimizers
 from torch_impl.layers import BatchNorm
+from twinrun.shared.train import plan
 
 
 def _net(**changes):

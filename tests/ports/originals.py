@@ -244,16 +244,16 @@ def without_allreduce():
 
 
 def without_mirrored_allreduce():
-    from tf_impl import mirrored_strategy
     from tf_impl.models import mnist_cnn
+    from tf_impl.strategies import mirrored
 
-    mirrored_strategy._allreduce = list
+    mirrored._allreduce = list
     return mnist_cnn()
 
 
 def fed_from_the_device():
     """On the CPU, by the code that feeds a GPU."""
-    from shared.interfaces import Setup
+    from twinrun.shared.train.replica import ReplicaSpec
 
-    Setup.data_on_device = True
+    ReplicaSpec.data_on_device = True
     return tiny()

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from faithful import tiny
 
-from shared.slot import Slot
+from twinrun.shared.distributed.rank import RankInfo
 
 
 def _at_step(step, act, rank="1"):
@@ -16,7 +16,7 @@ def _at_step(step, act, rank="1"):
 
     def count(module, inputs, outputs):
         calls.extend([None] * torch.is_grad_enabled())
-        own = str(Slot.from_environment().rank)
+        own = str(RankInfo.from_environment().rank)
         return act(outputs) if len(calls) == step and own == rank else None
 
     model.register_forward_hook(count)
@@ -96,7 +96,7 @@ def counts_its_steps():
 
 def fed_from_the_device():
     """On the CPU, by the code that feeds a GPU."""
-    from shared.interfaces import Setup
+    from twinrun.shared.train.replica import ReplicaSpec
 
-    Setup.data_on_device = True
+    ReplicaSpec.data_on_device = True
     return tiny()

@@ -9,9 +9,9 @@ import pytest
 from runners.__main__ import COMMANDS
 from runners.horovod_build.installed import Installed, installed_here
 from runners.launch import requirements
-from shared.config.loading import load
-from shared.errors import InputError
 from tests.support import SCRIPTS, factory, losses_in, models, result_in, twinrun
+from twinrun.shared.config.loading import load
+from twinrun.shared.errors import InputError
 
 TINY = "framework=torch", *models("tiny", "tiny")
 HEAVY = {"tensorflow", "keras", "torch", "lightning", "horovod", "matplotlib", "scipy"}

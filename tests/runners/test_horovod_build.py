@@ -6,7 +6,7 @@ import pytest
 
 from runners.horovod_build import wheel
 from runners.horovod_build.edits import Edit
-from shared.errors import InputError
+from twinrun.shared.errors import InputError
 
 TARGET = wheel.Target({"tensorflow": "2.21.0", "torch": "2.14.1"}, None)
 

@@ -1,14 +1,14 @@
 """Names that no file, folder or host can have."""
 
-import importlib
 import signal
 
 import pytest
 
+from runners.__main__ import load_command
 from runners.cli import execute, folders_and_keys
-from shared.config.hosts import host_and_port, slots_by_host
-from shared.errors import ExitStatus, InputError
 from tests.support import ROOT
+from twinrun.shared.config.hosts import host_and_port, slots_by_host
+from twinrun.shared.errors import ExitStatus, InputError
 
 LONG = "n" * 300
 RUN = ROOT / "tests" / "fixtures" / "format-1" / "run"
@@ -20,7 +20,7 @@ def refusal(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(signal, "signal", lambda *_: None)  # It would outlast the test.
 
     def refusal(name, *arguments):
-        module = importlib.import_module(f"runners.{name}")
+        module = load_command(name)
         assert execute(module.command, "", list(arguments)) == ExitStatus.BAD_INPUT
         return capsys.readouterr().err
 

@@ -7,9 +7,9 @@ import shutil
 import pytest
 
 from runners import output
-from shared.config.loading import load
-from shared.errors import ExitStatus, InputError, TwinrunError
 from tests.support import ROOT, TINY
+from twinrun.shared.config.loading import load
+from twinrun.shared.errors import ExitStatus, InputError, TwinrunError
 
 BRIEF = *TINY, "train.max_steps=2", "train.batch_size=16"
 BENCH = "bench.check=false", "bench.repeats=1", "bench.seconds=0.1", "bench.warmup_seconds=0"

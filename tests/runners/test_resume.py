@@ -10,10 +10,6 @@ import sys
 import numpy as np
 import pytest
 
-from shared import checkpoints
-from shared.checkpoints import Checkpoint
-from shared.errors import InputError
-from shared.run_folder import Run
 from tests.support import (
     EXACT,
     PORTS,
@@ -28,6 +24,10 @@ from tests.support import (
     result_in,
     twinrun,
 )
+from twinrun.shared.errors import InputError
+from twinrun.shared.train import checkpoints
+from twinrun.shared.train.checkpoints import Checkpoint
+from twinrun.shared.train.run_folder import Run
 
 FIXTURE = ROOT / "tests" / "fixtures" / "format-1"
 

@@ -9,11 +9,11 @@ from importlib.resources import files
 import numpy as np
 import pytest
 
-from shared.config.schema import DataConfig
-from shared.data.dataset import Dataset
-from shared.data.idx import FILE_NAMES
-from shared.data.prepare import prepare
-from shared.errors import InputError
+from twinrun.shared.config.schema import DataConfig
+from twinrun.shared.data.dataset import Dataset
+from twinrun.shared.data.idx import FILE_NAMES
+from twinrun.shared.data.prepare import prepare
+from twinrun.shared.errors import InputError
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +51,7 @@ def requests(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def digits():
     """Four training digits and two test digits of each class, in the order of their classes."""
-    with np.load(files("shared.data") / "sample" / "mnist_sample.npz") as sample:
+    with np.load(files("twinrun.shared.data") / "sample" / "mnist_sample.npz") as sample:
         arrays = {}
         for split, count in (("train", 4), ("test", 2)):
             labels = sample[f"y_{split}"]

@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from shared.config.schema import DataConfig
-from shared.data.catalog import canonical
-from shared.data.idx import FILE_NAMES
-from shared.data.prepare import prepare
-from shared.errors import InputError
+from twinrun.shared.config.schema import DataConfig
+from twinrun.shared.data.catalog import canonical
+from twinrun.shared.data.idx import FILE_NAMES
+from twinrun.shared.data.prepare import prepare
+from twinrun.shared.errors import InputError
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 needs_fashion = pytest.mark.skipif(

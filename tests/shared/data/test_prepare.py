@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from shared.config.schema import DataConfig
-from shared.data import prepare as preparation
-from shared.data.dataset import Dataset
-from shared.data.prepare import prepare
+from twinrun.shared.config.schema import DataConfig
+from twinrun.shared.data import prepare as preparation
+from twinrun.shared.data.dataset import Dataset
+from twinrun.shared.data.prepare import prepare
 
 
 def test_the_sample_is_balanced_and_says_what_it_is(load):

@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from shared.config.schema import DataConfig
-from shared.data import idx
-from shared.data.assemble import assemble
-from shared.data.sources import source_at
-from shared.errors import InputError
+from twinrun.shared.config.schema import DataConfig
+from twinrun.shared.data import idx
+from twinrun.shared.data.assemble import assemble
+from twinrun.shared.data.sources import source_at
+from twinrun.shared.errors import InputError
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 FINITE = st.floats(allow_nan=False, allow_infinity=False)

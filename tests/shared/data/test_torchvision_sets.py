@@ -17,8 +17,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from shared.data.catalog import ENTRIES, EXPORT_FILE
-from shared.data.idx import FILE_NAMES
+from twinrun.shared.data.catalog import ENTRIES, EXPORT_FILE
+from twinrun.shared.data.idx import FILE_NAMES
 
 DOWNLOAD = """
 import os, sys, zipfile
@@ -261,7 +261,7 @@ def test_an_export_that_is_not_whole_is_made_again(offline, cache, refusal, monk
         np.savez(export, **half)
     else:
         export.write_bytes(export.read_bytes()[:-100])
-    monkeypatch.setattr("shared.data.named._download", lambda *_: "it was asked for")
+    monkeypatch.setattr("twinrun.shared.data.named._download", lambda *_: "it was asked for")
     assert "it was asked for" in refusal(name="eurosat")
 
 

@@ -1,0 +1,170 @@
+"""`twinrun bench`: measure throughput and scaling."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from runners import console, output
+from runners.bench import summary
+from runners.bench.sweep import Case, cases_of, in_order
+from runners.check.__main__ import checked
+from runners.cli import KEYS_HELP, execute
+from runners.experiment import Experiment, config_from
+from runners.launch.launcher import Launcher
+from twinrun.shared.config.schema import Config, Framework, is_asynchronous
+from twinrun.shared.errors import ExitStatus, InputError, RunError
+from twinrun.shared.files import write_json, write_text
+from twinrun.shared.train import run_folder
+from twinrun.shared.train.plan import Plan
+
+USAGE = f"""
+usage: twinrun bench [frameworks=[tf,torch,lightning]] [bench.workers=[1,2]] [key=value ...]
+                     [bench.batch_sizes=[32,128]] [bench.precisions=[float32,bfloat16]]
+
+Times each framework in each configuration: bench.repeats fresh processes, each warmed up and then
+timed for bench.seconds. Runs the parity check for each layout too, unless bench.check=false. Writes
+report.html, bench.csv and result.json.
+
+Examples:
+  twinrun bench
+  twinrun bench experiment=mnist_cnn bench.workers=[1,2] bench.precisions=[float32,bfloat16]
+  twinrun bench frameworks=[torch_ddp,lightning] layout.device=gpu compile=true
+{KEYS_HELP}"""
+_CHECKED_STEPS = 2
+
+Key = tuple[Case, Framework]
+
+
+def command(arguments: list[str], launcher: Launcher) -> ExitStatus:
+    config = config_from(arguments, launcher)
+    if any(argument.startswith("seeds=") for argument in arguments):
+        raise InputError("bench takes one seed=. For several measurements, set bench.repeats.")
+    config = config.with_recipe("config")
+    frameworks = config.frameworks or ("tf", "torch", "lightning")
+    if name := next(filter(is_asynchronous, frameworks), None):
+        raise InputError(f"{name} has no common step to time. `compare` gives its throughput.")
+    cases = cases_of(config)
+    config = config.on(frameworks[0], workers=max(case.workers for case in cases))
+    experiment = Experiment.ready(replace(config, timeline=False), frameworks, launcher)
+    _refuse_batches_beyond_the_data(experiment, cases)
+    # Scaling means something only if a worker has as many threads in every layout.
+    threads = launcher.threads(config.on(frameworks[0], device=experiment.device))
+    experiment = replace(experiment, config=experiment.config.on(frameworks[0], threads=threads))
+    folder = output.folder_for(config, "bench")
+    with output.claim(folder, config):
+        experiment.announce("Benchmarking")
+        experiment.read_keras_recipe(folder)
+        parity, findings = _parity(experiment, cases, folder)
+        measurements, failures = _measure(experiment, cases, folder)
+        if measurements:
+            rows = summary.rows_of(
+                measurements, parity, frameworks[0], config.train.backward_passes
+            )
+            _conclude(experiment, folder, rows, findings, failures)
+    if failures:
+        raise RunError("\n".join(failures))
+    return ExitStatus.PARITY_FAILED if "fail" in parity.values() else ExitStatus.OK
+
+
+def _refuse_batches_beyond_the_data(experiment: Experiment, cases: list[Case]) -> None:
+    """Its figures would be for a batch size that never ran."""
+    for config in (case.config(experiment.config, experiment.frameworks[0]) for case in cases):
+        plan = Plan(config, len(experiment.data.train))
+        if len(plan.samples(1)) < plan.global_batch:
+            raise InputError(
+                f"A global batch of {plan.global_batch:,} is larger than the "
+                f"{plan.train_samples:,} training samples. Lower train.batch_size or "
+                "bench.batch_sizes, or give more data."
+            )
+
+
+def _parity(
+    experiment: Experiment, cases: list[Case], folder: Path
+) -> tuple[dict[Key, str], list[str]]:
+    """Each figure's verdict, and the words of those that are no pass."""
+    (reference, *others), findings = experiment.frameworks, []
+    verdicts = {(case, name): "not checked" for case in cases for name in experiment.frameworks}
+    layouts = dict.fromkeys(case._replace(precision="float64") for case in cases)
+    for layout in layouts if experiment.config.bench.check else ():
+        found: dict[Framework, str] = {reference: "reference"}
+        # A port that cannot run must not cost the others their verdict.
+        for ports in [others, *([name] for name in others if len(others) > 1)]:
+            if not found.keys() >= set(ports):
+                config = _checkable(layout.config(experiment.config, reference))
+                exact = replace(experiment, config=config, frameworks=[reference, *ports])
+                try:
+                    result = checked(exact, folder)
+                except RunError as error:
+                    findings.append(f"The check of {', '.join(ports)} did not finish. {error}")
+                    continue
+                found |= {name: port["verdict"] for name, port in result["ports"].items()}
+                findings += [result["summary"]] if result["verdict"] != "pass" else []
+        for case in (case for case in cases if case[:2] == layout[:2]):
+            verdicts |= {(case, name): verdict for name, verdict in found.items()}
+    return verdicts, list(dict.fromkeys(findings))
+
+
+def _checkable(config: Config) -> Config:
+    train = replace(config.train, max_steps=_CHECKED_STEPS)
+    return replace(config.on(config.framework, compression="none"), dropout="shared", train=train)
+
+
+def _measure(
+    experiment: Experiment, cases: list[Case], folder: Path
+) -> tuple[summary.Measurements, list[str]]:
+    order = list(in_order(cases, experiment.frameworks, experiment.config.bench.repeats))
+    measurements: summary.Measurements = {key: [] for key in order}
+    failures: dict[Key, str] = {}
+    with console.progress_bar(transient=True) as bar:
+        task = bar.add_task("Timing", total=len(order), detail="")
+        for case, framework in order:
+            label = f"{framework}, {summary.case_label(case._asdict())}"
+            bar.update(task, detail=label)
+            job = experiment.job(
+                "time", case.config(experiment.config, framework), folder / framework
+            )
+            try:
+                if (case, framework) not in failures:
+                    measurements[case, framework].append(experiment.launcher.run(job))
+            except RunError as error:
+                failures[case, framework] = f"{label}: {error}"
+            for name in (run_folder.METRICS, run_folder.MODEL):
+                (job.folder / name).unlink(missing_ok=True)
+            bar.advance(task)
+    kept = {key: each for key, each in measurements.items() if key not in failures}
+    return kept, list(failures.values())
+
+
+def _conclude(
+    experiment: Experiment,
+    folder: Path,
+    rows: list[summary.Row],
+    findings: list[str],
+    failures: list[str],
+) -> None:
+    from runners.report.pages import write_bench_report
+
+    unequal = summary.unequal_settings(rows)
+    result: dict[str, Any] = {
+        "format_version": run_folder.FORMAT_VERSION,
+        "command": "bench",
+        "experiment": experiment.config.name,
+        "frameworks": list(experiment.frameworks),
+        "rows": rows,
+        "findings": findings,
+        "failures": failures,
+        "warnings": experiment.warnings + unequal,
+        "environments": {name: experiment.provenance(name) for name in experiment.frameworks},
+    }
+    write_json(folder / run_folder.RESULT, result)
+    write_text(folder / output.TABLE, summary.as_csv(rows))
+    write_bench_report(folder, experiment.config, result)
+    console.print_table(summary.table(rows, experiment.frameworks[0]))
+    console.print_notes("parity", findings)
+    console.print_notes("warning", unequal)
+    console.out.print(f"Report: {folder / run_folder.REPORT}")
+
+
+if __name__ == "__main__":
+    sys.exit(execute(command, USAGE))

@@ -1,0 +1,1 @@
+"""A job's workers: their ranks, their group, and how they stop together."""

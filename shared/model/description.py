@@ -1,0 +1,227 @@
+"""A model as either framework describes it, and the neutral names of its parts.
+
+Names come from how data flows through the layers, never from how the code declares them. So each
+side can name its layers alone, and a faithful port arrives at the same names.
+"""
+
+import hashlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from twinrun.shared.errors import InputError
+
+Tensors = dict[str, np.ndarray]
+"""Arrays in Keras's layouts, by neutral name: `conv_1/kernel`."""
+
+STATISTICS = ("moving_mean", "moving_variance")
+PROBE_SAMPLES = 3
+"""The size of the batch with which a model is traced."""
+
+
+@dataclass(frozen=True)
+class Flow:
+    """Where a tensor came from."""
+
+    sources: tuple[str, ...] = ()
+    """The nearest layers with weights upstream."""
+    operations: tuple[str, ...] = ()
+    """The activations and poolings applied since, as far as they are recognized."""
+
+    def then(self, operation: str | None) -> "Flow":
+        return replace(self, operations=(*self.operations, operation)) if operation else self
+
+    def ends_in(self, *operations: str) -> bool:
+        return bool(self.operations) and self.operations[-1] in operations
+
+    @classmethod
+    def merge(cls, flows: list["Flow"]) -> "Flow":
+        if len(flows) == 1:
+            return flows[0]
+        sources = (source for flow in flows for source in flow.sources)
+        operations = (operation for flow in flows for operation in flow.operations)
+        return cls(tuple(dict.fromkeys(sources)), tuple(dict.fromkeys(operations)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    """A layer that has weights. Kind `weight` is one tensor outside the layers that we know."""
+
+    own_name: str
+    kind: str
+    shapes: dict[str, tuple[int, ...]]
+    frozen: tuple[str, ...] = ()
+    """The weights that take no gradient, and statistics that a training pass does not move."""
+    constrained: bool = False
+    settings: dict[str, Any] = field(default_factory=dict)
+    input: Flow = Flow()
+    name: str = ""
+    interchangeable: bool = False
+    """Another layer has the same shapes and place, so only the code's order tells them apart."""
+
+    @property
+    def signature(self) -> tuple[Any, ...]:
+        backwards = self.settings.get("backwards", False)
+        return self.kind, backwards, sorted(self.shapes.items())
+
+    @property
+    def geometry(self) -> list[int]:
+        """Settings that tell apart parallel layers of one signature."""
+        numbers = (np.prod(self.settings.get(name, 1)) for name in ("strides", "dilation", "heads"))
+        return list(map(int, numbers))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DropoutSite:
+    rate: float
+    size: int
+    """Values drawn for each sample."""
+    input: Flow
+    name: str = ""
+    fusable: bool = False
+    """It stands between two recurrent layers, where PyTorch may have it inside their kernel."""
+    broadcast: str = ""
+    """Where one draw serves several values: a sample's mask in Keras's order, such as `1x1x8`."""
+    discarded: bool = False
+    """Its result does not reach the model's output."""
+    fixed_seed: bool = False
+    """Left to itself, it draws the same mask at every step."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    layers: list[Layer]
+    """Each after all that feed it."""
+    dropouts: list[DropoutSite]
+    """In the order in which they run."""
+    output: Flow
+    output_shape: tuple[int, ...]
+    """For one sample."""
+    dropout_in_evaluation: list[str] = field(default_factory=list)
+    fused_dropout: dict[str, float] = field(default_factory=dict)
+    """By layer, the rate of dropout that is inside its kernel, where our masks cannot go."""
+    unused: list[str] = field(default_factory=list)
+    """Weights that the forward pass never touches."""
+    notes: list[str] = field(default_factory=list)
+
+    def layer(self, name: str) -> Layer | None:
+        return next((layer for layer in self.layers if layer.name == name), None)
+
+    @property
+    def frozen(self) -> list[str]:
+        return [f"{layer.name}/{role}" for layer in self.layers for role in layer.frozen]
+
+    @property
+    def values(self) -> int:
+        """Weights and BatchNorm statistics, counted as Keras's summary counts them."""
+        return sum(int(np.prod(shape)) for each in self.layers for shape in each.shapes.values())
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Description":
+        def flow(item: dict[str, Any]) -> Flow:
+            return Flow(tuple(item["sources"]), tuple(item["operations"]))
+
+        def layer(item: dict[str, Any]) -> Layer:
+            shapes = {role: tuple(shape) for role, shape in item["shapes"].items()}
+            parts = {"shapes": shapes, "frozen": tuple(item["frozen"])}
+            return Layer(**dict[str, Any](item, **parts, input=flow(item["input"])))
+
+        parts: dict[str, Any] = {
+            "layers": [layer(item) for item in saved["layers"]],
+            "dropouts": [DropoutSite(**s | {"input": flow(s["input"])}) for s in saved["dropouts"]],
+            "output": flow(saved["output"]),
+            "output_shape": tuple(saved["output_shape"]),
+        }
+        return cls(**saved | parts)
+
+
+def with_neutral_names(traced: Description, chosen: dict[str, str]) -> Description:
+    """Names a description whose flows still use own names. `chosen` maps own to neutral names."""
+    own_names = [layer.own_name for layer in traced.layers]
+    if unknown := [name for name in chosen if name not in own_names]:
+        raise InputError(
+            f"model.pairs names {', '.join(unknown)}, but the layers with weights are: "
+            f"{', '.join(own_names)}."
+        )
+    layers = _in_neutral_order(traced.layers, chosen)
+    names = dict(chosen)
+    counts: Counter[str] = Counter()
+    for layer in layers:
+        while layer.own_name not in names:
+            counts[layer.kind] += 1
+            if (name := f"{layer.kind}_{counts[layer.kind]}") not in chosen.values():
+                names[layer.own_name] = name
+    order = [layer.own_name for layer in layers]
+
+    def renamed(flow: Flow) -> Flow:
+        return replace(flow, sources=tuple(names[s] for s in sorted(flow.sources, key=order.index)))
+
+    recurrent = [layer for layer in layers if layer.kind in ("lstm", "gru")]
+    fused = {names.get(name, name): rate for name, rate in traced.fused_dropout.items()}
+    dropouts = []
+    for site in traced.dropouts:
+        flow = renamed(site.input)
+        place = f"dropout after {flow.sources[-1] if flow.sources else 'the input'}"
+        counts[place] += 1
+        suffix = f" ({counts[place]})" if counts[place] > 1 else ""
+        sources = set(site.input.sources)
+        fed = [names[layer.own_name] for layer in recurrent if set(layer.input.sources) == sources]
+        fusable = bool(fed and sources) and sources <= {layer.own_name for layer in recurrent}
+        for name in fed if fusable and not site.discarded else ():
+            fused[name] = 1 - (1 - fused[name]) * (1 - site.rate) if name in fused else site.rate
+        dropouts.append(replace(site, name=place + suffix, input=flow, fusable=fusable))
+    return replace(
+        traced,
+        layers=[replace(x, name=names[x.own_name], input=renamed(x.input)) for x in layers],
+        dropouts=dropouts,
+        output=renamed(traced.output),
+        fused_dropout=fused,
+    )
+
+
+def _in_neutral_order(layers: list[Layer], chosen: dict[str, str]) -> list[Layer]:
+    """By depth; then by shapes, by what feeds a layer and by what it feeds; last, as given."""
+    waves: list[list[Layer]] = []
+    placed: set[str] = set()
+    while waiting := [layer for layer in layers if layer.own_name not in placed]:
+        waves.append([layer for layer in waiting if placed.issuperset(layer.input.sources)])
+        assert waves[-1], "layers cannot feed each other in a circle"
+        placed.update(layer.own_name for layer in waves[-1])
+
+    downstream: dict[str, str] = {}
+    for layer in (layer for wave in reversed(waves) for layer in wave):
+        fed = [x for x in layers if layer.own_name in x.input.sources]
+        summary = sorted(repr((x.signature, downstream[x.own_name])) for x in fed)
+        downstream[layer.own_name] = hashlib.sha256(repr(summary).encode()).hexdigest()
+
+    ordered: dict[str, Layer] = {}
+    for wave in waves:
+        position = {name: index for index, name in enumerate(ordered)}
+        places = {
+            layer.own_name: (
+                layer.signature,
+                chosen.get(layer.own_name, ""),
+                sorted(position[source] for source in layer.input.sources),
+                downstream[layer.own_name],
+                layer.geometry,
+            )
+            for layer in wave
+        }
+        for layer in sorted(wave, key=lambda each: places[each.own_name]):
+            twins = list(places.values()).count(places[layer.own_name])
+            ordered[layer.own_name] = replace(layer, interchangeable=twins > 1)
+    return list(ordered.values())
+
+
+def broadcast_shape(mask: Sequence[int], tensor: Sequence[int]) -> str:
+    """For `DropoutSite.broadcast`. Both shapes are a batch's, in Keras's order."""
+    sizes = (drawn for drawn, size in zip(mask[1:], tensor[1:], strict=True) if size != 1)
+    return "x".join(map(str, sizes)) if list(mask) != list(tensor) else ""
+
+
+def pooling(kind: str, size: tuple[int, ...], stride: tuple[int, ...], note: str = "") -> str:
+    """A pooling operation, in the words that both sides use."""
+    return f"{kind} pooling {'x'.join(map(str, size))} stride {'x'.join(map(str, stride))}{note}"

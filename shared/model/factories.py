@@ -1,0 +1,198 @@
+"""Finding and calling the factories that a config names, a user's as well as ours."""
+
+import importlib
+import importlib.util
+import os
+import re
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from twinrun.shared.errors import Float64UnavailableError, InputError, TwinrunError
+from twinrun.shared.files import expanded, sha256_of
+from twinrun.shared.model.advice import advice_for
+
+_OUR_PACKAGES = ("twinrun", "runners", "tf_impl", "torch_impl")
+_OUR_FOLDERS = tuple(Path(__file__).parents[3] / package for package in _OUR_PACKAGES)
+_SAVED_MODELS = (".keras", ".h5", ".hdf5")
+
+
+def is_saved_model(reference: str) -> bool:
+    return reference.lower().endswith(_SAVED_MODELS)
+
+
+def file_of(reference: str) -> Path | None:
+    """The file that a reference names, or None for `module:function`."""
+    if is_saved_model(reference):
+        return Path(reference)
+    place = reference.rpartition(":")[0]
+    return Path(place) if place.endswith(".py") else None
+
+
+def anchored(reference: str, folder: Path) -> str:
+    if file_of(reference) is None:
+        return reference
+    return os.path.normpath(folder / expanded(reference))
+
+
+def validate(key: str, reference: str) -> None:
+    """What can be checked without running anything."""
+    place, _, function = reference.rpartition(":")
+    saved = key == "model.tf" and is_saved_model(reference)
+    if not saved and not (place and function.isidentifier()):
+        raise InputError(f"{key}={reference} must be file.py:function or module:function.")
+    if (file := file_of(reference)) and not file.is_file():
+        raise InputError(f"{key}: there is no file {file}. Check the path.")
+
+
+class Factories:
+    """Calls factories, and remembers the source files that they came from."""
+
+    def __init__(self) -> None:
+        self._hashes: dict[str, str] = {}
+        self._modules: dict[str, ModuleType] = {}
+        self._namesakes: dict[str, ModuleType] = {}
+
+    def call(self, key: str, reference: str, *arguments: Any, **keywords: Any) -> Any:
+        place, _, name = reference.rpartition(":")
+        file = file_of(reference)
+        folder = file.parent if file else Path.cwd()
+        ours = not file and place.partition(".")[0] in ("tf_impl", "torch_impl")
+        try:
+            with self._importing_from(None if ours else folder):
+                return self._function(key, place, name)(*arguments, **keywords)
+        except TwinrunError:
+            raise
+        except (Exception, SystemExit) as error:
+            report = users_traceback(error)
+            raise InputError(f"{key}={reference} raised:\n{report}{advice_for(report)}") from error
+
+    def remember(self, file: Path) -> None:
+        """As it is now, since it may be edited while the run goes on."""
+        if str(file) not in self._hashes:
+            self._hashes[str(file)] = sha256_of(file)
+
+    def hashes(self) -> dict[str, str]:
+        return dict(sorted(self._hashes.items()))
+
+    def _function(self, key: str, place: str, name: str) -> Callable[..., Any]:
+        if place not in self._modules:
+            self._modules[place] = _import(key, place)
+        module = self._modules[place]
+        if module.__file__:
+            self.remember(Path(module.__file__))
+        function: Callable[..., Any] | None = getattr(module, name, None)
+        if not callable(function):
+            defined = [
+                each
+                for each, value in vars(module).items()
+                if callable(value) and getattr(value, "__module__", None) == module.__name__
+            ]
+            raise InputError(
+                f"{key}: {place} has no function {name}. "
+                f"It defines: {', '.join(defined) or 'none'}."
+            )
+        return function
+
+    @contextmanager
+    def _importing_from(self, folder: Path | None) -> Iterator[None]:
+        """Lets a file import its neighbours, even a `runners` of its own."""
+        if folder is None:
+            yield
+            return
+        if str(folder) not in sys.path:
+            sys.path.insert(0, str(folder))
+        clashes = {name: paths for name in _OUR_PACKAGES if (paths := _namesake(folder, name))}
+        hidden = _take_modules(clashes)
+        sys.modules.update(self._namesakes)
+        for name, path in clashes.items():
+            if path.is_dir() and not (path / "__init__.py").exists() and name not in sys.modules:
+                # Python would prefer our package to a plain folder, wherever that stands.
+                sys.modules[name] = ModuleType(name)
+                sys.modules[name].__path__ = [str(path)]
+        before = set(sys.modules)
+        try:
+            yield
+        finally:
+            for name in set(sys.modules) - before:
+                file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+                if file and Path(file).is_file() and _is_users(Path(file)):
+                    self.remember(Path(file))
+            self._namesakes = _take_modules(clashes)
+            sys.modules.update(hidden)
+
+
+def users_traceback(error: BaseException) -> str:
+    """The traceback from the first frame of the user's own code on, libraries' frames left out."""
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [frame for frame in report.stack if _is_users(Path(frame.filename))]
+    return _plain("".join(report.format(chain=False)))
+
+
+def _plain(message: str) -> str:
+    """Without the terminal codes that Keras puts in its errors."""
+    return re.sub(r"\x1b\[\d*m", "", message).rstrip()
+
+
+def raised_in_users_code(error: BaseException) -> bool:
+    frames = traceback.extract_tb(error.__traceback__)
+    return any(_is_users(Path(frame.filename)) for frame in frames)
+
+
+def _is_users(file: Path) -> bool:
+    libraries = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
+    return file.is_absolute() and not any(map(file.is_relative_to, [*libraries, *_OUR_FOLDERS]))
+
+
+def _namesake(folder: Path, name: str) -> Path | None:
+    if folder / name in _OUR_FOLDERS:
+        return None
+    if any((folder / name).glob("*.py")):
+        return folder / name
+    return module if (module := folder / f"{name}.py").is_file() else None
+
+
+def _take_modules(packages: dict[str, Path]) -> dict[str, ModuleType]:
+    names = [name for name in sys.modules if name.partition(".")[0] in packages]
+    return {name: sys.modules.pop(name) for name in names}
+
+
+def _import(key: str, place: str) -> ModuleType:
+    if not place.endswith(".py"):
+        try:
+            return importlib.import_module(place)
+        except ModuleNotFoundError as error:
+            if not f"{place}.".startswith(f"{error.name}."):
+                raise
+            raise InputError(f"{key}: no module {place}. For a file, write {place}.py.") from None
+    name = Path(place).stem
+    if (loaded := sys.modules.get(name)) and getattr(loaded, "__file__", None) == place:
+        return loaded
+    while name in sys.modules:
+        name += "_"
+    specification = importlib.util.spec_from_file_location(name, place)
+    assert specification and specification.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(specification)
+    specification.loader.exec_module(module)
+    return module
+
+
+@contextmanager
+def first_use(what: str, precision: str, hint: str) -> Iterator[None]:
+    """A model or loss that fails on its first batch is bad input, not a failed run."""
+    try:
+        yield
+    except TwinrunError:
+        raise
+    except Exception as error:
+        if precision == "float64" and re.search(r"(?i)double|float64", str(error)):
+            cause = re.search(r"(?im)^.*(double|float64).*$", _plain(str(error)))
+            raise Float64UnavailableError(
+                f"{what} failed: {cause[0] if cause else error}"
+            ) from error
+        raise InputError(f"{what} failed:\n{users_traceback(error)}\n{hint}") from error

@@ -1,0 +1,119 @@
+"""What the check needs from a live model. Each side implements it in `inspect/observer.py`."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+
+from twinrun.shared.model.description import Description, Tensors
+from twinrun.shared.model.gradients import StepGradients
+from twinrun.shared.model.info import ModelInfo
+from twinrun.shared.model.optimizer import OptimizerSettings
+from twinrun.shared.model.recipe import Recipe
+from twinrun.shared.train.plan import Batch
+
+
+@dataclass(frozen=True)
+class Observation:
+    """One worker's forward and backward pass over its batch, with no allreduce and no update."""
+
+    values: Tensors
+    """`LAYER/input` and `LAYER/output` of each layer, before any fused activation; flattened."""
+    output: np.ndarray
+    loss: float
+    gradients: Tensors
+    overflows: list[str] = field(default_factory=list)
+    """The functions that would have given an infinity in float32. Only PyTorch reports them."""
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """The result of a Keras update, had it been made in the way of a typical PyTorch port."""
+
+    dense: bool
+    """A sparse gradient's repeated rows were summed first."""
+    unconstrained: bool
+    """The weights' constraints were not applied."""
+    weights: Mapping[str, np.ndarray]
+    state: Mapping[str, np.ndarray]
+
+
+class Observer(Protocol):
+    """Reads and probes a live model, its loss and its optimizer. It takes no training step.
+
+    All tensors are in the neutral form: named as in `description`, laid out as in Keras.
+    """
+
+    @property
+    def description(self) -> Description: ...
+
+    def weights(self) -> Tensors: ...
+
+    def set_weights(self, weights: Tensors) -> None: ...
+
+    def optimizer_state(self) -> Tensors:
+        """`TENSOR/SLOT` in Keras's scale. Empty for an optimizer that twinrun does not know."""
+
+    def optimizer_settings(self) -> dict[str, OptimizerSettings]:
+        """What the optimizer declares now, for each tensor that it trains."""
+
+    def predict(self, inputs: np.ndarray) -> np.ndarray:
+        """The outputs in evaluation mode."""
+
+    def observe(self, batch: Batch, *, gradients: bool) -> Observation:
+        """Runs the batch in training mode and records each layer's input and output."""
+
+    def set_epsilon(self, layer: str, epsilon: float) -> None:
+        """Changes a normalization layer's epsilon, to test whether that explains a difference."""
+
+    def loss_of(self, outputs: np.ndarray, targets: np.ndarray) -> float:
+        """The loss of given outputs. NaN if the loss needs the model's mask too."""
+
+    def with_all_dropout(self, inputs: np.ndarray, masks: list[np.ndarray]) -> np.ndarray:
+        """The outputs in training mode, with the dropout inside fused kernels switched on."""
+
+
+@runtime_checkable
+class HasAlternatives(Protocol):
+    """An observer that can tell what other ways of updating would give. Keras's can."""
+
+    def alternatives(self, gradients: StepGradients, rate: float) -> Iterator[Alternative]:
+        """To be called before each update, since each keeps an optimizer state of its own."""
+
+
+@runtime_checkable
+class HasGradientHooks(Protocol):
+    """An observer of a model whose parameters may have gradient hooks. PyTorch's is one."""
+
+    def hooked(self, gradients: Tensors) -> Tensors:
+        """What the hooks make of these gradients, for the tensors that have any.
+
+        A check takes the hooks out of the backward pass, since they may stand for Keras's clipping.
+        """
+
+
+@runtime_checkable
+class Restartable(Protocol):
+    """A replica whose optimizer can be made anew, and stepped without a pass. PyTorch's is one."""
+
+    def restart_optimizer(self) -> None: ...
+
+    def set_gradients(self, gradients: StepGradients) -> None: ...
+
+    def update(self, step: int, planned_rate: float) -> float: ...
+
+
+class Checkable(Protocol):
+    """A replica as the check sees it."""
+
+    @property
+    def observer(self) -> Observer: ...
+
+    @property
+    def recipe(self) -> Recipe: ...
+
+    def info(self) -> ModelInfo: ...
+
+    def planned_rates(self, steps: int) -> np.ndarray:
+        """Learning rates: a row for each parameter group. A user's schedule may go past `steps`."""

@@ -1,0 +1,1 @@
+"""A training run apart from its framework: the plan, the loop, and the run folder."""

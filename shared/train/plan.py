@@ -1,0 +1,195 @@
+"""What each step trains on, and at what rate: all of it computed from the step's number."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from twinrun.shared.config.schema import Config, is_asynchronous
+from twinrun.shared.data.dataset import Dataset
+from twinrun.shared.errors import InputError
+from twinrun.shared.model.description import DropoutSite
+from twinrun.shared.train import rng
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """One worker's part of a step. Its arrays are made when asked for; a GPU makes its own."""
+
+    config: Config
+    data: Dataset
+    step: int
+    rank: int
+    samples: np.ndarray
+    """Row numbers of the training set."""
+    rows: range
+    """Where those stand in the global batch."""
+    dropouts: list[DropoutSite]
+    share: float
+    """This fraction of the global batch: the weight of its loss and gradients."""
+    global_size: int
+    rate: float
+    votes: tuple[bool, bool] = (False, False)
+    """To stop, and to save a checkpoint."""
+
+    @cached_property
+    def _arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.data.take(self.data.train, self.samples, self.config.dtype)
+
+    @property
+    def inputs(self) -> np.ndarray:
+        return self._arrays[0]
+
+    @property
+    def targets(self) -> np.ndarray:
+        return self._arrays[1]
+
+    @cached_property
+    def masks(self) -> list[np.ndarray]:
+        """For each dropout site, which values to keep: a row a sample, in Keras's order.
+        An empty mask switches its site off."""
+        return [
+            rng.keep_mask(self.config.seed, self.step, s.name, s.rate, self.rows, s.size)
+            for s in self.dropouts
+        ]
+
+    @property
+    def indices(self) -> np.ndarray:
+        """All that a device needs: the samples, then a row of mask starts for each site."""
+        seed, step = self.config.seed, self.step
+        starts = (rng.mask_starts(seed, step, site.name, self.rows) for site in self.dropouts)
+        return np.stack([self.samples, *starts])
+
+    @property
+    def native_seed(self) -> int:
+        return rng.native_seed(self.config.seed, self.step, self.rank)
+
+    def passes(self) -> list["Batch"]:
+        """A batch for each backward pass."""
+        count, size = self.config.train.backward_passes, len(self.rows)
+        if count == 1 or not self.share:
+            return [self]
+        return [
+            replace(
+                self,
+                samples=self.samples[part.start : part.stop],
+                rows=self.rows[part.start : part.stop],
+                share=len(part) / self.global_size,
+            )
+            for index in range(count)
+            if (part := shard(size, index, count))
+        ]
+
+
+def shard(size: int, rank: int, workers: int) -> range:
+    """A worker's rows of a global batch. The first workers take any remainder."""
+    each, remainder = divmod(size, workers)
+    start = rank * each + min(rank, remainder)
+    return range(start, start + each + (rank < remainder))
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    train_samples: int
+
+    @property
+    def workers(self) -> int:
+        """How many share a step. An asynchronous worker takes whole steps by itself."""
+        return 1 if is_asynchronous(self.config.framework) else self.config.layout.workers
+
+    @property
+    def schedule_workers(self) -> int:
+        return self.config.train.schedule_workers or self.workers
+
+    @property
+    def global_batch(self) -> int:
+        return self.config.train.batch_size * self.config.train.backward_passes * self.workers
+
+    def samples_in(self, steps: int) -> int:
+        """How many the first so many steps train on."""
+        if self.config.train.steps_per_epoch is not None:
+            return steps * self.global_batch
+        epochs, rest = divmod(steps, self.steps_per_epoch)
+        return epochs * self.train_samples + rest * self.global_batch
+
+    @cached_property
+    def steps_per_epoch(self) -> int:
+        train = self.config.train
+        if train.steps_per_epoch is None:
+            return math.ceil(self.train_samples / self.global_batch)
+        if train.workers_divide != "steps":
+            return train.steps_per_epoch
+        if train.steps_per_epoch < self.schedule_workers:
+            raise InputError(
+                f"train.steps_per_epoch={train.steps_per_epoch} leaves no step when divided among "
+                f"{self.schedule_workers} workers. Raise it, or set train.workers_divide=nothing."
+            )
+        return train.steps_per_epoch // self.schedule_workers
+
+    @property
+    def full_steps(self) -> int:
+        """The experiment's length, were it not cut short by `train.max_steps`."""
+        train = self.config.train
+        divisor = self.schedule_workers if train.workers_divide == "epochs" else 1
+        return math.ceil(train.epochs / divisor) * self.steps_per_epoch
+
+    @property
+    def steps(self) -> int:
+        return min(self.full_steps, self.config.train.max_steps or self.full_steps)
+
+    def rate(self, step: int) -> float:
+        optimizer = self.config.optimizer
+        if not optimizer.scale_with_workers:
+            return optimizer.lr
+        warmup = optimizer.warmup_epochs
+        warmed = min(step / self.steps_per_epoch, warmup) / warmup if warmup else 1
+        return optimizer.lr * (warmed * (self.schedule_workers - 1) + 1)
+
+    def rates(self, steps: int) -> np.ndarray:
+        """For `steps` steps, and on until the rate has stopped changing."""
+        warmed = math.ceil(self.config.optimizer.warmup_epochs * self.steps_per_epoch) + 2
+        return np.array([self.rate(step) for step in range(1, max(steps, warmed) + 1)])
+
+    def samples(self, step: int) -> np.ndarray:
+        """The global batch, as row numbers of the training set."""
+        count, size = self.train_samples, self.global_batch
+        if self.config.train.steps_per_epoch is None:
+            epoch, index = divmod(step - 1, self.steps_per_epoch)
+            return self._order(epoch)[index * size : (index + 1) * size]
+        start, end = (step - 1) * size, step * size
+        passes = range(start // count, (end - 1) // count + 1)
+        return np.concatenate(
+            [self._order(n)[max(start - n * count, 0) : end - n * count] for n in passes]
+        )
+
+    def batch(self, step: int, rank: int, data: Dataset, dropouts: list[DropoutSite]) -> Batch:
+        return self.batch_of(self.samples(step), step, rank, data, dropouts)
+
+    def batch_of(
+        self, samples: np.ndarray, step: int, rank: int, data: Dataset, dropouts: list[DropoutSite]
+    ) -> Batch:
+        """A worker's part of the global batch `samples`."""
+        rows = shard(len(samples), rank, self.workers)
+        share = len(rows) / len(samples)
+        if not rows:
+            # A worker left empty by a short batch must still join the step. It counts for nothing.
+            samples_here, rows = samples[[0, -1]], range(2)
+        else:
+            samples_here = samples[rows.start : rows.stop]
+        return Batch(
+            config=self.config,
+            data=data,
+            step=step,
+            rank=rank,
+            samples=samples_here,
+            rows=rows,
+            dropouts=dropouts if self.config.dropout == "shared" else [],
+            share=share,
+            global_size=len(samples),
+            rate=self.rate(step),
+        )
+
+    def _order(self, data_pass: int) -> np.ndarray:
+        return rng.sample_order(self.config.seed, self.train_samples, data_pass)

@@ -1,0 +1,130 @@
+"""What a framework gives the shared code, and what the shared code gives it in return."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from twinrun.shared.config.schema import Config
+from twinrun.shared.data.dataset import Dataset
+from twinrun.shared.data.prepare import prepare
+from twinrun.shared.errors import InputError
+from twinrun.shared.model.description import PROBE_SAMPLES, Description, Tensors
+from twinrun.shared.model.factories import Factories
+from twinrun.shared.model.info import ModelInfo
+from twinrun.shared.model.recipe import LossSpec, Recipe
+from twinrun.shared.model.state import TrainingState
+from twinrun.shared.train.plan import Plan
+
+_MOST_BYTES_ON_DEVICE = 4 * 2**30
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplicaSpec:
+    """What a framework builds its replica from."""
+
+    config: Config
+    data: Dataset
+    on_gpu: bool = False
+    disable_fused_dropout: bool = False
+    """Switch off or unfuse the dropout inside fused kernels, whose masks cannot be shared."""
+    defer_gradient_hooks: bool = False
+    """Take gradient hooks out of the backward pass, for the check to apply them itself."""
+    keras_recipe: Recipe | None = None
+    """For a PyTorch model that declares no optimizer or loss of its own."""
+    factories: Factories = field(default_factory=Factories)
+
+    @property
+    def plan(self) -> Plan:
+        return Plan(self.config, len(self.data.train))
+
+    @property
+    def data_on_device(self) -> bool:
+        return self.on_gpu and self.data.train.inputs.nbytes <= _MOST_BYTES_ON_DEVICE
+
+    def probe(self) -> tuple[np.ndarray, np.ndarray]:
+        rows = np.arange(PROBE_SAMPLES) % len(self.data.train)
+        return self.data.take(self.data.train, rows, self.config.dtype)
+
+    def loss_spec(self, output_shape: tuple[int, ...]) -> LossSpec:
+        """The config's loss, once it is known that the model's outputs fit the data."""
+        name: str = self.config.loss.name
+        classes = self.data.classes
+        outputs = int(np.prod(output_shape))
+        if classes is None:
+            wanted = int(np.prod(self.data.train.targets.shape[1:]))
+            fits, kind = outputs == wanted, f"{wanted} target value(s) a sample"
+        else:
+            fits = len(output_shape) <= 1 and (outputs >= classes or (outputs, classes) == (1, 2))
+            kind = f"labels 0 to {classes - 1}"
+        if not fits:
+            advice = "Check the last layer and data.task."
+            if classes and len(output_shape) == 1:
+                advice = self._first_label_beyond(max(outputs, 2)) or advice
+            raise InputError(
+                f"The model gives {output_shape} for a sample, but the data has {kind}.\n{advice}"
+            )
+        if name != "auto" and (name == "cross_entropy") != bool(classes):
+            raise InputError(f"loss.name={name} does not suit data with {kind}. Set data.task.")
+        if classes:
+            name = "cross_entropy" if outputs > 1 else "binary_cross_entropy"
+        name = "squared_error" if name == "auto" else name
+        return LossSpec(name=name, label_smoothing=self.config.loss.label_smoothing)
+
+    def _first_label_beyond(self, classes: int) -> str | None:
+        try:
+            prepare(replace(self.config.data, classes=classes))
+        except InputError as error:
+            return str(error)
+        return None
+
+
+class EvalMetrics(NamedTuple):
+    """The figures of one batch in evaluation mode."""
+
+    loss: float
+    penalty: float
+    correct: float
+    squared_error: float
+    """The mean of a regression's, whatever its loss; 0 for a classifier."""
+
+
+class Trainable(Protocol):
+    """A replica as the training loop sees it."""
+
+    @property
+    def description(self) -> Description: ...
+
+    @property
+    def data_on_device(self) -> bool:
+        """Whether it holds the training set on its device, and cuts batches and masks there."""
+
+    def info(self, *, with_spec: bool = False) -> ModelInfo:
+        """`with_spec` adds `Recipe.optimizer_spec`, for which a whole schedule is computed."""
+
+    def weights(self) -> Tensors: ...
+
+    def set_weights(self, weights: Tensors) -> None: ...
+
+    def state(self, step: int) -> TrainingState: ...
+
+    def restore(self, state: TrainingState) -> None: ...
+
+    def evaluate(self, inputs: np.ndarray, targets: np.ndarray) -> EvalMetrics: ...
+
+    def profiled(self, trace: Path) -> AbstractContextManager[None]:
+        """The framework's profiler, which writes a trace in Chrome's format."""
+
+    def peak_device_bytes(self) -> int | None: ...
+
+
+class Exportable(Protocol):
+    """A replica as `twinrun export` sees it."""
+
+    def set_unnamed(self, native: Tensors) -> list[str]:
+        """Sets the model's tensors that have no neutral name. Returns those left unset."""
+
+    def export(self, folder: Path) -> None:
+        """Saves the model as the plain framework loads it."""

@@ -1,0 +1,99 @@
+"""Every random choice of a run, as a function of the seed and of what the choice is for."""
+
+import hashlib
+import math
+from functools import lru_cache
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from twinrun.shared.model.description import STATISTICS, Description, Tensors
+
+_MASK_LEVELS = 2**16
+_MASK_WINDOWS = 2**21
+
+
+def stream(seed: int, *purpose: object) -> np.random.PCG64:
+    digest = hashlib.sha256("/".join(map(str, (seed, *purpose))).encode()).digest()
+    return np.random.PCG64(int.from_bytes(digest[:16]))
+
+
+def uniform(bits: np.random.PCG64, shape: tuple[int, ...]) -> np.ndarray:
+    """In -1..1. Made from raw bits, the one thing that NumPy keeps the same in every release."""
+    values = (bits.random_raw(math.prod(shape)) >> 11) * 2.0**-52
+    values -= 1
+    return values.reshape(shape)
+
+
+@lru_cache(maxsize=4)
+def sample_order(seed: int, samples: int, data_pass: int) -> np.ndarray:
+    return np.argsort(stream(seed, "order", data_pass).random_raw(samples), kind="stable")
+
+
+@lru_cache(maxsize=256)
+def mask_pool(seed: int, site: str, rate: float, size: int) -> np.ndarray:
+    """A sample's dropout mask is a window of `size` into this, so drawing one is a copy.
+
+    That costs next to nothing, and a GPU can cut the very same masks from its own pool.
+    """
+    words = stream(seed, "dropout", site).random_raw(math.ceil((_MASK_WINDOWS + size) / 4))
+    return words.view(np.uint16) >= round(rate * _MASK_LEVELS)
+
+
+def mask_starts(seed: int, step: int, site: str, rows: range) -> np.ndarray:
+    """Where in the pool the masks begin, for `rows` of a global batch."""
+    bits = stream(seed, "dropout", step, site).advance(rows.start)
+    return (bits.random_raw(len(rows)) % _MASK_WINDOWS).astype(np.int64)
+
+
+def keep_mask(seed: int, step: int, site: str, rate: float, rows: range, size: int) -> np.ndarray:
+    windows = sliding_window_view(mask_pool(seed, site, rate, size), size)
+    return windows[mask_starts(seed, step, site, rows)]
+
+
+def varied(seed: int, weights: Tensors) -> Tensors:
+    """Moves constant tensors off their value, for a check. A zero bias or a unit scale hides
+    faults, and puts black pixels exactly on an activation's kink, where frameworks differ."""
+    moved = dict(weights)
+    for name, value in weights.items():
+        if not np.ptp(value) and not name.endswith(STATISTICS):
+            offsets = 0.05 * uniform(stream(seed, "varied", name), value.shape)
+            moved[name] = np.asarray(value + offsets, value.dtype)
+    return moved
+
+
+def normal_weights(seed: int, own: Tensors) -> Tensors:
+    """Standard normal, by Box and Muller. BatchNorm's statistics stay as they are."""
+    weights = dict(own)
+    for name in (name for name in own if not name.endswith(STATISTICS)):
+        first, second = uniform(stream(seed, "normal", name), (2, *own[name].shape))
+        value = np.sqrt(-2 * np.log((1 - first) / 2)) * np.cos(np.pi * second)
+        weights[name] = np.asarray(value, own[name].dtype)
+    return weights
+
+
+def native_seed(seed: int, step: int, rank: int) -> int:
+    """For what a framework draws by itself. Set anew at each step, it needs no checkpoint."""
+    return int.from_bytes(hashlib.sha256(f"{seed}/{step}/{rank}".encode()).digest()[:4]) >> 2
+
+
+def initial_weights(seed: int, description: Description, own: Tensors) -> Tensors:
+    """Keras's default initializers, but that a recurrent kernel is Glorot uniform too."""
+    weights = {}
+    for layer in description.layers:
+        for role, shape in layer.shapes.items():
+            name = f"{layer.name}/{role}"
+            bits = stream(seed, "weights", name)
+            if role.endswith("kernel"):
+                fans = math.prod(shape[:-2]) * (shape[-2] + shape[-1])
+                value = uniform(bits, shape) * math.sqrt(6 / fans)
+            elif role == "embeddings" or (role == "value" and np.ptp(own[name]) > 0):
+                value = uniform(bits, shape) * 0.05
+            elif role == "value":
+                value = own[name]  # A constant, such as a gate's 1 or a slope's 0.25, has a reason.
+            else:
+                value = np.full(shape, float(role in ("gamma", "moving_variance")))
+                if layer.kind == "lstm":
+                    value.reshape(4, -1)[1] = 1  # The forget gate starts open.
+            weights[name] = value.astype(own[name].dtype, copy=False)
+    return weights

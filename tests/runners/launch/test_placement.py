@@ -1,0 +1,128 @@
+"""Hosts, slots and GPUs. A script stands in for nvidia-smi, since the hardware may be lacking."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from runners.launch import gpus
+from runners.launch.host_info import local_host_info
+from runners.launch.placement import Host, busy_gpus, place
+from runners.launch.rendezvous import first_node
+from runners.timelines import closed
+from tests.support import TINY, twinrun
+from twinrun.shared.config.hosts import slots_by_host
+from twinrun.shared.config.loading import load
+from twinrun.shared.distributed.rank import RankInfo
+from twinrun.shared.errors import InputError
+
+CARDS = "0, GPU-aa, Card, 3, 0\n1, GPU-bb, Card, 9000, 97\n2, GPU-cc, Card, [N/A], [N/A]"
+
+
+@pytest.fixture
+def cards(monkeypatch, tmp_path):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{CARDS}'")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+
+
+def on_gpus(*keys, hosts=None):
+    return place(load(["layout.device=gpu", *keys]), hosts or [Host(local_host_info(), 1)])
+
+
+@pytest.mark.parametrize(
+    ("visible", "uuids"),
+    [("2,0", ["GPU-cc", "GPU-aa"]), ("GPU-b", ["GPU-bb"]), ("1,7,0", ["GPU-bb"]), ("", [])],
+)
+def test_only_the_visible_gpus_count(cards, monkeypatch, visible, uuids):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert [gpu["uuid"] for gpu in gpus.visible()] == uuids
+
+
+def test_each_worker_sees_its_own_gpu_and_a_busy_one_draws_a_warning(cards):
+    places = on_gpus("layout.workers=2").places
+    assert [each.gpus for each in places] == [["GPU-aa"], ["GPU-bb"]]
+    (warning,) = busy_gpus([Host(local_host_info(), 1)], places)
+    assert "97% in use" in warning
+
+
+def test_ranks_that_slurm_gave_a_gpu_each_keep_theirs(cards):
+    here = local_host_info()
+    hosts = [Host(here | {"gpus": [gpu]}, 1) for gpu in reversed(here["gpus"])]
+    found = on_gpus("layout.workers=3", hosts=hosts)
+    assert [each.gpus[0] for each in found.places] == ["GPU-cc", "GPU-bb", "GPU-aa"]
+
+
+def test_a_card_is_shared_only_if_asked(cards):
+    with pytest.raises(InputError, match=r"more workers than its 3 GPU.*share_gpus=true"):
+        on_gpus("layout.workers=4")
+    assert on_gpus("layout.workers=4", "layout.share_gpus=true").gpus_shared
+    cut = on_gpus("framework=tf_mirrored", "layout.workers=4", "layout.gpu_memory_mb=1024")
+    assert [each.gpus for each in cut.places] == [["GPU-aa"]]
+
+
+@pytest.mark.parametrize("framework", ["tf", "torch"])
+def test_a_gpu_that_the_framework_cannot_use_is_no_reason_for_the_cpu(cards, tmp_path, framework):
+    keys = *TINY, f"framework={framework}", "layout.device=gpu", f"out={tmp_path}/out"
+    assert "cannot use the GPU" in twinrun("run", *keys, status=2).stderr
+
+
+def test_asking_for_a_gpu_without_one(tmp_path):
+    assert "shows no GPU" in twinrun("run", "layout.device=gpu", status=2, cwd=tmp_path).stderr
+
+
+@given(st.lists(st.tuples(st.integers(1, 4), st.integers(1, 16)), min_size=2, max_size=4))
+def test_every_worker_gets_a_slot_and_no_core_is_bound_twice(shapes):
+    hosts = [
+        Host(
+            local_host_info()
+            | {"host": f"h{n}", "network": n, "files": n, "cores": [*range(cores)]},
+            slots,
+        )
+        for n, (slots, cores) in enumerate(shapes)
+    ]
+    places = place(load([f"layout.workers={sum(h.slots for h in hosts)}"]), hosts).places
+    for host in hosts:
+        own = [each for each in places if each.host == host.info["host"]]
+        bound = [core for each in own for core in each.cores]
+        assert (len(own), sum(each.keeps_files for each in own)) == (host.slots, 1)
+        assert sorted(bound) in ([], host.info["cores"])
+
+
+@given(
+    slots=st.dictionaries(
+        st.from_regex(r"[a-z][a-z0-9.-]{0,8}", fullmatch=True), st.integers(1, 99), min_size=1
+    ),
+    form=st.sampled_from(
+        ["{}:{}", "{} slots={}", " {}\tSLOTS = {} # mine", "{} slots={} max_slots=99"]
+    ),
+    ending=st.sampled_from(["\n", "\r\n", "\n\n"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig"]),
+)
+def test_a_hostfile_says_what_the_list_says(tmp_path_factory, slots, form, ending, encoding):
+    file = tmp_path_factory.getbasetemp() / "hostfile"
+    file.write_bytes(ending.join(form.format(*each) for each in slots.items()).encode(encoding))
+    listed = ",".join(f"{host}:{count}" for host, count in slots.items())
+    assert slots_by_host(str(file)) == slots_by_host(listed) == slots
+
+
+@pytest.mark.parametrize("hosts", ["-oProxyCommand=x:1", "a:0", "a:two", "a b", ","])
+def test_what_is_no_host_is_refused(hosts):
+    with pytest.raises(InputError, match=r"layout\.hosts"):
+        slots_by_host(hosts)
+
+
+def test_the_innermost_launcher_counts():
+    slurm = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_TASKS_PER_NODE": "1(x2)"}
+    assert RankInfo.from_environment(slurm) == RankInfo(0, 2, "srun", one_host=False)
+    inner = {"RANK": "3", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4"}
+    assert RankInfo.from_environment(slurm | inner) == RankInfo(3, 8, "torchrun", one_host=False)
+
+
+@pytest.mark.parametrize(("nodes", "first"), [("gpu[03-05,9],c1", "gpu03"), ("a,b[1-2]", "a")])
+def test_slurms_first_node(nodes, first):
+    assert first_node(nodes) == first
+
+
+def test_a_timeline_cut_short_is_closed():
+    assert closed('[\n{"ph": "B"},\n{"ph": "E"},\n{"ph"') == [{"ph": "B"}, {"ph": "E"}]

@@ -1,0 +1,1 @@
+"""Reading a live Keras model: its layers, its passes and its optimizer."""

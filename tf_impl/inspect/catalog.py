@@ -1,0 +1,167 @@
+"""The Keras layers that we know: their weights in the neutral form, and their settings."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import keras
+from keras import layers
+
+from twinrun.shared.model.description import pooling
+
+Weight = tuple[keras.Variable, tuple[int, ...]]
+"""A variable, and the shape that it has in the neutral form."""
+
+_CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
+_TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
+_DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
+_SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
+_POOLINGS = {
+    "max": (layers.MaxPooling1D, layers.MaxPooling2D, layers.MaxPooling3D),
+    "average": (layers.AveragePooling1D, layers.AveragePooling2D, layers.AveragePooling3D),
+}
+_PLAIN_OPERATIONS = {
+    "mean": (layers.GlobalAveragePooling1D, layers.GlobalAveragePooling2D),
+    "max": (layers.GlobalMaxPooling1D, layers.GlobalMaxPooling2D),
+    "softmax": layers.Softmax,
+    "elu": layers.ELU,
+}
+FUSES_DROPOUT = (layers.RNN, layers.MultiHeadAttention)
+
+
+@dataclass(frozen=True)
+class Part:
+    """One neutral layer. A separable convolution is two."""
+
+    kind: str
+    weights: dict[str, Weight]
+    settings: dict[str, Any] = field(default_factory=dict)
+    suffix: str = ""
+
+
+def known_layers(layer: keras.Layer, path: str = "") -> Iterator[tuple[str, keras.Layer]]:
+    """Every sublayer by its path, not looking inside those that have neutral parts."""
+    for child in layer._flatten_layers(include_self=False, recursive=False):
+        yield path + child.name, child
+        if not has_parts(child):
+            yield from known_layers(child, f"{path}{child.name}.")
+
+
+def has_parts(layer: keras.Layer) -> bool:
+    if isinstance(layer, layers.TimeDistributed):
+        return has_parts(layer.layer)
+    if isinstance(layer, layers.RNN):
+        return isinstance(layer.cell, layers.LSTMCell | layers.GRUCell)
+    if isinstance(layer, layers.LayerNormalization | layers.GroupNormalization):
+        return bool(layer.weights)
+    others = (layers.Dense, layers.Embedding, layers.BatchNormalization, layers.MultiHeadAttention)
+    return isinstance(layer, _CONVOLUTIONS + _TRANSPOSED + _DEPTHWISE + _SEPARABLE + others)
+
+
+def parts_of(layer: keras.Layer, input_shape: tuple[int, ...]) -> list[Part]:
+    """For a layer that is built."""
+    if isinstance(layer, layers.TimeDistributed):
+        return parts_of(layer.layer, input_shape[1:])
+    if isinstance(layer, layers.Dense):
+        return [Part("dense", _weights(layer, "kernel", "bias"))]
+    if isinstance(layer, _CONVOLUTIONS):
+        settings = _window(layer, input_shape) | {"groups": layer.groups}
+        return [Part("conv", _weights(layer, "kernel", "bias"), settings)]
+    if isinstance(layer, _DEPTHWISE):
+        depthwise = _depthwise(layer, layer.kernel, input_shape)
+        return [replace(depthwise, weights=depthwise.weights | _weights(layer, "bias"))]
+    if isinstance(layer, _SEPARABLE):
+        pointwise = {"kernel": _whole(layer.pointwise_kernel)} | _weights(layer, "bias")
+        depthwise = _depthwise(layer, layer.depthwise_kernel, input_shape)
+        return [replace(depthwise, suffix=".depthwise"), Part("conv", pointwise, {}, ".pointwise")]
+    if isinstance(layer, _TRANSPOSED):
+        settings = {"strides": list(layer.strides), "dilation": list(layer.dilation_rate)}
+        return [Part("conv_transpose", _weights(layer, "kernel", "bias"), settings)]
+    if isinstance(layer, layers.BatchNormalization):
+        weights = _weights(layer, "gamma", "beta", "moving_mean", "moving_variance")
+        settings = {"epsilon": layer.epsilon, "momentum": layer.momentum, "variance": "biased"}
+        return [Part("batch_norm", weights, settings)]
+    if isinstance(layer, layers.LayerNormalization):
+        weights = _weights(layer, "gamma", "beta")
+        weights = {role: (value, (math.prod(shape),)) for role, (value, shape) in weights.items()}
+        return [Part("layer_norm", weights, {"epsilon": layer.epsilon})]
+    if isinstance(layer, layers.GroupNormalization):
+        settings = {"epsilon": layer.epsilon, "groups": layer.groups}
+        return [Part("group_norm", _weights(layer, "gamma", "beta"), settings)]
+    if isinstance(layer, layers.Embedding):
+        return [Part("embedding", _weights(layer, "embeddings"), {"masks zero": layer.mask_zero})]
+    if isinstance(layer, layers.MultiHeadAttention):
+        return [_attention(layer)]
+    settings = {
+        "backwards": layer.go_backwards,
+        "activation": activation_name(layer.cell.activation),
+        "recurrent activation": activation_name(layer.cell.recurrent_activation),
+        "own dropout": layer.cell.dropout,
+        "recurrent dropout": layer.cell.recurrent_dropout,
+    }
+    kind = "lstm" if isinstance(layer.cell, layers.LSTMCell) else "gru"
+    return [Part(kind, _weights(layer.cell, "kernel", "recurrent_kernel", "bias"), settings)]
+
+
+def operation_of(layer: keras.Layer) -> str | None:
+    """What a layer without weights does, in the words that both sides use."""
+    if isinstance(layer, layers.Activation):
+        return activation_name(layer.activation)
+    if isinstance(layer, layers.ReLU | layers.LeakyReLU):
+        if layer.negative_slope:
+            return f"leaky_relu({layer.negative_slope:.6g})"
+        limit = getattr(layer, "max_value", None)
+        return "relu" if limit is None else f"relu{limit:g}"
+    for kind, classes in _POOLINGS.items():
+        if isinstance(layer, classes):
+            return pooling(kind, layer.pool_size, layer.strides)
+    return next((name for name, of in _PLAIN_OPERATIONS.items() if isinstance(layer, of)), None)
+
+
+def activation_name(activation: Any) -> str | None:
+    if isinstance(activation, keras.Layer):
+        return operation_of(activation)
+    name = getattr(activation, "__name__", "<lambda>")
+    return {"linear": None, "<lambda>": None, "leaky_relu": "leaky_relu(0.2)"}.get(name, name)
+
+
+def _whole(variable: keras.Variable) -> Weight:
+    return variable, tuple(variable.shape)
+
+
+def _weights(layer: keras.Layer, *roles: str) -> dict[str, Weight]:
+    found = {role: getattr(layer, role, None) for role in roles}
+    return {role: _whole(variable) for role, variable in found.items() if variable is not None}
+
+
+def _window(layer: keras.Layer, input_shape: tuple[int, ...]) -> dict[str, Any]:
+    padding = []
+    axes = zip(input_shape[1:], layer.kernel_size, layer.strides, layer.dilation_rate, strict=False)
+    for length, kernel, stride, dilation in axes:
+        span = (kernel - 1) * dilation + 1
+        total = max((math.ceil(length / stride) - 1) * stride + span - length, 0)
+        sides = {"same": [total // 2, total - total // 2], "causal": [span - 1, 0]}
+        padding.append(sides.get(layer.padding, [0, 0]))
+    strides, dilation = list(layer.strides), list(layer.dilation_rate)
+    return {"strides": strides, "dilation": dilation, "padding": padding}
+
+
+def _depthwise(layer: keras.Layer, kernel: keras.Variable, input_shape: tuple[int, ...]) -> Part:
+    """In the neutral form it is a convolution with a group for each channel."""
+    *window, channels, multiplier = kernel.shape
+    settings = _window(layer, input_shape) | {"groups": channels}
+    return Part("conv", {"kernel": (kernel, (*window, 1, channels * multiplier))}, settings)
+
+
+def _attention(layer: keras.Layer) -> Part:
+    """The heads' axes are joined, which leaves four dense layers."""
+    weights: dict[str, Weight] = {}
+    for name in ("query", "key", "value", "output"):
+        dense = getattr(layer, f"{name}_dense")
+        split = 2 if name == "output" else 1
+        shape = math.prod(dense.kernel.shape[:split]), math.prod(dense.kernel.shape[split:])
+        weights[f"{name}_kernel"] = dense.kernel, shape
+        if dense.bias is not None:
+            weights[f"{name}_bias"] = dense.bias, shape[1:]
+    return Part("attention", weights, {"heads": layer.num_heads})

@@ -1,0 +1,42 @@
+"""`framework=tf`: a compiled step, with the gradients summed by Horovod.
+
+Horovod's `DistributedOptimizer` is no use here: under Keras 3 it silently reduces nothing.
+"""
+
+from contextlib import nullcontext
+
+import tensorflow as tf
+
+from tf_impl.replica import KerasReplica
+from tf_impl.stepping import Stepper
+from tf_impl.strategies import process
+from twinrun.shared.distributed.group import Group, HorovodGroup, SingleWorker
+from twinrun.shared.distributed.job import Job
+from twinrun.shared.train.replica import ReplicaSpec
+from twinrun.shared.train.step import StepLoop, take_steps
+
+
+class TensorFlowGroup(HorovodGroup):
+    def allreduce(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        with tf.device("/CPU:0") if self.through_host else nullcontext():
+            return list(self.hvd.grouped_allreduce(tensors, op=self.hvd.Sum))
+
+    def sum(self, value: float) -> float:
+        return float(self.allreduce([tf.constant(value)])[0])
+
+
+def join(job: Job, rank: int) -> Group:
+    process.configure(job, rank)
+    if job.config.layout.workers == 1:
+        return SingleWorker()
+    import horovod.tensorflow as hvd
+
+    return TensorFlowGroup(hvd, job)
+
+
+def build(spec: ReplicaSpec, group: Group) -> KerasReplica:
+    return KerasReplica(spec)
+
+
+def fit(replica: KerasReplica, group: Group, loop: StepLoop) -> None:
+    take_steps(loop, Stepper(replica, getattr(group, "allreduce", None)).step)

@@ -1,0 +1,23 @@
+"""Settings of the whole process, alike for every TensorFlow strategy."""
+
+import tensorflow as tf
+
+from twinrun.shared.distributed.job import Job
+from twinrun.shared.errors import InputError
+
+
+def configure(job: Job, rank: int, replicas: int = 1) -> None:
+    place = job.place(rank)
+    tf.config.threading.set_intra_op_parallelism_threads(place.threads * replicas)
+    tf.config.threading.set_inter_op_parallelism_threads(min(place.threads, 2) * replicas)
+    tf.debugging.set_log_device_placement(job.config.layout.log_placement)
+    if not place.gpus:
+        return
+    cards = tf.config.list_physical_devices("GPU")
+    if len(cards) != len(place.gpus):
+        raise InputError(
+            f"TensorFlow cannot use the GPU on {place.host}; {job.log(rank)} says why. "
+            "Install tensorflow[and-cuda] for python.tf, or set layout.device=cpu."
+        )
+    for card in cards if len(cards) == replicas else ():  # Cut cards have limits in its place.
+        tf.config.experimental.set_memory_growth(card, True)

@@ -1,0 +1,210 @@
+"""The PyTorch modules that we know: their weights in the neutral form, and their settings."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torch_impl.inspect.layout import feature_order
+from torch_impl.layers import BatchNorm
+
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+RECURRENT = (nn.LSTM, nn.GRU)
+
+Pick = Callable[[Tensor], Tensor]
+"""From a parameter to a tensor of its shape: its gradient, or a slot of the optimizer."""
+
+
+def _itself(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One neutral tensor, and the way between it and the module's own."""
+
+    tensors: tuple[Tensor, ...]
+    view: Callable[[Tensor], Tensor] = _itself
+    """A writable view with Keras's axes."""
+    orders: dict[int, Tensor | None] = field(default_factory=dict)
+    """By axis of the view: for each of Keras's positions, the module's."""
+    join: Literal["stack", "sum"] = "sum"
+    flat: bool = False
+
+    @property
+    def trained(self) -> list[Tensor]:
+        return [tensor for tensor in self.tensors if tensor.requires_grad]
+
+    def read(self, pick: Pick | None = None) -> np.ndarray:
+        """The weight itself, or what `pick` finds. The terms of a sum share one gradient."""
+        if self.join == "stack":
+            value = torch.stack([(pick or _itself)(tensor).detach() for tensor in self.tensors])
+        elif pick:
+            value = self.view(pick(self.trained[0]).detach())
+        else:
+            first, *others = (self.view(tensor.detach()) for tensor in self.tensors)
+            value = sum(others, first)
+        value = value.flatten() if self.flat else value
+        for axis, order in self.orders.items():
+            value = value if order is None else value.cpu().index_select(axis, order)
+        return value.to("cpu", copy=True, memory_format=torch.contiguous_format).numpy()
+
+    def write(self, array: np.ndarray, pick: Pick | None = None) -> None:
+        value = torch.from_numpy(np.require(array, requirements="W"))
+        for axis, order in self.orders.items():
+            value = value if order is None else value.index_select(axis, order.argsort())
+        if self.join == "stack":
+            shares = list(zip(self.tensors, value, strict=True))
+        elif pick:
+            shares = [(tensor, value) for tensor in self.trained]
+        else:
+            keeper = (self.trained or self.tensors)[0]
+            shares = [(t, value if t is keeper else torch.zeros_like(value)) for t in self.tensors]
+        for tensor, share in shares:
+            target = self.view((pick or _itself)(tensor).detach())
+            target.copy_(share.reshape(target.shape))
+
+
+@dataclass(frozen=True)
+class Part:
+    """One neutral layer. A recurrent module has one for each of its layers and directions."""
+
+    kind: str
+    weights: dict[str, Weight]
+    settings: dict[str, Any] = field(default_factory=dict)
+    suffix: str = ""
+    level: int = 0
+    """Parts of one level feed those of the next."""
+
+
+def has_parts(module: nn.Module) -> bool:
+    if isinstance(module, RECURRENT):
+        return not module.proj_size
+    if isinstance(module, nn.LayerNorm | nn.GroupNorm):
+        return module.weight is not None
+    others = (nn.Linear, nn.Embedding, nn.MultiheadAttention)
+    return _is_batch_norm(module) or isinstance(module, CONVOLUTIONS + TRANSPOSED + others)
+
+
+def parts_of(module: Any, keys: Tensor) -> list[Part]:
+    """`keys` are those of the module's input."""
+    if isinstance(module, nn.Linear):
+        kernel = Weight((module.weight,), torch.t, {0: feature_order(keys, module.in_features)})
+        return [Part("dense", {"kernel": kernel} | _vectors(module, bias="bias"))]
+    if isinstance(module, CONVOLUTIONS + TRANSPOSED):
+        return [_convolution(module)]
+    if _is_batch_norm(module):
+        return [_batch_norm(module, keys)]
+    if isinstance(module, nn.LayerNorm):
+        order = feature_order(keys, int(np.prod(module.normalized_shape)))
+        weights = _vectors(module, order, gamma="weight", beta="bias")
+        return [Part("layer_norm", weights, {"epsilon": module.eps})]
+    if isinstance(module, nn.GroupNorm):
+        settings = {"epsilon": module.eps, "groups": module.num_groups}
+        return [Part("group_norm", _vectors(module, gamma="weight", beta="bias"), settings)]
+    if isinstance(module, nn.Embedding):
+        padding = {
+            "masks zero": False,
+            "padding_idx": module.padding_idx,
+            "max_norm": module.max_norm,
+        }
+        return [Part("embedding", {"embeddings": Weight((module.weight,))}, padding)]
+    if isinstance(module, nn.MultiheadAttention):
+        return [_attention(module)]
+    return [
+        _recurrent(module, level, backwards, keys)
+        for level in range(module.num_layers)
+        for backwards in (False, True)[: 1 + module.bidirectional]
+    ]
+
+
+def _is_batch_norm(module: nn.Module) -> bool:
+    """By its buffers, so that a user's own counts too."""
+    return all(torch.is_tensor(getattr(module, n, None)) for n in ("running_mean", "running_var"))
+
+
+def _vectors(module: nn.Module, order: Tensor | None = None, **roles: str) -> dict[str, Weight]:
+    found = {role: getattr(module, name, None) for role, name in roles.items()}
+    return {
+        role: Weight((tensor,), orders={0: order}, flat=True)
+        for role, tensor in found.items()
+        if tensor is not None
+    }
+
+
+def _convolution(module: Any) -> Part:
+    def window_first(weight: Tensor) -> Tensor:
+        return weight.permute(*range(2, weight.ndim), 1, 0)
+
+    weights = {"kernel": Weight((module.weight,), window_first)} | _vectors(module, bias="bias")
+    settings: dict[str, Any] = {"strides": list(module.stride), "dilation": list(module.dilation)}
+    if isinstance(module, TRANSPOSED):
+        return Part("conv_transpose", weights, settings)
+    sides = list(module._reversed_padding_repeated_twice)
+    settings["groups"] = module.groups
+    settings["padding"] = [sides[start : start + 2] for start in range(0, len(sides), 2)][::-1]
+    if module.padding_mode != "zeros":
+        settings["padding mode"] = module.padding_mode
+    return Part("conv", weights, settings)
+
+
+def _batch_norm(module: Any, keys: Tensor) -> Part:
+    order = feature_order(keys, keys.shape[1]) if keys.ndim == 2 else None
+    statistics = {"moving_mean": "running_mean", "moving_variance": "running_var"}
+    weights = _vectors(module, order, gamma="weight", beta="bias", **statistics)
+    settings: dict[str, Any] = {"epsilon": module.eps} if hasattr(module, "eps") else {}
+    if isinstance(module, BatchNorm):
+        settings |= {"momentum": module.momentum, "variance": "biased"}
+    elif type(module).forward is nn.BatchNorm2d.forward:
+        old_weight = "cumulative" if module.momentum is None else 1 - module.momentum
+        settings |= {"momentum": old_weight, "variance": "unbiased"}
+    return Part("batch_norm", weights, settings)
+
+
+def _recurrent(module: Any, level: int, backwards: bool, keys: Tensor) -> Part:
+    suffix = f"l{level}{'_reverse' if backwards else ''}"
+    gates = None
+    if isinstance(module, nn.GRU):  # Keras has z, r, h; PyTorch has r, z, n.
+        gates = torch.arange(3 * module.hidden_size).reshape(3, -1)[[1, 0, 2]].flatten()
+    rows = None if level else feature_order(keys, module.input_size)
+
+    def own(name: str) -> Tensor:
+        tensor: Tensor = getattr(module, f"{name}_{suffix}")
+        return tensor
+
+    weights = {
+        "kernel": Weight((own("weight_ih"),), torch.t, {0: rows, 1: gates}),
+        "recurrent_kernel": Weight((own("weight_hh"),), torch.t, {1: gates}),
+    }
+    settings = {"backwards": backwards, "activation": "tanh", "recurrent activation": "sigmoid"}
+    if module.bias:
+        biases = own("bias_ih"), own("bias_hh")
+        stacked = gates is not None
+        weights["bias"] = Weight(biases, orders={-1: gates}, join="stack" if stacked else "sum")
+        settings |= {} if stacked else {"trained biases": len(weights["bias"].trained)}
+    several = module.num_layers > 1 or module.bidirectional
+    kind = "lstm" if gates is None else "gru"
+    return Part(kind, weights, settings, f".{suffix}" if several else "", level)
+
+
+def _attention(module: nn.MultiheadAttention) -> Part:
+    def third(index: int) -> Callable[[Tensor], Tensor]:
+        return lambda joined: joined.chunk(3)[index].t()
+
+    weights = {}
+    for index, name in enumerate(("query", "key", "value")):
+        if module.in_proj_weight is None:
+            weights[f"{name}_kernel"] = Weight(
+                (getattr(module, f"{name[0]}_proj_weight"),), torch.t
+            )
+        else:
+            weights[f"{name}_kernel"] = Weight((module.in_proj_weight,), third(index))
+        if module.in_proj_bias is not None:
+            weights[f"{name}_bias"] = Weight((module.in_proj_bias,), third(index))
+    weights["output_kernel"] = Weight((module.out_proj.weight,), torch.t)
+    weights |= _vectors(module.out_proj, output_bias="bias")
+    return Part("attention", weights, {"heads": module.num_heads})

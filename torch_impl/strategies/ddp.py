@@ -1,0 +1,98 @@
+"""`framework=torch_ddp`: a plain step through `DistributedDataParallel`."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+
+from torch_impl.gradients import gathered
+from torch_impl.replica import TorchReplica
+from torch_impl.stepping import Exchange, Stepper
+from torch_impl.strategies import process, rendezvous
+from torch_impl.strategies.horovod import build
+from twinrun.shared.distributed.group import Group, SingleWorker
+from twinrun.shared.distributed.job import Job
+from twinrun.shared.train.step import StepLoop, take_steps
+
+__all__ = ["build", "fit", "join"]
+
+# BatchNorm statistics are averaged over the workers; DDP would hand out rank 0's.
+DDP_OPTIONS: dict[str, Any] = {"broadcast_buffers": False, "gradient_as_bucket_view": True}
+
+
+class TorchGroup:
+    def __init__(self, job: Job, rank: int) -> None:
+        self.backend = "nccl" if job.on_gpu and not job.gpus_shared else "gloo"
+        self.transport, self._device = f"ddp-{self.backend}", "cuda" if job.on_gpu else "cpu"
+        distributed.init_process_group(
+            "cpu:gloo,cuda:nccl" if self.backend == "nccl" else "gloo",
+            store=rendezvous.store(job, rank),
+            rank=rank,
+            world_size=job.config.layout.workers,
+            timeout=rendezvous.NEVER,
+        )
+        self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
+
+    def gather(self, value: Any) -> list[Any]:
+        values: list[Any] = [None] * self.size
+        distributed.all_gather_object(values, value)
+        return values
+
+    def sum(self, value: float) -> float:
+        distributed.all_reduce(total := torch.tensor([value], device=self._device))
+        return total.item()
+
+    def leave(self) -> None:
+        distributed.destroy_process_group()
+
+
+class DdpExchange(Exchange):
+    def __init__(self, replica: TorchReplica, ddp: DistributedDataParallel, group: Group) -> None:
+        super().__init__(replica)
+        self._group = group
+        self._ddp, self._compresses = ddp, replica.spec.config.layout.compression == "fp16"
+        ddp.register_comm_hook(self, _sum_bucket)
+
+    def without_communication(self) -> AbstractContextManager[Any]:
+        return self._ddp.no_sync()
+
+    def last_backward(self, total: Tensor, others: Tensor) -> None:
+        summing = distributed.all_reduce(others, async_op=True)
+        self.backward(total)
+        summing.wait()
+
+
+def _sum_bucket(exchange: DdpExchange, bucket: distributed.GradBucket) -> Future[Tensor]:
+    """DDP would average, but each worker's gradients are weighted by its share already."""
+    if bucket.is_last():
+        exchange.stopwatch.start()
+    gradients = bucket.buffer()
+    if gradients.is_sparse:
+        joined: Future[Tensor] = Future()
+        joined.set_result(gathered(gradients, exchange._group.gather))
+        return joined
+    sent = gradients.half() if exchange._compresses else gradients
+
+    def received(summing: Future[Any]) -> Tensor:
+        summing.wait()  # Raises if a peer was lost.
+        return gradients.copy_(sent)
+
+    summed: Future[Tensor] = distributed.all_reduce(sent, async_op=True).get_future().then(received)
+    return summed
+
+
+def join(job: Job, rank: int) -> Group:
+    process.configure(job, rank)
+    return TorchGroup(job, rank) if job.config.layout.workers > 1 else SingleWorker()
+
+
+def fit(replica: TorchReplica, group: Group, loop: StepLoop) -> None:
+    exchange = Exchange(replica)
+    if group.size > 1:
+        ddp = DistributedDataParallel(replica.objective, **DDP_OPTIONS)
+        exchange = DdpExchange(replica, ddp, group)
+        exchange.objective = ddp
+    take_steps(loop, Stepper(replica, exchange).step)

@@ -1,0 +1,68 @@
+"""`framework=torch`: a plain step, with the gradients summed by Horovod."""
+
+import torch
+from torch import Tensor
+
+from torch_impl.gradients import gathered, gradient_of
+from torch_impl.optimizers import as_it_lies
+from torch_impl.replica import TorchReplica
+from torch_impl.stepping import Exchange, Stepper
+from torch_impl.strategies import process
+from twinrun.shared.distributed.group import Group, HorovodGroup, SingleWorker
+from twinrun.shared.distributed.job import Job
+from twinrun.shared.train.replica import ReplicaSpec
+from twinrun.shared.train.step import StepLoop, take_steps
+
+
+class TorchHorovodGroup(HorovodGroup):
+    def allreduce(self, tensors: list[Tensor], name: str) -> None:
+        sent = [tensor.cpu() for tensor in tensors] if self.through_host else tensors
+        self.hvd.grouped_allreduce_(sent, name=name, op=self.hvd.Sum)
+        if self.through_host:
+            torch._foreach_copy_(tensors, sent)
+
+    def sum(self, value: float) -> float:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        self.allreduce([total := torch.tensor([value], device=device)], "sum")
+        return total.item()
+
+
+class HorovodExchange(Exchange):
+    def __init__(self, replica: TorchReplica, group: TorchHorovodGroup) -> None:
+        super().__init__(replica)
+        self._parameters, self._group = replica.parameters, group
+        self._compresses = replica.spec.config.layout.compression == "fp16"
+
+    def last_backward(self, total: Tensor, others: Tensor) -> None:
+        self.backward(total)
+        self.stopwatch.start()
+        gradients = []
+        for parameter in self._parameters:
+            if (gradient := gradient_of(parameter)).is_sparse:
+                parameter.grad = gathered(gradient, self._group.gather)
+            else:
+                gradients.append(as_it_lies(gradient))
+        sent = [each.half() for each in gradients] if self._compresses else gradients
+        self._group.allreduce([*sent, others], "step")
+        if self._compresses:
+            torch._foreach_copy_(gradients, sent)
+
+
+def join(job: Job, rank: int) -> Group:
+    process.configure(job, rank)
+    if job.config.layout.workers == 1:
+        return SingleWorker()
+    import horovod.torch as hvd
+
+    return TorchHorovodGroup(hvd, job)
+
+
+def build(spec: ReplicaSpec, group: Group) -> TorchReplica:
+    return TorchReplica(spec)
+
+
+def fit(replica: TorchReplica, group: Group, loop: StepLoop) -> None:
+    exchange = Exchange(replica)
+    if isinstance(group, TorchHorovodGroup):
+        exchange = HorovodExchange(replica, group)
+    take_steps(loop, Stepper(replica, exchange).step)

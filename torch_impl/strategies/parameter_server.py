@@ -1,0 +1,175 @@
+"""`framework=torch_ps`: asynchronous training on `torch.distributed.rpc`.
+
+Every server builds the model and its optimizer, and updates only the tensors of its own shard.
+"""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import astuple, replace
+from typing import Any
+
+from torch.distributed import register_rendezvous_handler, rpc
+
+from torch_impl.replica import TorchReplica
+from torch_impl.stepping import Exchange, Stepper
+from torch_impl.strategies import process, rendezvous
+from twinrun.shared.distributed.job import Job
+from twinrun.shared.model.description import STATISTICS, Tensors
+from twinrun.shared.model.gradients import StepGradients
+from twinrun.shared.model.state import TrainingState
+from twinrun.shared.train.asynchronous import Tally, Update, shards
+from twinrun.shared.train.plan import Batch
+from twinrun.shared.train.replica import ReplicaSpec
+from twinrun.shared.train.step import StepMetrics
+
+
+class _Server:
+    """Server 0 also keeps the counts."""
+
+    here: "_Server"
+
+    def __init__(self, replica: TorchReplica, names: list[str]) -> None:
+        self._replica, self._names = replica, names
+        self._counts = Counter[str]()
+        self._updates: list[list[float]] = []
+        self.lock, self.ended = threading.Lock(), threading.Event()
+
+    def initialize(self, state: TrainingState) -> None:
+        if state.step:
+            self._replica.restore(state)
+        self._replica.set_weights(state.weights)
+        self._counts.update(step=state.step, tickets=state.step, open=1)
+
+    def tally(self, name: str, add: int) -> int:
+        self._counts[name] += add
+        return self._counts[name]
+
+    def ticket(self) -> int | None:
+        return None if self._counts["stopped"] else self.tally("tickets", 1)
+
+    def pull(self) -> tuple[int, Tensors]:
+        return self._counts["step"], self._replica.weights(self._names)
+
+    def push(self, changes: Tensors, update: Update, counts: bool) -> None:
+        statistics = {
+            name: changes.pop(name) for name in list(changes) if name.endswith(STATISTICS)
+        }
+        self._replica.set_weights(statistics)
+        self._replica.set_gradients(StepGradients(changes))
+        step = self.tally("step", 1)
+        noted = replace(update, rate=self._replica.update(step, update.rate))
+        if counts:
+            self._updates.append([*astuple(replace(noted, staleness=step - 1 - update.staleness))])
+
+    def updates(self) -> list[list[float]]:
+        taken, self._updates = self._updates, []
+        return taken
+
+    def state(self, step: int) -> TrainingState:
+        state = self._replica.state(step)
+        slots = {n: v for n, v in state.optimizer.items() if n.rpartition("/")[0] in self._names}
+        return replace(state, weights=self._replica.weights(self._names), optimizer=slots)
+
+    def close(self) -> None:
+        self.ended.set()
+
+
+def _on_server(method: str, *arguments: Any) -> Any:
+    with _Server.here.lock:
+        return getattr(_Server.here, method)(*arguments)
+
+
+def _join(job: Job, rank: int) -> None:
+    def meet(*_: Any, **__: Any) -> Iterator[tuple[Any, int, int]]:
+        yield rendezvous.store(job, rank), rank, len(job.places)
+
+    register_rendezvous_handler("twinrun", meet)
+    options = rpc.TensorPipeRpcBackendOptions(
+        init_method="twinrun://",
+        rpc_timeout=rendezvous.NEVER.total_seconds(),
+        num_worker_threads=4,
+        _transports=["uv"],
+        _channels=["basic"],
+    )
+    rpc.init_rpc(f"task-{rank}", rank=rank, world_size=len(job.places), rpc_backend_options=options)
+
+
+def serve(job: Job, rank: int, spec: ReplicaSpec) -> None:
+    process.configure(job, rank)
+    replica, layout = TorchReplica(spec), job.config.layout
+    names = shards(replica.description, layout.servers)[rank - layout.workers]
+    _Server.here = _Server(replica, names)
+    _join(job, rank)
+    _Server.here.ended.wait()
+    time.sleep(1)  # For the chief to get its answer.
+
+
+class TorchServers:
+    transport = "torch-rpc"
+
+    def __init__(self, job: Job, replica: TorchReplica) -> None:
+        self._replica, self._stepper = replica, Stepper(replica, Exchange(replica))
+        self._first = job.config.layout.workers
+        self._shards = shards(replica.description, job.config.layout.servers)
+        self._statistics = [
+            name for held in self._shards for name in held if name.endswith(STATISTICS)
+        ]
+        self._ready = False
+
+    def step_alone(self, batch: Batch) -> tuple[Tensors, StepMetrics]:
+        figures, _ = self._stepper.backward(batch)
+        changes = self._replica.gradients().dense | self._replica.weights(self._statistics)
+        return changes, StepMetrics(*[*figures.tolist(), batch.rate])
+
+    def initialize(self, state: TrainingState) -> None:
+        for server in reversed(range(len(self._shards))):
+            self._call(server, "initialize", state)
+
+    def tally(self, name: Tally, add: int = 0) -> int:
+        while not self._ready and not self._call(0, "tally", "open", 0):
+            time.sleep(0.05)
+        self._ready = True
+        return int(self._call(0, "tally", name, add))
+
+    def ticket(self) -> int | None:
+        ticket: int | None = self._call(0, "ticket")
+        return ticket
+
+    def pull(self) -> tuple[int, Tensors]:
+        answers = self._on_all("pull")
+        return answers[0][0], {name: value for _, held in answers for name, value in held.items()}
+
+    def push(self, changes: Tensors, update: list[float]) -> None:
+        for server, names in reversed(list(enumerate(self._shards))):
+            own = {name: changes[name] for name in names if name in changes}
+            self._call(server, "push", own, Update(*update), server == 0)
+
+    def updates(self) -> list[list[float]]:
+        return list(self._call(0, "updates"))
+
+    def state(self, step: int) -> TrainingState:
+        first: TrainingState
+        first, *others = self._on_all("state", step)
+        for other in others:
+            first.weights.update(other.weights)
+            first.optimizer.update(other.optimizer)
+        return replace(first, own={}) if others else first
+
+    def close(self) -> None:
+        self._on_all("close")
+
+    def _call(self, server: int, *arguments: Any) -> Any:
+        return rpc.rpc_sync(self._first + server, _on_server, arguments)
+
+    def _on_all(self, *arguments: Any) -> list[Any]:
+        servers = range(self._first, self._first + len(self._shards))
+        return [f.wait() for f in [rpc.rpc_async(s, _on_server, arguments) for s in servers]]
+
+
+def connect(job: Job, rank: int, spec: ReplicaSpec) -> tuple[TorchReplica, TorchServers]:
+    process.configure(job, rank)
+    replica = TorchReplica(spec)
+    _join(job, rank)
+    return replica, TorchServers(job, replica)
