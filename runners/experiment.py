@@ -22,6 +22,7 @@ from twinrun.shared.errors import InputError, WorkerLostError
 from twinrun.shared.files import write_json
 from twinrun.shared.model.info import ModelInfo
 from twinrun.shared.model.pairing import require_paired
+from twinrun.shared.records import from_json
 from twinrun.shared.train import run_folder
 from twinrun.shared.train.plan import Plan
 
@@ -163,7 +164,7 @@ class Experiment:
                 self.job("describe", config, folder, start_from=weights_to), config=config
             )
             with console.status.status(f"Reading the {side} model"):
-                self.infos[side] = ModelInfo.from_json(self.launcher.run(job))
+                self.infos[side] = from_json(ModelInfo, self.launcher.run(job))
         return self.infos[side]
 
     def read_keras_recipe(self, folder: Path) -> None:

@@ -29,7 +29,7 @@ from twinrun.shared.model.factories import raised_in_users_code, users_traceback
 from twinrun.shared.model.recipe import Recipe
 from twinrun.shared.parity.recording import Recording
 from twinrun.shared.parity.replay import Replay
-from twinrun.shared.records import to_json
+from twinrun.shared.records import from_json, to_json
 from twinrun.shared.train import run_folder
 from twinrun.shared.train.asynchronous import Chief, Worker
 from twinrun.shared.train.checkpoints import Checkpoint
@@ -138,7 +138,7 @@ def _do(job: Job, rank_info: RankInfo, strategy: Any, watchdog: Watchdog) -> obj
 def _spec(job: Job, rank: int) -> ReplicaSpec:
     assert job.data
     checking = job.task in ("record", "replay")
-    recipe = Recipe.from_json(job.keras_recipe) if job.keras_recipe else None
+    recipe = from_json(Recipe, job.keras_recipe) if job.keras_recipe else None
     return ReplicaSpec(
         config=job.config,
         data=Dataset.open(job.data),

@@ -14,6 +14,10 @@ from twinrun.shared.files import read_json, write_text
 T = TypeVar("T")
 
 
+class RecordError(InputError, ValueError):
+    """JSON does not have the fields or types of the record that it should hold."""
+
+
 def _make_adapter(kind: Any) -> TypeAdapter[Any]:
     # A dataclass takes no config of its own here, but does take that of a tuple around it.
     return TypeAdapter(tuple[kind], config=ConfigDict(ser_json_inf_nan="constants"))
@@ -34,8 +38,9 @@ def from_json(kind: type[T], value: Any, source: object = "A message") -> T:
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"][1:])) or "the top level"
-        raise InputError(
-            f"{source} is not as twinrun writes it: {field}: {first['msg']}."
+        found = "" if first["type"] == "missing" else f", not {type(first['input']).__name__}"
+        raise RecordError(
+            f"{source} is not as twinrun writes it: {field}: {first['msg']}{found}."
         ) from error
     return record
 

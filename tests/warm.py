@@ -20,6 +20,7 @@ from twinrun.shared.data.prepare import prepare
 from twinrun.shared.distributed.job import Job, Outcome, Place
 from twinrun.shared.distributed.rank import RankInfo
 from twinrun.shared.model.description import Description
+from twinrun.shared.records import from_json
 
 
 class WarmWorkers:
@@ -86,7 +87,7 @@ class WarmLauncher(ForkingLauncher):
     def describe(self, framework, folder, *arguments):
         config = load([f"framework={framework}", *arguments])
         job = Job(task="describe", config=config, folder=folder, data=prepare(config.data))
-        return Description.from_json(self.run(job)["description"])
+        return from_json(Description, self.run(job)["description"])
 
     def run(self, job, *, only_job=False):
         if job.task != "record":

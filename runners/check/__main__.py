@@ -21,6 +21,7 @@ from twinrun.shared.model.info import ModelInfo
 from twinrun.shared.parity.measures import SAFETY, Rounding
 from twinrun.shared.parity.scope import Scope, scope_of
 from twinrun.shared.parity.stepping import DEFAULT_STEPS
+from twinrun.shared.records import from_json
 from twinrun.shared.train import run_folder
 
 USAGE = f"""
@@ -101,7 +102,9 @@ def checked(experiment: Experiment, folder: Path, float32_asked: bool = False) -
 
     config, reference = experiment.config, experiment.frameworks[0]
     every = {reference: recorded, **ports}
-    infos = {side_of(name): ModelInfo.from_json(each.pop("survey")) for name, each in every.items()}
+    infos = {
+        side_of(name): from_json(ModelInfo, each.pop("survey")) for name, each in every.items()
+    }
     scope = scope_of(config, dict(infos), precision)
     result = {
         "format_version": run_folder.FORMAT_VERSION,
@@ -141,7 +144,7 @@ def _steps(
         with console.status.status(f"Stepping {framework}"):
             value = dict(experiment.launcher.run(job))
         if task == "record":
-            experiment.infos[side_of(framework)] = ModelInfo.from_json(value["survey"])
+            experiment.infos[side_of(framework)] = from_json(ModelInfo, value["survey"])
         return value
 
     reference, *others = experiment.frameworks

@@ -119,24 +119,6 @@ class Description:
         """Weights and BatchNorm statistics, counted as Keras's summary counts them."""
         return sum(int(np.prod(shape)) for each in self.layers for shape in each.shapes.values())
 
-    @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "Description":
-        def flow(item: dict[str, Any]) -> Flow:
-            return Flow(tuple(item["sources"]), tuple(item["operations"]))
-
-        def layer(item: dict[str, Any]) -> Layer:
-            shapes = {role: tuple(shape) for role, shape in item["shapes"].items()}
-            parts = {"shapes": shapes, "frozen": tuple(item["frozen"])}
-            return Layer(**dict[str, Any](item, **parts, input=flow(item["input"])))
-
-        parts: dict[str, Any] = {
-            "layers": [layer(item) for item in saved["layers"]],
-            "dropouts": [DropoutSite(**s | {"input": flow(s["input"])}) for s in saved["dropouts"]],
-            "output": flow(saved["output"]),
-            "output_shape": tuple(saved["output_shape"]),
-        }
-        return cls(**saved | parts)
-
 
 def with_neutral_names(traced: Description, chosen: dict[str, str]) -> Description:
     """Names a description whose flows still use own names. `chosen` maps own to neutral names."""

@@ -3,8 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass, field
 
 from twinrun.shared.model.description import Description
 from twinrun.shared.model.recipe import Recipe
@@ -38,14 +37,6 @@ class ModelInfo:
         """For a run, which has no verdict to state its scope."""
         widened = [f"twinrun widened the model's {each}." for each in self.low_precision]
         return self.recipe.notes + widened
-
-    @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "ModelInfo":
-        typed: dict[str, Any] = {
-            "description": Description.from_json(saved["description"]),
-            "recipe": Recipe.from_json(saved["recipe"]),
-        }
-        return cls(**{each.name: saved[each.name] for each in fields(cls)} | typed)
 
 
 @contextmanager

@@ -92,16 +92,6 @@ class Recipe:
         replaced = (f"twinrun set aside {each}, as the config asks." for each in self.set_aside)
         return [*replaced, *(gap.words for gap in self.unexecuted)]
 
-    @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "Recipe":
-        optimizer, loss = saved["optimizer_spec"], saved["loss_spec"]
-        typed: dict[str, Any] = {
-            "unexecuted": [Unexecuted(**gap) for gap in saved["unexecuted"]],
-            "optimizer_spec": optimizer and OptimizerSpec(**optimizer),
-            "loss_spec": loss and LossSpec(**loss),
-        }
-        return cls(**saved | typed)
-
 
 OVERRIDE_ADVICE = (
     "Give what it computes as loss.* or optimizer.* factories, and set it aside with "

@@ -33,6 +33,7 @@ from twinrun.shared.parity.stepping import CheckedSide, TensorFile
 from twinrun.shared.parity.updates import Updates
 from twinrun.shared.parity.verdict import judge
 from twinrun.shared.parity.weights import OwnWeights
+from twinrun.shared.records import from_json
 from twinrun.shared.train.plan import Batch
 from twinrun.shared.train.replica import ReplicaSpec
 from twinrun.shared.train.step import Intercept, PendingMetrics, StepMetrics
@@ -52,7 +53,7 @@ class Replay(CheckedSide):
         super().__init__(job, spec, replica, group)
         self.intercept: Intercept | None = self._on_gradients
         reference, config = read_json(self.facts_path(0)), spec.config
-        name, theirs = reference["framework"], ModelInfo.from_json(reference["survey"])
+        name, theirs = reference["framework"], from_json(ModelInfo, reference["survey"])
         require_paired({name: theirs.description, config.framework: replica.description})
         self.description = dropout.aligned(theirs.description, replica.description)
         ours = replace(replica.info(), description=self.description)

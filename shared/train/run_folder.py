@@ -16,6 +16,7 @@ from twinrun.shared.config.schema import Config
 from twinrun.shared.errors import InputError, RunError
 from twinrun.shared.files import read_json, replacing
 from twinrun.shared.model.description import Description, Tensors
+from twinrun.shared.records import from_json
 
 FORMAT_VERSION = 1
 CONFIG, METRICS, RESULT, REPORT = "config.yaml", "metrics.jsonl", "result.json", "report.html"
@@ -118,7 +119,7 @@ def read_description(folder: Path) -> Description:
     with reading(folder / MODEL):
         saved = read_json(folder / MODEL)
         _require(saved, {"layers": [{"name": str, "own_name": str, "kind": str}]}, "its content")
-        return Description.from_json(saved)
+        return from_json(Description, saved, "its content")
 
 
 def read_result(folder: Path) -> dict[str, Any]:
