@@ -18,6 +18,7 @@ COMMANDS = {
     "doctor": "what works in this environment, and the fix for what does not",
     "install_horovod": "build Horovod against the installed frameworks",
 }
+TAKE_FOLDERS = ("compare", "export")
 USAGE = "\n".join(
     [
         "usage: twinrun COMMAND [key=value ...]\n",
@@ -48,7 +49,7 @@ def main() -> int:
         print(f"error: Unknown command {name}. {hint}", file=sys.stderr)
         return ExitStatus.BAD_INPUT
     module = load_command(name)
-    return execute(module.command, module.USAGE, arguments)
+    return execute(module.command, module.USAGE, arguments, takes_folders=name in TAKE_FOLDERS)
 
 
 if __name__ == "__main__":

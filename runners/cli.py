@@ -14,12 +14,13 @@ from runners.launch import rendezvous
 from runners.launch.agent import Agent, stop_on_signal
 from runners.launch.channel import ChannelError, serve
 from runners.launch.launcher import Launcher
+from twinrun.shared.config.command_line import CommandLine
 from twinrun.shared.distributed.rank import RankInfo
 from twinrun.shared.errors import ExitStatus, RunError, TwinrunError
 from twinrun.shared.files import NAME_BYTES, expanded
 from twinrun.shared.train import run_folder
 
-Command = Callable[[list[str], Launcher], ExitStatus]
+Command = Callable[[CommandLine, Launcher], ExitStatus]
 _ANSWER_FILE = "TWINRUN_ANSWER"
 """Set by the Python API, which needs the result on every rank of a launcher."""
 
@@ -39,7 +40,9 @@ Exit status: 0 done or passed, 1 parity failed, 2 bad input or set-up, 3 a run f
 """
 
 
-def execute(command: Command, usage: str, arguments: list[str] | None = None) -> int:
+def execute(
+    command: Command, usage: str, arguments: list[str] | None = None, *, takes_folders: bool = False
+) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     if {"-h", "--help"} & set(arguments):
         print(usage.strip())
@@ -51,8 +54,9 @@ def execute(command: Command, usage: str, arguments: list[str] | None = None) ->
             answer = _follow(rank_info)
         else:
             launcher = Launcher(rank_info)
-            answer = {"status": command(arguments, launcher)}
-            answer |= _result_in(arguments) if answer_file else {}
+            command_line = CommandLine.parse(arguments, takes_folders=takes_folders)
+            answer = {"status": command(command_line, launcher)}
+            answer |= _result_in(command_line.settings) if answer_file else {}
     except TwinrunError as error:
         answer = _report(str(error), error.status)
     except KeyboardInterrupt:
@@ -75,13 +79,6 @@ def execute(command: Command, usage: str, arguments: list[str] | None = None) ->
     return int(answer["status"])
 
 
-def folders_and_keys(arguments: list[str]) -> tuple[list[Path], list[str]]:
-    # Path.is_dir raises for a key=value that is longer than a file's name may be.
-    folders = [each for each in arguments if "=" not in each or os.path.isdir(each)]  # noqa: PTH112
-    keys = [each for each in arguments if each not in folders]
-    return [Path(folder).absolute() for folder in folders], keys
-
-
 def _follow(rank_info: RankInfo) -> dict[str, Any]:
     """Serves rank 0 as an agent, and ends as it does."""
     channel, agent = rendezvous.find_leader(rank_info), Agent()
@@ -92,10 +89,9 @@ def _follow(rank_info: RankInfo) -> dict[str, Any]:
         raise RunError(f"Rank 0 {error}, so rank {rank_info.rank} ends too.") from None
 
 
-def _result_in(arguments: list[str]) -> dict[str, Any]:
-    named = [each.partition("=")[2] for each in arguments if each.startswith(("out=", "resume="))]
-    with suppress(IndexError, TwinrunError):
-        folder = expanded(named[-1]).absolute()
+def _result_in(settings: dict[str, str]) -> dict[str, Any]:
+    with suppress(KeyError, TwinrunError):
+        folder = expanded(settings["out" if "out" in settings else "resume"]).absolute()
         return {"folder": str(folder), "result": run_folder.read_result(folder)}
     return {}
 

@@ -11,6 +11,7 @@ from runners.cli import execute
 from runners.experiment import config_from, device_for, hardware
 from runners.launch import gpus, requirements
 from runners.launch.launcher import Launcher
+from twinrun.shared.config.command_line import CommandLine
 from twinrun.shared.config.schema import Config, Framework, is_asynchronous
 from twinrun.shared.distributed.job import Job
 from twinrun.shared.errors import ExitStatus, RunError, TwinrunError
@@ -28,8 +29,8 @@ Examples:
 """
 
 
-def command(arguments: list[str], launcher: Launcher) -> ExitStatus:
-    config = config_from(arguments, launcher)
+def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
+    config = config_from(command_line, launcher)
     launcher.connect(config)
     console.print_table([("Environment", ""), *_environment(config).items()])
     rows, problems = [("Framework", "Allreduce")], []

@@ -13,7 +13,8 @@ import psutil
 from runners import console, output, resuming, timelines
 from runners.launch import requirements
 from runners.launch.launcher import Launcher
-from twinrun.shared.config.loading import load, title
+from twinrun.shared.config.command_line import CommandLine
+from twinrun.shared.config.loading import load_settings, title
 from twinrun.shared.config.schema import Config, Framework, Side, is_built_in, side_of
 from twinrun.shared.data.dataset import Dataset
 from twinrun.shared.data.prepare import prepare
@@ -27,17 +28,19 @@ from twinrun.shared.train import run_folder
 from twinrun.shared.train.plan import Plan
 
 
-def config_from(arguments: list[str], launcher: Launcher, *, for_one_run: bool = False) -> Config:
-    refuse_misplaced_keys(arguments, for_one_run=for_one_run)
-    config = load(arguments, launcher.rank_info.size if launcher.rank_info.launcher else None)
+def config_from(
+    command_line: CommandLine, launcher: Launcher, *, for_one_run: bool = False
+) -> Config:
+    refuse_misplaced_keys(command_line, for_one_run=for_one_run)
+    config = load_settings(command_line.settings, launcher.external_size)
     if not for_one_run and (config.resume or config.job_name):
         raise InputError(f"{'resume' if config.resume else 'job_name'} is a key of `twinrun run`.")
     return replace(config, timeline=True) if timelines.asked_by_horovodrun() else config
 
 
-def refuse_misplaced_keys(arguments: Sequence[str], *, for_one_run: bool = False) -> None:
+def refuse_misplaced_keys(command_line: CommandLine, *, for_one_run: bool = False) -> None:
     """Ignored, they would let a verdict pass for one on a framework that never ran."""
-    keys = {argument.partition("=")[0].strip().lower() for argument in arguments}
+    keys = {key.strip().lower() for key in command_line.settings}
     if for_one_run and keys & {"seeds", "frameworks"}:
         raise InputError("run takes one framework= and one seed=. For several, use compare.")
     if not for_one_run and "framework" in keys:

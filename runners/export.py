@@ -7,10 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from runners import console, output
-from runners.cli import execute, folders_and_keys
+from runners.cli import execute
 from runners.experiment import Experiment
 from runners.launch.launcher import Launcher
 from runners.launch.processes import scratch_folder
+from twinrun.shared.config.command_line import CommandLine
 from twinrun.shared.config.schema import Side
 from twinrun.shared.errors import ExitStatus, InputError
 from twinrun.shared.train import checkpoints, run_folder
@@ -33,15 +34,14 @@ _FILES: dict[Side, tuple[str, ...]] = {
 }
 
 
-def command(arguments: list[str], launcher: Launcher) -> ExitStatus:
-    folders, keys = folders_and_keys(arguments)
-    if len(folders) != 1:
+def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
+    if len(command_line.folders) != 1:
         raise InputError("Name one run folder: twinrun export RUN_FOLDER.")
-    run = Run.open(folders[0])
+    run = Run.open(command_line.folders[0])
     weights, resume = run.folder / run_folder.WEIGHTS, shlex.quote(f"resume={run.folder}")
     with run_folder.reading(weights, f"To write it anew from the checkpoint: twinrun run {resume}"):
         run_folder.load_tensors(weights)
-    config = run_folder.read_config(run.folder, *keys)
+    config = run_folder.read_config(run.folder, command_line.settings)
     config = replace(config, precision=config.dtype, model=replace(config.model, init="own"))
     config = config.on("tf", workers=1, hosts=None, device="cpu")
     sides = [side for side in _FILES if config.model.on(side)]
@@ -76,4 +76,4 @@ def _final_checkpoint(run: Run) -> Path | None:
 
 
 if __name__ == "__main__":
-    sys.exit(execute(command, USAGE))
+    sys.exit(execute(command, USAGE, takes_folders=True))

@@ -7,6 +7,7 @@ from runners.cli import execute
 from runners.horovod_build import wheel
 from runners.horovod_build.installed import installed_here
 from runners.launch.launcher import Launcher
+from twinrun.shared.config.command_line import CommandLine
 from twinrun.shared.errors import ExitStatus, InputError
 
 USAGE = """
@@ -24,12 +25,12 @@ Examples:
 """
 
 
-def command(arguments: list[str], _: Launcher) -> ExitStatus:
-    if arguments not in ([], ["layout.device=cpu"], ["layout.device=gpu"]):
+def command(command_line: CommandLine, _: Launcher) -> ExitStatus:
+    if command_line.settings not in ({}, {"layout.device": "cpu"}, {"layout.device": "gpu"}):
         raise InputError(
             "install_horovod takes nothing but layout.device=cpu or layout.device=gpu."
         )
-    target = wheel.Target.for_this_interpreter(on_gpu="layout.device=gpu" in arguments)
+    target = wheel.Target.for_this_interpreter(command_line.settings.get("layout.device") == "gpu")
     libraries = " and ".join(f"{name} {version}" for name, version in target.libraries.items())
     transports = "Gloo" + " and MPI" * bool(target.mpi) + " and NCCL" * bool(target.nccl)
     what = f"Horovod {wheel.VERSION} for {libraries}, with {transports}"

@@ -11,6 +11,7 @@ from runners.cli import KEYS_HELP, execute
 from runners.experiment import Experiment, config_from
 from runners.launch.launcher import Launcher
 from runners.resuming import Earlier, newest_checkpoint
+from twinrun.shared.config.command_line import CommandLine
 from twinrun.shared.config.schema import Config
 from twinrun.shared.errors import ExitStatus, InputError, RunError, StoppedError
 from twinrun.shared.train import checkpoints, run_folder
@@ -30,8 +31,8 @@ Examples:
 {KEYS_HELP}"""
 
 
-def command(arguments: list[str], launcher: Launcher) -> ExitStatus:
-    config = config_from(arguments, launcher, for_one_run=True)
+def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
+    config = config_from(command_line, launcher, for_one_run=True)
     earlier = Earlier.open(Path(config.resume)) if config.resume else None
     config = earlier.continued(config) if earlier else config
     experiment = Experiment.ready(config, [config.framework], launcher)

@@ -10,9 +10,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from runners.__main__ import load_command
+from runners.__main__ import TAKE_FOLDERS, load_command
 from runners.launch.agent import Agent
 from runners.launch.launcher import Launcher
+from twinrun.shared.config.command_line import CommandLine
 from twinrun.shared.config.keys import as_flat
 from twinrun.shared.config.loading import load
 from twinrun.shared.config.schema import side_of
@@ -63,8 +64,8 @@ class ForkingLauncher(Launcher):
         self._links[0].agent = _ForkingAgent(forking)
 
     def command(self, name, *arguments):
-        module = load_command(name)
-        return module.command(list(map(str, arguments)), self)
+        command_line = CommandLine.parse(map(str, arguments), takes_folders=name in TAKE_FOLDERS)
+        return load_command(name).command(command_line, self)
 
 
 def recording_key(config):

@@ -52,19 +52,12 @@ def _execute(
                 f"{word[:40]!r} cannot be a command's argument, which has under "
                 f"{_ARGUMENT_BYTES:,} bytes and no NUL. Put large values in a file."
             )
-    placed = [word for word in words if word.startswith(("out=", "resume="))]
-    placed.sort(key=lambda word: word.startswith("out="))
-    made = None if placed else Path(tempfile.mkdtemp(prefix=f"twinrun-{command}-"))
+    has_folder = any(word.startswith(("out=", "resume=")) for word in words)
+    made = None if has_folder else Path(tempfile.mkdtemp(prefix=f"twinrun-{command}-"))
+    words += [f"out={made}"] if made else []
     with tempfile.NamedTemporaryFile("r", prefix="twinrun-") as file:
         ended = subprocess.run(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                f"runners.{command}",
-                *words,
-                *(placed or [f"out={made}"]),
-            ],
+            [sys.executable, "-P", "-m", f"runners.{command}", *words],
             env=os.environ | {"TWINRUN_ANSWER": file.name},
             capture_output=True,
             text=True,

@@ -12,6 +12,7 @@ from runners.check.__main__ import checked
 from runners.cli import KEYS_HELP, execute
 from runners.experiment import Experiment, config_from
 from runners.launch.launcher import Launcher
+from twinrun.shared.config.command_line import CommandLine
 from twinrun.shared.config.schema import Config, Framework, is_asynchronous
 from twinrun.shared.errors import ExitStatus, InputError, RunError
 from twinrun.shared.files import write_json, write_text
@@ -36,9 +37,9 @@ _CHECKED_STEPS = 2
 Key = tuple[Case, Framework]
 
 
-def command(arguments: list[str], launcher: Launcher) -> ExitStatus:
-    config = config_from(arguments, launcher)
-    if any(argument.startswith("seeds=") for argument in arguments):
+def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
+    config = config_from(command_line, launcher)
+    if "seeds" in command_line.settings:
         raise InputError("bench takes one seed=. For several measurements, set bench.repeats.")
     config = config.with_recipe("config")
     frameworks = config.frameworks or ("tf", "torch", "lightning")

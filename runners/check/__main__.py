@@ -12,6 +12,7 @@ from runners.cli import KEYS_HELP, execute
 from runners.experiment import Experiment, config_from
 from runners.launch.launcher import Launcher
 from runners.verdicts import STATUS, overall
+from twinrun.shared.config.command_line import CommandLine
 from twinrun.shared.config.keys import as_flat
 from twinrun.shared.config.schema import Config, Framework, Precision, is_asynchronous, side_of
 from twinrun.shared.distributed.job import Task
@@ -39,8 +40,8 @@ Examples:
 {KEYS_HELP}"""
 
 
-def command(arguments: list[str], launcher: Launcher) -> ExitStatus:
-    config = config_from(arguments, launcher).with_recipe("own")
+def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
+    config = config_from(command_line, launcher).with_recipe("own")
     if config.seeds > 1:
         raise InputError("check takes one seed=. For several, use compare.")
     frameworks = config.frameworks or ("tf", "torch")
@@ -49,7 +50,8 @@ def command(arguments: list[str], launcher: Launcher) -> ExitStatus:
     folder = output.folder_for(config, "check")
     with output.claim(folder, config):
         experiment.announce("Checking")
-        result = checked(experiment, folder, float32_asked="precision=float32" in arguments)
+        float32_asked = command_line.settings.get("precision") == "float32"
+        result = checked(experiment, folder, float32_asked=float32_asked)
         write_json(folder / run_folder.RESULT, result)
         from runners.report.pages import write_check_report
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from runners import console, output
-from runners.cli import KEYS_HELP, execute, folders_and_keys
+from runners.cli import KEYS_HELP, execute
 from runners.compare.comparable import (
     first_difference,
     require_comparable,
@@ -19,7 +19,8 @@ from runners.experiment import Experiment, config_from, refuse_misplaced_keys
 from runners.launch.launcher import Launcher
 from runners.resuming import unspoilt_checkpoint
 from runners.verdicts import STATUS
-from twinrun.shared.config.loading import load
+from twinrun.shared.config.command_line import CommandLine
+from twinrun.shared.config.loading import load_settings
 from twinrun.shared.config.schema import Config, Framework
 from twinrun.shared.errors import ExitStatus, InputError, RunError
 from twinrun.shared.files import write_json
@@ -46,12 +47,11 @@ Examples:
 {KEYS_HELP}"""
 
 
-def command(arguments: list[str], launcher: Launcher) -> ExitStatus:
-    folders, keys = folders_and_keys(arguments)
-    if folders:
-        refuse_misplaced_keys(keys)
-        return _compare_finished(folders, keys)
-    config = _with_its_recipe(config_from(keys, launcher))
+def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
+    if command_line.folders:
+        refuse_misplaced_keys(command_line)
+        return _compare_finished(command_line.folders, command_line.settings)
+    config = _with_its_recipe(config_from(command_line, launcher))
     experiment = Experiment.ready(
         config, config.frameworks or ("tf", "torch", "lightning"), launcher
     )
@@ -151,8 +151,8 @@ def _train_all(
     return runs, failures
 
 
-def _compare_finished(folders: list[Path], keys: list[str]) -> ExitStatus:
-    if other := [key for key in keys if not key.startswith(("out=", "overwrite="))]:
+def _compare_finished(folders: list[Path], settings: dict[str, str]) -> ExitStatus:
+    if other := [f"{key}={settings[key]}" for key in settings if key not in ("out", "overwrite")]:
         raise InputError(f"Finished runs keep their own config, so {other[0]} cannot apply.")
     opened = [Run.open(folder) for folder in folders]
     if len({folder.resolve() for folder in folders}) < max(len(folders), 2):
@@ -164,7 +164,7 @@ def _compare_finished(folders: list[Path], keys: list[str]) -> ExitStatus:
     ]
     runs = dict(zip(labels, opened, strict=True))
     require_comparable(runs)
-    asked = load(keys)
+    asked = load_settings(settings)
     config = dataclasses.replace(opened[0].config, out=asked.out, overwrite=asked.overwrite)
     folder = output.folder_for(config, "compare")
     if any(each.resolve().is_relative_to(folder.resolve()) for each in folders) and (
@@ -219,4 +219,4 @@ def _summary(result: dict[str, Any]) -> str:
 
 
 if __name__ == "__main__":
-    sys.exit(execute(command, USAGE))
+    sys.exit(execute(command, USAGE, takes_folders=True))

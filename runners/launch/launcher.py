@@ -30,6 +30,8 @@ from twinrun.shared.errors import InputError, TwinrunError, WorkerLostError
 class Launcher:
     def __init__(self, rank_info: RankInfo) -> None:
         self.rank_info = rank_info
+        self.external_size = rank_info.size if rank_info.launcher else None
+        """The world size, if horovodrun, mpirun, srun or torchrun started this command."""
         self._links: list[Link] = [
             Link(),
             *(rendezvous.gather_followers(rank_info) if rank_info.size > 1 else ()),

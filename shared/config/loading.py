@@ -4,7 +4,7 @@ import codecs
 import io
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from twinrun.shared.config import hosts, interpolation
+from twinrun.shared.config.command_line import CommandLine
 from twinrun.shared.config.keys import Flat, as_flat, build, flatten, is_text, nest, suggestion
 from twinrun.shared.config.schema import Config, is_built_in
 from twinrun.shared.errors import InputError
@@ -30,8 +31,13 @@ _EXPLICIT = "model.explicit_keys"
 
 
 def load(arguments: Sequence[str], launched_workers: int | None = None) -> Config:
-    """The experiment, then the layout, then the other arguments, each overriding the last."""
-    given = _split(arguments)
+    """The config that a list of `key=value` arguments gives."""
+    return load_settings(CommandLine.parse(arguments).settings, launched_workers)
+
+
+def load_settings(settings: Mapping[str, str], launched_workers: int | None = None) -> Config:
+    """The experiment, then the layout, then the other settings, each overriding the last."""
+    given = dict(settings)
     resuming = given.get("resume", "null") != "null"
     experiment = _resumed(given) if resuming else given.pop("experiment", "quickstart")
     layout = _read(_find("layout", given.pop("layout"))) if "layout" in given else {}
@@ -77,16 +83,6 @@ def _resumed(given: dict[str, str]) -> str:
     if not file.is_file():
         raise InputError(f"resume={given['resume']} has no config.yaml. Name a run folder.")
     return str(file)
-
-
-def _split(arguments: Sequence[str]) -> dict[str, str]:
-    given = {}
-    for argument in arguments:
-        key, equals, text = argument.partition("=")
-        if not equals or not key or key.startswith("-"):
-            raise InputError(f"Expected key=value, not {argument!r}. `--help` has examples.")
-        given[key] = text
-    return given
 
 
 def _parse(key: str, text: str) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from twinrun.shared.config.loading import HEADER, load
+from twinrun.shared.config.loading import HEADER, load_settings
 from twinrun.shared.config.schema import Config
 from twinrun.shared.errors import InputError, RunError
 from twinrun.shared.files import read_json, replacing
@@ -106,13 +106,13 @@ def require_metrics_line(line: Any) -> None:
     _require(line, _EVAL_LINE if "eval" in line else _STEP_LINE, "a line")
 
 
-def read_config(folder: Path, *overrides: str) -> Config:
+def read_config(folder: Path, overrides: dict[str, str] | None = None) -> Config:
     with reading(folder / CONFIG):
         text = (folder / CONFIG).read_bytes()
         # Cut off at a line's end it is still YAML, and defaults would stand in for the rest.
         if HEADER.encode().startswith(text[: len(HEADER)]) and b"\npython:" not in text:
             raise ValueError("it is cut short")
-    return load([f"experiment={folder / CONFIG}", *overrides])
+    return load_settings({"experiment": str(folder / CONFIG)} | (overrides or {}))
 
 
 def read_description(folder: Path) -> Description:

@@ -4,9 +4,9 @@ import signal
 
 import pytest
 
-from runners.__main__ import load_command
-from runners.cli import execute, folders_and_keys
+from runners.__main__ import main
 from tests.support import ROOT
+from twinrun.shared.config.command_line import CommandLine
 from twinrun.shared.config.hosts import host_and_port, slots_by_host
 from twinrun.shared.errors import ExitStatus, InputError
 
@@ -20,8 +20,8 @@ def refusal(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(signal, "signal", lambda *_: None)  # It would outlast the test.
 
     def refusal(name, *arguments):
-        module = load_command(name)
-        assert execute(module.command, "", list(arguments)) == ExitStatus.BAD_INPUT
+        monkeypatch.setattr("sys.argv", ["twinrun", name, *arguments])
+        assert main() == ExitStatus.BAD_INPUT
         return capsys.readouterr().err
 
     return refusal
@@ -45,7 +45,15 @@ def test_a_long_name_is_bad_input_and_leaves_nothing(refusal, tmp_path, line):
 
 
 def test_a_long_value_is_no_folder():
-    assert folders_and_keys([f"model.args.text={LONG}"]) == ([], [f"model.args.text={LONG}"])
+    parsed = CommandLine.parse([f"model.args.text={LONG}"], takes_folders=True)
+    assert parsed == CommandLine({"model.args.text": LONG}, [])
+
+
+def test_a_folder_named_like_a_setting_is_one_only_where_folders_are_taken(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "seed=1").mkdir()
+    assert CommandLine.parse(["seed=1"]) == CommandLine({"seed": "1"}, [])
+    assert CommandLine.parse(["seed=1"], takes_folders=True) == CommandLine({}, [folder])
 
 
 @pytest.mark.parametrize("parse", [slots_by_host, host_and_port])
