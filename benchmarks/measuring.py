@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from runners.experiment import Experiment
 from runners.launch.launcher import Launcher
 from twinrun.shared.config.loading import load
 from twinrun.shared.distributed.rank import RankInfo
+from twinrun.shared.train.results import Performance
 
 Figures = dict[str, Any]
 _SCRIPTS = {"tf": "keras", "torch": "torch", "lightning": "lightning"}
@@ -23,7 +25,7 @@ def ours(*keys: str) -> Figures:
     config, launcher = load(keys), Launcher(RankInfo())
     experiment = Experiment.ready(config, [config.framework], launcher)
     with tempfile.TemporaryDirectory() as folder:
-        return launcher.run(experiment.job("time", config, Path(folder)))
+        return asdict(launcher.run(experiment.job("time", config, Path(folder)), Performance).reply)
 
 
 def stock(*keys: str) -> Figures:

@@ -16,6 +16,7 @@ from twinrun.shared.config.schema import Config, Framework, is_asynchronous
 from twinrun.shared.distributed.job import Job
 from twinrun.shared.errors import ExitStatus, RunError, TwinrunError
 from twinrun.shared.files import cache_folder
+from twinrun.shared.train.results import AllreduceReply
 
 USAGE = """
 usage: twinrun doctor [python.tf=PYTHON] [python.torch=PYTHON] [layout.KEY=VALUE ...]
@@ -57,7 +58,7 @@ def _environment(config: Config) -> dict[str, str]:
     horovod = facts.setdefault("horovod", "not installed")
     transports = [name for name in ("openmpi", "mpich", "nccl") if name in horovod]
     return facts | {
-        "cpu": f"{machine['cpu']}, {machine['cores']} cores, {machine['memory_gib']} GiB",
+        "cpu": f"{machine.cpu}, {machine.cores} cores, {machine.memory_gib} GiB",
         "gpu": ", ".join(gpu["name"] for gpu in gpus.visible()) or "none found",
         "Horovod's transports": ", ".join(["gloo", *transports])
         if horovod[0].isdigit()
@@ -77,13 +78,15 @@ def _allreduce(config: Config, framework: Framework, launcher: Launcher) -> str:
     launcher.rehearse(config)
     logs = Path(tempfile.mkdtemp(prefix=f"{framework}-", dir=cache_folder("doctor")))
     with console.status.status(f"Testing {framework}"):
-        found = launcher.run(Job(task="allreduce", config=config, folder=logs))
+        found = launcher.run(
+            Job(task="allreduce", config=config, folder=logs), AllreduceReply
+        ).reply
     terms = range(1, workers + 1)
-    if found["sum"] != sum(terms):
-        raise RunError(f"{framework}: the workers' sum was {found['sum']}. The logs are in {logs}")
+    if found.sum != sum(terms):
+        raise RunError(f"{framework}: the workers' sum was {found.sum}. The logs are in {logs}")
     shutil.rmtree(logs)
     addition = " + ".join(map(str, terms))
-    return f"ok: {addition} = {found['sum']:g} over {workers} ranks, on {found['transport']}"
+    return f"ok: {addition} = {found.sum:g} over {workers} ranks, on {found.transport}"
 
 
 if __name__ == "__main__":

@@ -23,9 +23,10 @@ from twinrun.shared.errors import InputError, WorkerLostError
 from twinrun.shared.files import write_json
 from twinrun.shared.model.info import ModelInfo
 from twinrun.shared.model.pairing import require_paired
-from twinrun.shared.records import from_json
+from twinrun.shared.records import to_json
 from twinrun.shared.train import run_folder
 from twinrun.shared.train.plan import Plan
+from twinrun.shared.train.results import Hardware, Provenance, RunResult, TrainReply
 
 
 def config_from(
@@ -47,14 +48,14 @@ def refuse_misplaced_keys(command_line: CommandLine, *, for_one_run: bool = Fals
         raise InputError("framework is a key of `twinrun run`. Give frameworks=[a,b], with an s.")
 
 
-def hardware() -> dict[str, Any]:
+def hardware() -> Hardware:
     name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return {
-        "cpu": name[1] if name else platform.machine(),
-        "cores": os.cpu_count(),
-        "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),
-        "system": platform.platform(),
-    }
+    return Hardware(
+        cpu=name[1] if name else platform.machine(),
+        cores=os.cpu_count(),
+        memory_gib=round(psutil.virtual_memory().total / 2**30, 1),
+        system=platform.platform(),
+    )
 
 
 def cpu_has_bfloat16() -> bool:
@@ -123,13 +124,13 @@ class Experiment:
         console.print_notes("note", self.data.notes)
         console.print_notes("warning", self.warnings)
 
-    def provenance(self, framework: Framework) -> dict[str, Any]:
-        return {
-            "versions": requirements.installed_for(self.config, framework).versions,
-            "hardware": hardware(),
-            "launcher": self.launcher.rank_info.launcher or "twinrun",
-            "data_sha256": self.data.sha256,
-        }
+    def provenance(self, framework: Framework) -> Provenance:
+        return Provenance(
+            versions=requirements.installed_for(self.config, framework).versions,
+            hardware=hardware(),
+            launcher=self.launcher.rank_info.launcher or "twinrun",
+            data_sha256=self.data.sha256,
+        )
 
     def job(self, task: Task, config: Config, folder: Path, **files: Any) -> Job:
         config = config.on(config.framework, device=self.device)
@@ -167,7 +168,7 @@ class Experiment:
                 self.job("describe", config, folder, start_from=weights_to), config=config
             )
             with console.status.status(f"Reading the {side} model"):
-                self.infos[side] = from_json(ModelInfo, self.launcher.run(job))
+                self.infos[side] = self.launcher.run(job, ModelInfo).reply
         return self.infos[side]
 
     def read_keras_recipe(self, folder: Path) -> None:
@@ -191,7 +192,7 @@ class Experiment:
         *,
         checkpoint: Path | None = None,
         only_job: bool = False,
-    ) -> dict[str, Any]:
+    ) -> RunResult:
         """`config` is this experiment's, with a framework and a seed. `folder` is claimed."""
         start = None if checkpoint else self.start_from(config, folder)
         if side_of(config.framework) == "torch":
@@ -202,7 +203,7 @@ class Experiment:
             job = self.job("train", config, folder, start_from=start, checkpoint=checkpoint)
             try:
                 with console.following_run(label, folder, plan):
-                    measured = self.launcher.run(job, only_job=only_job)
+                    done = self.launcher.run(job, TrainReply, only_job=only_job)
                 break
             except WorkerLostError as error:
                 if len(restarts) == config.restarts:
@@ -211,20 +212,18 @@ class Experiment:
                 console.print_notes(f"restart {len(restarts)} of {config.restarts}", [str(error)])
                 checkpoint = resuming.newest_checkpoint(folder, set_damaged_aside=True)
         timelines.finish(folder)
-        lost, notes = measured.pop("lost"), measured.pop("notes")
-        console.print_notes("went on without a worker", lost)
-        result = {
-            "format_version": run_folder.FORMAT_VERSION,
-            "command": "run",
-            "experiment": config.name,
-            "framework": config.framework,
-            "seed": config.seed,
-            "precision": config.precision,
-            **measured,
-            **self.provenance(config.framework),
-            "restarts": len(restarts),
-            "notes": self.data.notes + notes,
-            "warnings": self.warnings + restarts + lost,
-        }
-        write_json(folder / run_folder.RESULT, result)
+        console.print_notes("went on without a worker", done.lost)
+        result = RunResult(
+            command="run",
+            experiment=config.name,
+            framework=config.framework,
+            seed=config.seed,
+            precision=config.precision,
+            **vars(replace(done.reply, notes=self.data.notes + done.reply.notes)),
+            **vars(done.layout),
+            **vars(self.provenance(config.framework)),
+            restarts=len(restarts),
+            warnings=self.warnings + restarts + done.lost,
+        )
+        write_json(folder / run_folder.RESULT, to_json(result))
         return result

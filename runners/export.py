@@ -55,7 +55,7 @@ def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
         for side in sides:
             with console.status.status(f"Exporting for {side}"):
                 job = experiment.job("export", config.on(side), scratch, **sources)
-                if unset := launcher.run(job)["unset"]:
+                if unset := launcher.run(job, list[str]).reply:
                     words = f"The run has no values for {', '.join(unset)} of the {side} model"
                     console.print_notes("warning", [f"{words}, so they are exported as built."])
         with output.writing(folder):

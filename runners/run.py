@@ -4,7 +4,7 @@ import shlex
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from types import NoneType
 
 from runners import console, output
 from runners.cli import KEYS_HELP, execute
@@ -15,6 +15,7 @@ from twinrun.shared.config.command_line import CommandLine
 from twinrun.shared.config.schema import Config
 from twinrun.shared.errors import ExitStatus, InputError, RunError, StoppedError
 from twinrun.shared.train import checkpoints, run_folder
+from twinrun.shared.train.results import RunResult
 
 USAGE = f"""
 usage: twinrun run [framework=NAME] [key=value ...]
@@ -56,9 +57,9 @@ def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
             raise
         resume = shlex.quote(f"resume={folder}")
         raise type(error)(f"{error}\nTo go on from the checkpoint: twinrun run {resume}") from None
-    if result["resumed_from_step"] == result["steps"]:
-        console.print_notes("note", [_nothing_left(config, result["steps"])])
-    console.print_notes("note", (n for n in result["notes"] if n not in experiment.data.notes))
+    if result.resumed_from_step == result.steps:
+        console.print_notes("note", [_nothing_left(config, result.steps)])
+    console.print_notes("note", (n for n in result.notes if n not in experiment.data.notes))
     console.out.print(f"{_summary(result)}\nRun folder: {folder}")
     return ExitStatus.OK
 
@@ -90,7 +91,7 @@ def _assist(experiment: Experiment, config: Config) -> ExitStatus:
     config = replace(config, out=config.out and f"{config.out}-{task}", overwrite=True)
     with output.claim(folder := output.folder_for(config, task), config):
         console.out.print(f"Running {task} until the job ends. Its log is in {folder}")
-        experiment.launcher.run(experiment.job("train", config, folder))
+        experiment.launcher.run(experiment.job("train", config, folder), NoneType)
     return ExitStatus.OK
 
 
@@ -100,18 +101,16 @@ def _nothing_left(config: Config, step: int) -> str:
     return f"The run was at its last step already, so it took none. To train for longer, {way}."
 
 
-def _summary(result: dict[str, Any]) -> str:
-    final = result["eval"]
-    accuracy = "" if final["accuracy"] is None else f"accuracy {final['accuracy']:.2%}, "
+def _summary(result: RunResult) -> str:
+    final = result.eval
+    accuracy = "" if final.accuracy is None else f"accuracy {final.accuracy:.2%}, "
     summary = (
-        f"After {result['steps']:,} steps: {accuracy}loss {final['loss']:.4g} on "
-        f"{final['samples']:,} evaluation samples; {result['samples_per_second']:,.0f} samples/s."
+        f"After {result.steps:,} steps: {accuracy}loss {final.loss:.4g} on "
+        f"{final.samples:,} evaluation samples; {result.samples_per_second:,.0f} samples/s."
     )
-    if found := result.get("asynchronous"):
-        shares = ", ".join(f"{share:.0%}" for share in found["shares"])
-        summary += (
-            f"\nThe workers' shares: {shares}. Mean staleness: {found['mean_staleness']:.2f}."
-        )
+    if stats := result.asynchronous:
+        shares = ", ".join(f"{share:.0%}" for share in stats.shares)
+        summary += f"\nThe workers' shares: {shares}. Mean staleness: {stats.mean_staleness:.2f}."
     return summary
 
 

@@ -35,6 +35,7 @@ from twinrun.shared.train.asynchronous import Chief, Worker
 from twinrun.shared.train.checkpoints import Checkpoint
 from twinrun.shared.train.loop import Timing, Training
 from twinrun.shared.train.replica import ReplicaSpec
+from twinrun.shared.train.results import AllreduceReply
 from twinrun.shared.train.start import start
 from twinrun.shared.train.step import StepLoop
 from twinrun.shared.train.strategy import Replica
@@ -115,7 +116,7 @@ def _do(job: Job, rank_info: RankInfo, strategy: Any, watchdog: Watchdog) -> obj
             # Slurm signals every process, and the chief needs the servers for its checkpoint.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             strategy.serve(job, rank, _spec(job, rank))
-            return {}
+            return None
         spec = _spec(job, rank)
         replica, servers = strategy.connect(job, rank, spec)
         settings = replica.observer.optimizer_settings().values()
@@ -157,7 +158,7 @@ def _in_group(job: Job, strategy: Any, group: Group, rank: int) -> object:
             f"in a group of {group.size}. `twinrun doctor` tests the transports."
         )
     if job.task == "allreduce":
-        value = {"sum": group.sum(rank + 1.0), "transport": group.transport}
+        value = AllreduceReply(group.sum(rank + 1.0), group.transport)
     else:
         spec = _spec(job, rank)
         replica = strategy.build(spec, group)
@@ -181,11 +182,11 @@ def _describe(job: Job, replica: Replica) -> dict[str, Any]:
     return dataclasses.asdict(replica.info(with_spec=True))
 
 
-def _export(job: Job, spec: ReplicaSpec, replica: Replica, group: Group) -> dict[str, Any]:
+def _export(job: Job, spec: ReplicaSpec, replica: Replica, group: Group) -> list[str]:
     start(dataclasses.replace(job, checkpoint=None), spec, replica, group)
     unset = replica.set_unnamed(Checkpoint.open(job.checkpoint).state.own if job.checkpoint else {})
     replica.export(job.folder)
-    return {"unset": unset}
+    return unset
 
 
 def _loop(job: Job, spec: ReplicaSpec, replica: Replica, group: Group) -> StepLoop:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from runners.__main__ import TAKE_FOLDERS, load_command
 from runners.launch.agent import Agent
-from runners.launch.launcher import Launcher
+from runners.launch.launcher import JobResult, Launcher
 from twinrun.shared.config.command_line import CommandLine
 from twinrun.shared.config.keys import as_flat
 from twinrun.shared.config.loading import load
@@ -20,7 +20,7 @@ from twinrun.shared.config.schema import side_of
 from twinrun.shared.data.prepare import prepare
 from twinrun.shared.distributed.job import Job, Outcome, Place
 from twinrun.shared.distributed.rank import RankInfo
-from twinrun.shared.model.description import Description
+from twinrun.shared.model.info import ModelInfo
 from twinrun.shared.records import from_json
 
 
@@ -88,26 +88,29 @@ class WarmLauncher(ForkingLauncher):
     def describe(self, framework, folder, *arguments):
         config = load([f"framework={framework}", *arguments])
         job = Job(task="describe", config=config, folder=folder, data=prepare(config.data))
-        return from_json(Description, self.run(job)["description"])
+        return self.run(job, ModelInfo).reply.description
 
-    def run(self, job, *, only_job=False):
+    def run(self, job, reply_type, *, only_job=False):
         if job.task != "record":
-            return self._run(job)
+            return self._run(job, reply_type)
         key = recording_key(job.config), repr(job.keras_recipe)
         if key not in self._recorded:
             kept = Path(tempfile.mkdtemp(dir=self._folder))
-            self._recorded[key] = kept, self._run(dataclasses.replace(job, reference=kept))
+            self._recorded[key] = (
+                kept,
+                self._run(dataclasses.replace(job, reference=kept), reply_type),
+            )
         kept, value = self._recorded[key]
         shutil.copytree(kept, job.reference, copy_function=os.link)
         return value
 
-    def _run(self, job):
+    def _run(self, job, reply_type):
         if job.config.layout.workers > 1 or job.config.framework.endswith(("_ps", "mirrored")):
-            return super().run(job)
+            return super().run(job, reply_type)
         with tempfile.TemporaryDirectory() as scratch:
             job = dataclasses.replace(job, places=[Place(threads=2)], scratch=Path(scratch))
             dataclasses.replace(job, launched_at=time.time()).save()
             self._lasting.give(job, [0])
             (outcome,) = Outcome.all_in(Path(scratch))
         outcome.raise_error()
-        return outcome.value | self._layout(job, []) | {"lost": []}
+        return JobResult(from_json(reply_type, outcome.value), self._layout(job, []), [])

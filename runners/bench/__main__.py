@@ -16,8 +16,10 @@ from twinrun.shared.config.command_line import CommandLine
 from twinrun.shared.config.schema import Config, Framework, is_asynchronous
 from twinrun.shared.errors import ExitStatus, InputError, RunError
 from twinrun.shared.files import write_json, write_text
+from twinrun.shared.records import to_json
 from twinrun.shared.train import run_folder
 from twinrun.shared.train.plan import Plan
+from twinrun.shared.train.results import Performance
 
 USAGE = f"""
 usage: twinrun bench [frameworks=[tf,torch,lightning]] [bench.workers=[1,2]] [key=value ...]
@@ -127,7 +129,8 @@ def _measure(
             )
             try:
                 if (case, framework) not in failures:
-                    measurements[case, framework].append(experiment.launcher.run(job))
+                    done = experiment.launcher.run(job, Performance)
+                    measurements[case, framework].append(vars(done.reply) | vars(done.layout))
             except RunError as error:
                 failures[case, framework] = f"{label}: {error}"
             for name in (run_folder.METRICS, run_folder.MODEL):
@@ -156,7 +159,9 @@ def _conclude(
         "findings": findings,
         "failures": failures,
         "warnings": experiment.warnings + unequal,
-        "environments": {name: experiment.provenance(name) for name in experiment.frameworks},
+        "environments": {
+            name: to_json(experiment.provenance(name)) for name in experiment.frameworks
+        },
     }
     write_json(folder / run_folder.RESULT, result)
     write_text(folder / output.TABLE, summary.as_csv(rows))

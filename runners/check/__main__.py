@@ -22,7 +22,7 @@ from twinrun.shared.model.info import ModelInfo
 from twinrun.shared.parity.measures import SAFETY, Rounding
 from twinrun.shared.parity.scope import Scope, scope_of
 from twinrun.shared.parity.stepping import DEFAULT_STEPS
-from twinrun.shared.records import from_json
+from twinrun.shared.records import from_json, to_json
 from twinrun.shared.train import run_folder
 
 USAGE = f"""
@@ -123,8 +123,10 @@ def checked(experiment: Experiment, folder: Path, float32_asked: bool = False) -
         "accepted": gathered("accepted"),
         "warnings": warnings + gathered("warnings"),
         "notes": experiment.data.notes + gathered("notes"),
-        "reference": recorded | experiment.provenance(reference),
-        "ports": {name: port | experiment.provenance(name) for name, port in ports.items()},
+        "reference": recorded | to_json(experiment.provenance(reference)),
+        "ports": {
+            name: port | to_json(experiment.provenance(name)) for name, port in ports.items()
+        },
     }
     return result | {"summary": _summary(result, scope)}
 
@@ -144,7 +146,8 @@ def _steps(
             experiment.read_keras_recipe(own)
         job = experiment.job(task, config, own, start_from=start, reference=reference)
         with console.status.status(f"Stepping {framework}"):
-            value = dict(experiment.launcher.run(job))
+            done = experiment.launcher.run(job, dict[str, Any])
+        value: dict[str, Any] = done.reply | to_json(done.layout) | {"lost": done.lost}
         if task == "record":
             experiment.infos[side_of(framework)] = from_json(ModelInfo, value["survey"])
         return value

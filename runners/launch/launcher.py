@@ -10,9 +10,9 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from runners.launch import rendezvous, requirements
 from runners.launch.channel import patience
@@ -25,6 +25,21 @@ from twinrun.shared.config.schema import Config, Framework, uses_horovod
 from twinrun.shared.distributed.job import Job
 from twinrun.shared.distributed.rank import RankInfo
 from twinrun.shared.errors import InputError, TwinrunError, WorkerLostError
+from twinrun.shared.records import from_json
+from twinrun.shared.train.results import GpuUsage, Layout
+
+Reply = TypeVar("Reply")
+
+
+@dataclass(frozen=True)
+class JobResult(Generic[Reply]):
+    """What a finished job returns to the command."""
+
+    reply: Reply
+    """From the lowest rank."""
+    layout: Layout
+    lost: list[str]
+    """The error of each asynchronous worker that the job went on without."""
 
 
 class Launcher:
@@ -86,8 +101,8 @@ class Launcher:
             requirements.require_nccl(config)
         return busy_gpus(self._hosts, placement.places)
 
-    def run(self, job: Job, *, only_job: bool = False) -> dict[str, Any]:
-        """Gives what rank 0's worker handed back and the layout, or raises the first error."""
+    def run(self, job: Job, reply_type: type[Reply], *, only_job: bool = False) -> JobResult[Reply]:
+        """Runs the job to its end and validates its reply, or raises the workers' first error."""
         if self._signals:  # It came too late to stop the job before this one.
             raise KeyboardInterrupt
         self._mend_links()
@@ -98,7 +113,8 @@ class Launcher:
             first, *lost = await_outcomes(job, links, self._signals)
         finally:
             samples = self._stop(job)
-        return dict(first.value) | self._layout(job, samples) | {"lost": [o.value for o in lost]}
+        reply = from_json(reply_type, first.value, f"The reply to a {job.task} job")
+        return JobResult(reply, self._layout(job, samples), [each.value for each in lost])
 
     def dismiss(self, parting: Any = None) -> None:
         for link in self._links:
@@ -171,25 +187,24 @@ class Launcher:
                         log.write(text)
         return samples
 
-    def _layout(self, job: Job, samples: list[dict[str, Any]]) -> dict[str, Any]:
-        own, gpu = job.places[0], None
+    def _layout(self, job: Job, samples: list[dict[str, Any]]) -> Layout:
+        first = job.places[0]
+        gpu = None
         if job.on_gpu:
             cards = self._hosts[0].info["gpus"]
-            gpu = {
-                "name": next(card["name"] for card in cards if card["uuid"] in own.gpus),
-                "shared": job.gpus_shared,
-                "utilization_percent": fmean(s["utilization"] for s in samples)
-                if samples
-                else None,
-                "peak_used_mb": max((sample["used_mb"] for sample in samples), default=None),
-            }
-        return {
-            "threads": own.threads,
-            "cores_bound": bool(own.cores),
-            "hosts": list(dict.fromkeys(each.host for each in job.places)),
-            "device": "gpu" if gpu else "cpu",
-            "gpu": gpu,
-        }
+            gpu = GpuUsage(
+                name=next(card["name"] for card in cards if card["uuid"] in first.gpus),
+                shared=job.gpus_shared,
+                utilization_percent=fmean(s["utilization"] for s in samples) if samples else None,
+                peak_used_mb=max((sample["used_mb"] for sample in samples), default=None),
+            )
+        return Layout(
+            threads=first.threads,
+            cores_bound=bool(first.cores),
+            hosts=list(dict.fromkeys(each.host for each in job.places)),
+            device="gpu" if gpu else "cpu",
+            gpu=gpu,
+        )
 
     def _can_use_mpi(self, job: Job) -> bool:
         config = job.config

@@ -97,7 +97,7 @@ class Worker:
         self._signals = Signals(job, rank)
         self._taken, self._slowest_step = 0, 0.0
 
-    def run(self) -> dict[str, Any]:
+    def run(self) -> object:
         # Compile first, then wait for the others, or the quickest to start could finish alone.
         weights = self._replica.weights()
         self._servers.step_alone(self._batch(1))
@@ -113,7 +113,7 @@ class Worker:
                 self._servers.tally("stopped", 1)
         self._servers.tally("left", 1)
         self._finish()
-        return {}
+        return None
 
     def _prepare(self) -> None:
         pass

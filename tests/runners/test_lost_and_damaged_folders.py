@@ -28,9 +28,9 @@ BENCH = "bench.check=false", "bench.repeats=1", "bench.seconds=0.1", "bench.warm
 def test_a_command_whose_out_is_deleted_fails(warm, tmp_path, monkeypatch, arguments):
     out, run = tmp_path / "out", warm.run
 
-    def run_and_delete(job, **keywords):
+    def run_and_delete(job, reply_type, **keywords):
         monkeypatch.setattr(warm, "run", run)
-        value = run(job, **keywords)
+        value = run(job, reply_type, **keywords)
         shutil.rmtree(out)
         return value
 
