@@ -1,6 +1,6 @@
 """`python -m torch_impl.download NAME FOLDER`: fetches a named data set through torchvision.
 
-`shared.data.named` starts this under a lock, and shows the last line of a failure to the user.
+`shared.data.catalog` starts this under a lock, and shows the last line of a failure to the user.
 """
 
 import os
@@ -16,9 +16,14 @@ from pathlib import Path
 import numpy as np
 from torchvision import datasets
 
-from twinrun.shared.data import idx
-from twinrun.shared.data.catalog import ENTRIES, EXPORT_FILE, MIRROR_VARIABLE, Entry
-from twinrun.shared.data.named import has_right_content
+from twinrun.shared.data.catalog import (
+    ENTRIES,
+    EXPORT_FILE,
+    MIRROR_VARIABLE,
+    Entry,
+    has_right_content,
+)
+from twinrun.shared.data.formats import idx
 from twinrun.shared.errors import InputError
 from twinrun.shared.files import replacing
 

@@ -1,15 +1,14 @@
-"""From the arrays that a reader found to a data set: split, scaled and hashed."""
+"""Turning a source's raw arrays into a `Dataset`: converted, split, scaled and hashed."""
 
 import hashlib
-from dataclasses import replace
 
 import numpy as np
 
 from twinrun.shared.config.schema import DataConfig
-from twinrun.shared.data.dataset import Dataset, InputKind, Split
-from twinrun.shared.data.inputs import settle_inputs
-from twinrun.shared.data.samples import Samples
-from twinrun.shared.data.targets import settle_targets
+from twinrun.shared.data.dataset import Dataset, InputKind, Scaling, Split
+from twinrun.shared.data.formats import Source
+from twinrun.shared.data.inputs import convert_inputs
+from twinrun.shared.data.targets import convert_targets
 from twinrun.shared.data.values import blocks
 from twinrun.shared.errors import InputError
 
@@ -17,26 +16,22 @@ _SPLIT_SEED = 0
 """Not the run's seed: every seed of a comparison must be evaluated on the same samples."""
 
 
-def assemble(samples: Samples, config: DataConfig) -> Dataset:
-    if config.holdout:
-        samples = replace(samples, parts=samples.parts[:1])
-    notes = list(samples.notes)
-    targets = settle_targets([part.targets for part in samples.parts], config, notes)
-    inputs = settle_inputs(samples, config, notes)
-    splits = [Split(*pair) for pair in zip(inputs.arrays, targets.arrays, strict=True)]
+def assemble(source: Source, config: DataConfig) -> Dataset:
+    samples = source.read(source.files, config)
+    parts = samples.parts[:1] if config.holdout else samples.parts
+    notes = [*source.notes, *samples.notes]
+    targets, classes = convert_targets([part.targets for part in parts], config, notes)
+    inputs = convert_inputs([part.inputs for part in parts], samples.origin, config, notes)
+    splits = [Split(*pair) for pair in zip(inputs.arrays, targets, strict=True)]
     if len(splits) == 1:
-        splits = _split(splits[0], samples.parts[0].inputs.source, config, notes)
+        splits = _split(splits[0], parts[0].inputs.source, config, notes)
     train, evaluation = splits
-    if targets.classes and len(unseen := np.setdiff1d(evaluation.targets, train.targets)):
+    if classes and len(unseen := np.setdiff1d(evaluation.targets, train.targets)):
         notes.append(f"Class {unseen[0]} occurs in evaluation but not in training.")
 
-    offset: float | list[float] = 0.0
-    scale: float | list[float] = inputs.divisor
-    if config.normalize == "standardize":
-        offset, scale = _mean_and_deviation(train.inputs, inputs.kind)
-    return Dataset(
-        train, evaluation, inputs.kind, targets.classes, offset, scale, _hash(splits), notes
-    )
+    standardize = config.normalize == "standardize"
+    offset, scale = _mean_and_std(train.inputs, inputs.kind) if standardize else (0.0, inputs.scale)
+    return Dataset(train, evaluation, inputs.kind, classes, offset, scale, _hash(splits), notes)
 
 
 def _split(whole: Split, source: str, config: DataConfig, notes: list[str]) -> list[Split]:
@@ -62,14 +57,12 @@ def _split(whole: Split, source: str, config: DataConfig, notes: list[str]) -> l
     return [Split(whole.inputs[rows], whole.targets[rows]) for rows in (~held_out, held_out)]
 
 
-def _mean_and_deviation(
-    inputs: np.ndarray, kind: InputKind
-) -> tuple[float, float] | tuple[list[float], list[float]]:
+def _mean_and_std(inputs: np.ndarray, kind: InputKind) -> tuple[Scaling, Scaling]:
     features = 1 if kind == "image" else inputs.shape[-1]
     table = inputs.reshape(-1, features)
     mean = table.mean(axis=0, dtype=np.float64)
     squares = sum(np.square(block - mean).sum(axis=0) for block in blocks(table))
-    # A constant feature has nothing to divide by but rounding error.
+    # A constant feature's deviation is only rounding error, so it is not divided by.
     varies = table.min(axis=0) < table.max(axis=0)
     deviation = np.where(varies, np.sqrt(squares / len(table)), 1.0)
     if kind == "image":

@@ -1,36 +1,49 @@
-"""The torchvision sets that `data.name` knows, and the files that each one needs."""
+"""The data sets that `data.name` selects: built in, or downloaded through torchvision."""
 
 import difflib
+import hashlib
 import re
+import subprocess
+import zipfile
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
-from twinrun.shared.data.idx import FILE_NAMES
-from twinrun.shared.errors import InputError
+import numpy as np
+from filelock import FileLock
 
-SAMPLE, LINE = "mnist_sample", "linear_fit"
+from twinrun.shared.config.schema import DataConfig
+from twinrun.shared.data.formats import Source, cifar, idx, npz
+from twinrun.shared.data.samples import Part, Rows, Samples
+from twinrun.shared.data.streams import decompressed
+from twinrun.shared.errors import InputError
+from twinrun.shared.files import cache_folder
+
 MIRROR_VARIABLE = "TWINRUN_DATA_MIRROR"
 EXPORT_FILE = "samples.npz"
 
 
 @dataclass(frozen=True)
 class Entry:
+    """How torchvision downloads one data set, and how its files are verified and read."""
+
     torchvision_class: str
     downloads: tuple[str, ...]
     """The files that torchvision fetches, relative to the set's folder."""
     format: Literal["idx", "cifar", "export"] = "export"
-    """An export is an .npz that torchvision writes, for a format that only it reads."""
+    """`export` is an .npz that we write through torchvision, for a format that only it reads."""
     splits: tuple[dict[str, Any], ...] = ({"train": True}, {"train": False})
     """The class's arguments for the training and the evaluation split."""
     content_sha256: dict[str, str] = field(default_factory=dict)
-    """Of each file once decompressed, because mirrors wrap the same content differently."""
+    """Hashes of the decompressed files, since mirrors compress the same content differently."""
     samples: int | None = None
-    """Their number, for a set with a file for each, of which a part looks like the whole."""
+    """The expected count, for a set with a file per sample, where missing files go unnoticed."""
 
 
 def _idx_entry(torchvision_class: str, *hashes: str) -> Entry:
-    downloads = tuple(f"{name}.gz" for name in FILE_NAMES)
-    content = dict(zip(FILE_NAMES, hashes, strict=False))
+    downloads = tuple(f"{name}.gz" for name in idx.FILE_NAMES)
+    content = dict(zip(idx.FILE_NAMES, hashes, strict=False))
     return Entry(torchvision_class, downloads, "idx", content_sha256=content)
 
 
@@ -77,18 +90,115 @@ ENTRIES = {
 }
 
 
+def _noisy_line(files: list[Path], config: DataConfig) -> Samples:
+    """The data of `linear_fit`: y = 2x + 10, with noise."""
+    rng = np.random.RandomState(0)  # NumPy promises that this generator's stream never changes.
+    parts = []
+    for count in (1_000_000, 10_000):
+        x, noise = rng.standard_normal((2, count, 1))
+        parts.append(Part(Rows(x, "linear_fit"), Rows(2 * x + 10 + 0.33 * noise, "linear_fit")))
+    return Samples(parts)
+
+
+_BUILT_IN = {
+    "mnist_sample": Source(
+        [Path(__file__).parent / "sample" / "mnist_sample.npz"],
+        npz.read,
+        ("This is a sample of MNIST: 6,000 training digits and 1,000 test digits.",),
+    ),
+    "linear_fit": Source([], _noisy_line),
+}
+
+
 def canonical(name: str) -> str:
-    """`FashionMNIST` and `fashion-mnist` are `fashion_mnist`."""
-    known = {_bare(key): key for key in (SAMPLE, LINE, *ENTRIES)}
+    """The catalog's spelling of a name: `fashion_mnist` for `FashionMNIST` or `fashion-mnist`."""
+    known = {_bare(key): key for key in (*_BUILT_IN, *ENTRIES)}
     if _bare(name) in known:
         return known[_bare(name)]
     longer = [key for key in known if key.startswith(_bare(name))]
-    nearest = longer or difflib.get_close_matches(_bare(name), known, n=1)
-    hint = (
-        f"Did you mean {known[nearest[0]]}?" if nearest else f"Known: {', '.join(known.values())}."
-    )
+    near = longer or difflib.get_close_matches(_bare(name), known, n=1)
+    hint = f"Did you mean {known[near[0]]}?" if near else f"Known: {', '.join(known.values())}."
     raise InputError(f"data.name={name} is not a known set. {hint} For other data, set data.path.")
 
 
 def _bare(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
+
+
+def named_source(name: str, torch_python: str) -> Source:
+    """A named data set's files, downloaded first if they are not in the cache."""
+    name = canonical(name)
+    if name in _BUILT_IN:
+        return _BUILT_IN[name]
+    entry = ENTRIES[name]
+    folder = cache_folder("downloads", name)
+    with FileLock(folder.with_suffix(".lock")):
+        if (source := _in_cache(entry, folder)) is None:
+            failure = _download(name, folder, torch_python)
+            if failure or (source := _in_cache(entry, folder)) is None:
+                raise _not_downloaded(name, folder, failure or "its files are still missing")
+    return source
+
+
+def has_right_content(entry: Entry, name: str, file: Path) -> bool:
+    """Whether the file matches its recorded hash. True if none is recorded."""
+    if name not in entry.content_sha256:
+        return True
+    with decompressed(file) as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest() == entry.content_sha256[name]
+
+
+def _in_cache(entry: Entry, folder: Path) -> Source | None:
+    if entry.format == "idx":
+        is_complete = len(idx.present(folder)) == len(idx.FILE_NAMES)
+        return Source(idx.find(folder), partial(_read_verified, entry)) if is_complete else None
+    if entry.format == "cifar":
+        files = next((files for inner in folder.glob("*/") if (files := cifar.find(inner))), [])
+        return Source(files, cifar.read) if files and all(map(Path.is_file, files)) else None
+    export = folder / EXPORT_FILE
+    return Source([export], npz.read) if _is_complete(entry, export) else None
+
+
+def _is_complete(entry: Entry, export: Path) -> bool:
+    """Whether the exported .npz has every sample. If not, it is made again from the downloads."""
+    if not zipfile.is_zipfile(export):
+        return False
+    with np.load(export) as arrays:
+        return entry.samples is None or len(arrays["y_train"]) == entry.samples
+
+
+def _read_verified(entry: Entry, files: list[Path], config: DataConfig) -> Samples:
+    for name, file in zip(idx.FILE_NAMES, files, strict=True):
+        if not has_right_content(entry, name, file):
+            raise InputError(
+                f"{file} does not have the content of {entry.torchvision_class}'s {name}. "
+                "Delete it to have it downloaded, or use data.path for data of your own."
+            )
+    return idx.read(files, config)
+
+
+def _download(name: str, folder: Path, torch_python: str) -> str | None:
+    """Returns the reason if it fails. It runs in a subprocess, to keep PyTorch out of this one."""
+    command = [torch_python, "-P", "-m", "torch_impl.download", name, str(folder)]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise InputError(
+            f"{torch_python} could not be started to download {name} ({error.strerror}). "
+            "Set python.torch to an interpreter that has torchvision."
+        ) from error
+    if done.returncode == 0:
+        return None
+    return (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]
+
+
+def _not_downloaded(name: str, folder: Path, reason: str) -> InputError:
+    entry = ENTRIES[name]
+    wanted = ", ".join(entry.downloads)
+    if entry.format == "idx":
+        present = idx.present(folder)
+        wanted = ", ".join(n for n in idx.FILE_NAMES if n not in present) + " (gzipped or not)"
+    return InputError(
+        f"{name} could not be downloaded: {reason}.\n"
+        f"Put {wanted} in {folder}, or set data.path or {MIRROR_VARIABLE}."
+    )

@@ -9,12 +9,15 @@ import numpy as np
 from twinrun.shared.files import read_json
 
 InputKind = Literal["image", "vector", "tokens"]
+Scaling = float | list[float]
 
 
 @dataclass(frozen=True)
 class Split:
+    """The samples for training, or those for evaluation."""
+
     inputs: np.ndarray
-    """As stored. Images are N, H, W, C; vectors may have further axes, such as time."""
+    """Not yet scaled. Images are N, H, W, C; vectors may have further axes, such as time."""
     targets: np.ndarray
     """Class numbers as int64 of shape (N,), or regression targets in the shape they came in."""
 
@@ -24,16 +27,18 @@ class Split:
 
 @dataclass(frozen=True)
 class Dataset:
+    """Both splits, and how their inputs are scaled for a model."""
+
     train: Split
     eval: Split
     kind: InputKind
     classes: int | None
     """None for regression."""
-    offset: float | list[float]
-    scale: float | list[float]
+    offset: Scaling
+    scale: Scaling
     """A model gets `(inputs - offset) / scale`. A list has a value for each feature."""
     sha256: str
-    """Of the samples, so the same for the same data in any file format."""
+    """A hash of the samples, which does not depend on the file format."""
     notes: list[str]
     """What the user should know, such as that the evaluation split was made here."""
 
@@ -47,11 +52,9 @@ class Dataset:
 
     def take(self, split: Split, rows: np.ndarray, dtype: str) -> tuple[np.ndarray, np.ndarray]:
         """The inputs and targets of `rows`, as a model gets them."""
-        inputs, targets = split.inputs[rows], split.targets[rows]
-        if self.kind == "tokens":
-            inputs = inputs.astype(np.int64, copy=False)
-        else:
-            inputs = inputs.astype(dtype, copy=False)
+        inputs = split.inputs[rows].astype(np.int64 if self.kind == "tokens" else dtype, copy=False)
+        if self.kind != "tokens":
             inputs -= np.asarray(self.offset, dtype)
             inputs /= np.asarray(self.scale, dtype)
+        targets = split.targets[rows]
         return inputs, targets if self.classes else targets.astype(dtype, copy=False)

@@ -1,4 +1,4 @@
-"""Deciding what the inputs are, and bringing them into one form whatever file they came from."""
+"""Inferring whether the inputs are images, vectors or tokens, and converting them."""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,9 +7,9 @@ import numpy as np
 
 from twinrun.shared.config.schema import DataConfig
 from twinrun.shared.data.dataset import InputKind
-from twinrun.shared.data.samples import Rows, Samples
+from twinrun.shared.data.samples import Rows
 from twinrun.shared.data.values import (
-    Spread,
+    ValueStats,
     narrowest,
     require_numbers,
     require_one_shape,
@@ -27,49 +27,46 @@ _BRIGHT = 128
 
 @dataclass(frozen=True)
 class Inputs:
+    """Each split's inputs, as the cache stores them."""
+
     arrays: list[np.ndarray]
     kind: InputKind
-    divisor: float
+    scale: float = 1.0
     """What the stored values are divided by, unless they are standardized."""
 
 
-def settle_inputs(samples: Samples, config: DataConfig, notes: list[str]) -> Inputs:
-    parts = [part.inputs for part in samples.parts]
+def convert_inputs(parts: list[Rows], origin: str, config: DataConfig, notes: list[str]) -> Inputs:
     for rows in parts:
         require_numbers(rows)
-    is_laid_out = samples.origin == "pictures" and len(config.shape or ()) != 1
+    is_nhwc = origin == "images" and len(config.shape or ()) != 1
     # Image files take their size from `data.shape`, but always have a channel axis.
-    shape = (*config.shape, 1)[:3] if config.shape and is_laid_out else config.shape
-    parts = [replace(rows, values=_shaped(rows, shape)) for rows in parts]
+    shape = (*config.shape, 1)[:3] if config.shape and is_nhwc else config.shape
+    parts = [replace(rows, values=_reshaped(rows, shape)) for rows in parts]
     require_one_shape(parts)
-    spread = Spread.of(*(rows.values for rows in parts))
+    stats = ValueStats.of(*(rows.values for rows in parts))
     if config.inputs != "auto":
         kind = config.inputs
-    elif is_laid_out:
+    elif is_nhwc:
         kind = "image"
     else:
-        kind = _infer_kind(parts[0], spread, samples.origin == "table", config, notes)
+        kind = _infer_kind(parts[0], stats, origin == "table", config, notes)
 
     arrays = [rows.values for rows in parts]
     if kind == "tokens":
         _require_tokens(parts, config)
-    if kind == "image" and not is_laid_out:
-        axes = _image_axes(parts[0], config, notes)
-        arrays = [array.reshape(-1, *axes.stored).transpose(axes.order) for array in arrays]
+    if kind == "image" and not is_nhwc:
+        arrays = _as_nhwc(arrays, parts[0].source, config, notes)
     if kind == "image" or config.normalize == "pixels":
         _require_one_scale(parts)
-        return _as_pixels(arrays, kind, spread, config, notes)
-    if (
-        kind == "vector"
-        and config.normalize == "auto"
-        and spread.plain_bytes
-        and spread.high == 255
-    ):
+        arrays = [unscaled(array) for array in arrays] if stats.scaled_bytes else narrowest(arrays)
+        return Inputs(arrays, kind, _pixel_scale(stats, config, notes))
+    spans_bytes = stats.plain_bytes and stats.high == 255
+    if kind == "vector" and config.normalize == "auto" and spans_bytes:
         notes.append("The inputs stay in 0..255; data.normalize=pixels divides them by 255.")
-    return Inputs(narrowest(arrays), kind, 1.0)
+    return Inputs(narrowest(arrays), kind)
 
 
-def _shaped(rows: Rows, shape: tuple[int, ...] | None) -> np.ndarray:
+def _reshaped(rows: Rows, shape: tuple[int, ...] | None) -> np.ndarray:
     values = rows.values if rows.values.ndim > 1 else rows.values[:, None]
     have = values.shape[1:]
     if shape is None or tuple(shape) == have:
@@ -82,48 +79,46 @@ def _shaped(rows: Rows, shape: tuple[int, ...] | None) -> np.ndarray:
         if len(have) == 3 and tuple(shape) == (*have[1:], have[0]):
             return values.transpose(0, 2, 3, 1)
     raise InputError(
-        f"data.shape={_as_key(shape)} does not fit {rows.source}, where a sample has shape "
-        f"{_as_key(have)}. Correct data.shape, or remove it."
+        f"data.shape={_format_shape(shape)} does not fit {rows.source}, where a sample has shape "
+        f"{_format_shape(have)}. Correct data.shape, or remove it."
     )
 
 
 def _infer_kind(
-    rows: Rows, spread: Spread, is_table: bool, config: DataConfig, notes: list[str]
+    rows: Rows, stats: ValueStats, is_table: bool, config: DataConfig, notes: list[str]
 ) -> InputKind:
-    shape, dtype = rows.values.shape[1:], rows.values.dtype
-    could_be_pixels = spread.plain_bytes or spread.scaled_bytes
-    if len(shape) == 3:
-        return "image"
+    shape = rows.values.shape[1:]
+    could_be_pixels = stats.plain_bytes or stats.scaled_bytes
     if len(shape) == 2:
-        return _infer_grid(rows, spread, notes)
-    if len(shape) > 3:
-        return "vector"
+        return _infer_two_axes(rows, stats, notes)
+    if len(shape) > 2:
+        return "image" if len(shape) == 3 else "vector"
     if config.shape is None and could_be_pixels:
         if shape == (MNIST_PIXELS,):
             return "image"
-        bright = spread.high >= _BRIGHT or (spread.scaled_bytes and not spread.binary)
+        bright = stats.high >= _BRIGHT or (stats.scaled_bytes and not stats.binary)
         if bright and shape[0] >= _SMALLEST_FLAT_IMAGE and (image := _square_image(shape[0])):
             raise InputError(
                 f"{rows.source} has rows of {shape[0]:,} bytes, which may or may not be pixels. "
-                f"Set data.shape (perhaps {_as_key(image)}), or data.inputs=vector or tokens."
+                f"Set data.shape (perhaps {_format_shape(image)}), or data.inputs=vector or tokens."
             )
-    if not spread.whole or spread.low < 0:
+    if not stats.whole or stats.low < 0:
         return "vector"
-    # `data.shape=[784]` asks for flat pixels, which are no tokens.
+    # `data.shape=[784]` asks for flat pixels, which are not tokens.
     flattened = could_be_pixels and config.shape is not None
-    if dtype.kind in "iu" and not (is_table or spread.binary or flattened):
+    if rows.values.dtype.kind in "iu" and not (is_table or stats.binary or flattened):
         notes.append("Rows of integers are read as tokens; data.inputs=vector reads quantities.")
         return "tokens"
     notes.append("Rows of whole numbers are read as quantities; data.inputs=tokens reads tokens.")
     return "vector"
 
 
-def _infer_grid(rows: Rows, spread: Spread, notes: list[str]) -> InputKind:
+def _infer_two_axes(rows: Rows, stats: ValueStats, notes: list[str]) -> InputKind:
     """A sample with two axes is a grey image, or a sequence of feature vectors."""
     height, width = rows.values.shape[1:]
     is_square = height == width >= _SMALLEST_SIDE
-    has_shades = spread.plain_bytes or (spread.scaled_bytes and not spread.binary)
-    if spread.plain_bytes and spread.high < _BRIGHT and not is_square:
+    has_shades = stats.plain_bytes or (stats.scaled_bytes and not stats.binary)
+    if stats.plain_bytes and stats.high < _BRIGHT and not is_square:
         raise InputError(
             f"{rows.source} has {height}x{width} samples of small whole numbers, which may be "
             "images or sequences. Set data.inputs=image, vector or tokens."
@@ -142,33 +137,29 @@ def _infer_grid(rows: Rows, spread: Spread, notes: list[str]) -> InputKind:
     return "vector"
 
 
-@dataclass(frozen=True)
-class _Axes:
-    stored: tuple[int, ...]
-    order: tuple[int, ...] = (0, 1, 2, 3)
-
-
-def _image_axes(rows: Rows, config: DataConfig, notes: list[str]) -> _Axes:
-    shape = rows.values.shape[1:]
+def _as_nhwc(
+    arrays: list[np.ndarray], source: str, config: DataConfig, notes: list[str]
+) -> list[np.ndarray]:
+    shape = arrays[0].shape[1:]
     if len(shape) == 1 and (side := math.isqrt(shape[0])) ** 2 == shape[0]:
         notes.append(
             f"Rows of {shape[0]:,} values are read as {side}x{side} grey images; "
             "data.shape or data.inputs=vector reads them otherwise."
         )
-        return _Axes((side, side, 1))
+        return [array.reshape(-1, side, side, 1) for array in arrays]
     if len(shape) == 2:
-        return _Axes((*shape, 1))
+        return [array[..., None] for array in arrays]
     if len(shape) == 3:
         first, last = shape[0] in _USUAL_CHANNELS, shape[2] in _USUAL_CHANNELS
         if first == last and config.shape is None:
             first, last = shape[1] == shape[2], shape[0] == shape[1]
         if first and not last:
-            notes.append(f"Images of shape {_as_key(shape)} are read as channels first.")
-            return _Axes(shape, (0, 2, 3, 1))
+            notes.append(f"Images of shape {_format_shape(shape)} are read as channels first.")
+            return [array.transpose(0, 2, 3, 1) for array in arrays]
         if config.shape is not None or (last and not first):
-            return _Axes(shape)
+            return arrays
     raise InputError(
-        f"{rows.source} has samples of shape {_as_key(shape)}, which leaves an image's axes open. "
+        f"{source} has samples of shape {_format_shape(shape)}, which leaves an image's axes open. "
         "Set data.shape=[height,width,channels], or data.inputs=vector."
     )
 
@@ -178,25 +169,21 @@ def _square_image(values: int) -> tuple[int, int, int] | None:
     return next((shape for shape in shapes if math.prod(shape) == values), None)
 
 
-def _as_pixels(
-    arrays: list[np.ndarray], kind: InputKind, spread: Spread, config: DataConfig, notes: list[str]
-) -> Inputs:
-    if spread.scaled_bytes:
-        return Inputs([unscaled(array) for array in arrays], kind, 255.0)
-    if spread.plain_bytes:
-        return Inputs(narrowest(arrays), kind, 1.0 if config.normalize == "none" else 255.0)
-    extent = f"{spread.low:.4g}..{spread.high:.4g}"
+def _pixel_scale(stats: ValueStats, config: DataConfig, notes: list[str]) -> float:
+    if stats.scaled_bytes or stats.plain_bytes:
+        return 1.0 if stats.plain_bytes and config.normalize == "none" else 255.0
+    extent = f"{stats.low:.4g}..{stats.high:.4g}"
     if config.normalize == "pixels":
         raise InputError(
             f"data.normalize=pixels needs bytes, but the inputs are other numbers in {extent}. "
             "Set data.normalize=none or standardize."
         )
-    if config.normalize == "auto" and not 0 <= spread.low <= spread.high <= 1:
+    if config.normalize == "auto" and not 0 <= stats.low <= stats.high <= 1:
         notes.append(
             f"The pixels are not bytes, and stay in {extent}; "
             "data.normalize=standardize rescales them."
         )
-    return Inputs(narrowest(arrays), kind, 1.0)
+    return 1.0
 
 
 def _require_one_scale(parts: list[Rows]) -> None:
@@ -216,11 +203,11 @@ def _require_tokens(parts: list[Rows], config: DataConfig) -> None:
             "Remove it, or set data.inputs=vector."
         )
     for rows in parts:
-        rows.refuse(
+        rows.reject(
             (rows.values < 0) | (rows.values >= np.int64(2**31)) | (rows.values % 1 != 0),
             "is not a token, a whole number in 0..2147483647. Mend it, or set data.inputs=vector.",
         )
 
 
-def _as_key(shape: tuple[int, ...]) -> str:
+def _format_shape(shape: tuple[int, ...]) -> str:
     return f"[{','.join(map(str, shape))}]"

@@ -4,7 +4,6 @@ import hashlib
 import shutil
 import sys
 import time
-from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +11,9 @@ from filelock import FileLock
 
 from twinrun.shared.config.schema import DataConfig
 from twinrun.shared.data.assemble import assemble
+from twinrun.shared.data.catalog import named_source
 from twinrun.shared.data.dataset import Dataset
-from twinrun.shared.data.named import named_source
-from twinrun.shared.data.sources import Source, source_at
+from twinrun.shared.data.formats import Source, source_at
 from twinrun.shared.errors import InputError
 from twinrun.shared.files import cache_folder, replacing, write_json
 
@@ -22,10 +21,10 @@ _CLOCK_TICK_SECONDS = 0.02
 
 
 def prepare(config: DataConfig, *, torch_python: str = sys.executable) -> Path:
-    """The folder that `Dataset.open` takes. `torch_python` runs torchvision for a download."""
+    """Returns the cache folder for `Dataset.open`. `torch_python` runs any download."""
     try:
         if config.path is not None:
-            return _prepared(source_at(config.path, config), config)
+            return _prepared(source_at(config.path), config)
         if config.name is not None:
             return _prepared(named_source(config.name, torch_python), config)
     except OSError as error:
@@ -45,19 +44,19 @@ def _prepared(source: Source, config: DataConfig) -> Path:
     if not _is_complete(folder):
         with FileLock(folder.with_suffix(".lock")):
             if not _is_complete(folder):
-                # File times move in ticks. After one, a further change is sure to change the key.
+                # File times are coarse. After this wait, any further edit changes the key.
                 time.sleep(_CLOCK_TICK_SECONDS)
-                _write(assemble(source.read(source.files), config), folder)
+                _write(assemble(source, config), folder)
     return folder
 
 
 def _key(source: Source, config: DataConfig) -> str:
-    """Changes with the config, with any source file, and with the code that reads them."""
+    """The cache key: a hash of the config, the data files' metadata and this package's code."""
     digest = hashlib.sha256(repr(config).encode())
-    for module in sorted(Path(__file__).parent.glob("*.py")):
+    for module in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(module.read_bytes())
     for file in source.files:
-        # The change time gives away an edit that kept the size and put the old date back.
+        # ctime catches an edit that kept the size and restored mtime.
         stat = file.stat()
         identity = (str(file.absolute()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
         digest.update(repr(identity).encode())
@@ -65,7 +64,7 @@ def _key(source: Source, config: DataConfig) -> str:
 
 
 def _is_complete(folder: Path) -> bool:
-    """Opening only maps the arrays, and so finds at no cost a file that was lost or cut short."""
+    """Whether every file is there in full. This is cheap, since the arrays are only mapped."""
     try:
         Dataset.open(folder)
     except (FileNotFoundError, ValueError, TypeError, EOFError):
@@ -77,7 +76,7 @@ def _write(dataset: Dataset, folder: Path) -> None:
     """`dataset.json` comes last, so a folder that a crash left unfinished never opens."""
     if folder.exists():
         shutil.rmtree(folder)
-    description = {field.name: getattr(dataset, field.name) for field in fields(dataset)}
+    description = dict(vars(dataset))
     for name in ("train", "eval"):
         for part, array in vars(description.pop(name)).items():
             with replacing(folder / f"{name}_{part}.npy") as scratch, scratch.open("wb") as file:

@@ -1,10 +1,11 @@
-"""What every reader returns: arrays as the files hold them, and how to point at a row."""
+"""What every reader returns: arrays as the files hold them, with their origin for messages."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from twinrun.shared.errors import InputError
 
@@ -15,19 +16,17 @@ class Rows:
 
     values: np.ndarray
     source: str
-    """The file, in the words of a message."""
+    """The file, as error messages name it."""
     locate: Callable[[int], str] | None = None
-    """For files whose rows are not simply counted, such as a CSV's lines."""
+    """Names a row in messages, where its index would not help: a CSV's line, an image's file."""
 
     def place(self, row: int) -> str:
-        if self.locate:
-            return self.locate(row)
-        return f"{self.source}, row {row + 1} (index {row})"
+        return self.locate(row) if self.locate else f"{self.source}, row {row + 1} (index {row})"
 
-    def refuse(self, wrong: np.ndarray, problem: str) -> None:
-        """Names the first value where `wrong` holds, if there is one."""
-        if wrong.any():
-            index = np.unravel_index(wrong.argmax(), wrong.shape)
+    def reject(self, mask: ArrayLike, problem: str) -> None:
+        """Raises an error that names the first value where `mask` is true, if there is one."""
+        if np.any(mask):
+            index = np.unravel_index(np.argmax(mask), np.shape(mask))
             value = self.values[index]
             shown = quoted([str(value)]) if isinstance(value, str) else value
             raise InputError(f"{self.place(int(index[0]))}: {shown} {problem}")
@@ -35,6 +34,8 @@ class Rows:
 
 @dataclass(frozen=True)
 class Part:
+    """The inputs and targets of one split, before they are validated and converted."""
+
     inputs: Rows
     targets: Rows
 
@@ -45,7 +46,8 @@ class Part:
                     f"{rows.source} holds no samples (its shape is {rows.values.shape}). "
                     "Save it again with one sample in each row."
                 )
-        samples, labels = len(self.inputs.values), len(self.targets.values)
+        samples = len(self.inputs.values)
+        labels = len(self.targets.values)
         if samples != labels:
             raise InputError(
                 f"{self.inputs.source} has {samples:,} rows but {self.targets.source} has "
@@ -56,15 +58,17 @@ class Part:
 
 @dataclass(frozen=True)
 class Samples:
+    """All that a reader found in a data set's files."""
+
     parts: list[Part]
-    """The training part, then the evaluation part if the files have one."""
-    origin: Literal["arrays", "table", "pictures"] = "arrays"
-    """A table has no integer type to suggest tokens; pictures are N, H, W, C for certain."""
+    """The training split, then the evaluation split if the files have one."""
+    origin: Literal["arrays", "table", "images"] = "arrays"
+    """A table has no integer type to suggest tokens; images are always N, H, W, C."""
     notes: list[str] = field(default_factory=list)
 
 
-def quoted(names: Iterable[object], most: int = 6) -> str:
+def quoted(names: Iterable[object], limit: int = 6) -> str:
     """Names from a user's files, cut short and escaped so that a message stays on its line."""
     texts = [str(name) for name in names]
-    shown = [repr(text if len(text) <= 40 else text[:40] + "...") for text in texts[:most]]
-    return ", ".join(shown) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
+    shown = [repr(text if len(text) <= 40 else text[:40] + "...") for text in texts[:limit]]
+    return ", ".join(shown) + (f" and {len(texts) - limit:,} more" if len(texts) > limit else "")

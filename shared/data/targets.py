@@ -1,28 +1,24 @@
-"""Deciding whether the targets are classes or quantities, and numbering the classes."""
+"""Inferring whether the task is classification or regression, and numbering the classes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from twinrun.shared.config.schema import DataConfig
-from twinrun.shared.data.limits import MAX_CLASSES
 from twinrun.shared.data.samples import Rows, quoted
-from twinrun.shared.data.values import Spread, narrowest, require_numbers, require_one_shape
+from twinrun.shared.data.values import ValueStats, narrowest, require_numbers, require_one_shape
 from twinrun.shared.errors import InputError
 
+MAX_CLASSES = 1_000_000
 _DIGITS = 10
 """Labels below this are classes even with gaps, as in a subset of MNIST."""
 _FEW_VALUES = 20
-_WELL_FILLED_CLASS = 20
+_MIN_PER_CLASS = 20
+Targets = tuple[list[np.ndarray], int | None]
+"""Each split's targets, and the number of classes: None for regression."""
 
 
-@dataclass(frozen=True)
-class Targets:
-    arrays: list[np.ndarray]
-    classes: int | None
-
-
-def settle_targets(parts: list[Rows], config: DataConfig, notes: list[str]) -> Targets:
+def convert_targets(parts: list[Rows], config: DataConfig, notes: list[str]) -> Targets:
     if config.task != "regression" and all(rows.values.dtype.kind in "US" for rows in parts):
         return _from_names([_as_column(rows) for rows in parts], config, notes)
     for rows in parts:
@@ -40,7 +36,7 @@ def settle_targets(parts: list[Rows], config: DataConfig, notes: list[str]) -> T
             return targets
         notes.append("The targets are read as quantities, for regression; data.task sets this.")
     require_one_shape(parts)
-    return Targets(narrowest([rows.values for rows in parts]), None)
+    return narrowest([rows.values for rows in parts]), None
 
 
 def _as_column(rows: Rows) -> Rows:
@@ -67,9 +63,9 @@ def _from_names(parts: list[Rows], config: DataConfig, notes: list[str]) -> Targ
         )
     numbers = {name: number for number, name in enumerate(names)}
     arrays = [np.array([numbers.get(name, -1) for name in rows.values.tolist()]) for rows in parts]
-    parts[-1].refuse(arrays[-1] < 0, "is a class with no training sample. Mend or drop it.")
+    parts[-1].reject(arrays[-1] < 0, "is a class with no training sample. Mend or drop it.")
     if any(name != str(number) for name, number in numbers.items()):
-        notes.append(f"Classes are numbered from 0 in this order: {quoted(names, most=12)}.")
+        notes.append(f"Classes are numbered from 0 in this order: {quoted(names, limit=12)}.")
     return _with_classes(parts, arrays, len(names), config)
 
 
@@ -80,20 +76,20 @@ def _decoded(names: np.ndarray) -> np.ndarray:
 def _from_one_hot(parts: list[Rows], config: DataConfig, notes: list[str]) -> Targets | None:
     shape = parts[0].values.shape[1:]
     if len(shape) == 1:
-        sound = [
+        one_hot = [
             ((rows.values == 1).sum(axis=1) == 1) & (np.count_nonzero(rows.values, axis=1) == 1)
             for rows in parts
         ]
-        if all(rows.all() for rows in sound):
+        if all(rows.all() for rows in one_hot):
             arrays = [rows.values.argmax(axis=1) for rows in parts]
             return _with_classes(parts, arrays, shape[0], config)
     else:
-        sound = [np.zeros(len(rows.values), bool) for rows in parts]
-    spread = Spread.of(*(rows.values for rows in parts))
-    are_shares = spread.low >= 0 and np.allclose(parts[0].values.sum(axis=-1), 1, atol=1e-3)
-    if not (_must_be_classes(config) or spread.whole or are_shares or sound[0].mean() > 0.5):
+        one_hot = [np.zeros(len(rows.values), bool) for rows in parts]
+    stats = ValueStats.of(*(rows.values for rows in parts))
+    are_soft = stats.low >= 0 and np.allclose(parts[0].values.sum(axis=-1), 1, atol=1e-3)
+    if not (_must_be_classes(config) or stats.whole or are_soft or one_hot[0].mean() > 0.5):
         return None
-    rows, good = next(pair for pair in zip(parts, sound, strict=True) if not pair[1].all())
+    rows, good = next(pair for pair in zip(parts, one_hot, strict=True) if not pair[1].all())
     raise InputError(
         f"{rows.place(int(good.argmin()))}: the label, of shape {shape}, is not one-hot. "
         "Give each sample one class, or set data.task=regression."
@@ -105,11 +101,11 @@ def _from_numbers(parts: list[Rows], config: DataConfig, notes: list[str]) -> Ta
     values, counts = np.unique(labels, return_counts=True)
     whole = bool((values % 1 == 0).all())
     if config.classes is None:
-        _refuse_strays(parts, values, counts)
+        _reject_outliers(parts, values, counts)
     if not _must_be_classes(config):
         many = len(values) > _FEW_VALUES
         scattered = values[0] < 0 or values[-1] > 2 * len(values)
-        if not whole or (many and scattered and len(values) * _WELL_FILLED_CLASS > len(labels)):
+        if not whole or (many and scattered and len(values) * _MIN_PER_CLASS > len(labels)):
             return None
         gapless = values[0] in (0, 1) and values[-1] - values[0] + 1 == len(values)
         if values[-1] >= _DIGITS and (not gapless or (many and counts.min() == 1)):
@@ -120,7 +116,7 @@ def _from_numbers(parts: list[Rows], config: DataConfig, notes: list[str]) -> Ta
             )
     for rows in parts:
         numbers = rows.values.astype(np.float64)
-        rows.refuse(
+        rows.reject(
             (numbers < 0) | (numbers >= MAX_CLASSES) | (numbers % 1 != 0),
             f"is out of range for a label, a whole number in 0..{MAX_CLASSES - 1}. "
             "Number the classes from 0, or set data.task=regression.",
@@ -137,23 +133,23 @@ def _from_numbers(parts: list[Rows], config: DataConfig, notes: list[str]) -> Ta
     return _with_classes(parts, [rows.values for rows in parts], classes, config)
 
 
-def _refuse_strays(parts: list[Rows], values: np.ndarray, counts: np.ndarray) -> None:
-    """A rare 255 or 3.5 among classes 0..9 is damage, and must not change the task unnoticed."""
+def _reject_outliers(parts: list[Rows], values: np.ndarray, counts: np.ndarray) -> None:
+    """Rejects a rare 255 or 3.5 among classes 0..9, which would silently change the task."""
     present = set(values.tolist())
     first = end = 0 if 0 in present else 1
     while end in present:
         end += 1
     in_run = np.isin(values, np.arange(first, end))
     run_counts = counts[in_run]
-    if len(run_counts) > 2 and run_counts[-1] == 1 and run_counts[:-1].min() >= _WELL_FILLED_CLASS:
+    if len(run_counts) > 2 and run_counts[-1] == 1 and run_counts[:-1].min() >= _MIN_PER_CLASS:
         end -= 1
     elif np.isin(values, np.arange(_DIGITS)).all():
         return
     classes = np.arange(first, end)
-    strays = counts[~np.isin(values, classes)].sum()
-    if len(classes) > 1 and strays <= max(1, counts.sum() // 100):
+    outliers = counts[~np.isin(values, classes)].sum()
+    if len(classes) > 1 and outliers <= max(1, counts.sum() // 100):
         for rows in parts:
-            rows.refuse(
+            rows.reject(
                 ~np.isin(rows.values, classes),
                 f"is out of range, since nearly all labels are classes {first}..{end - 1}. "
                 "Mend the row; if it is right, set data.classes or data.task=regression.",
@@ -166,7 +162,7 @@ def _with_classes(
     classes = config.classes or classes
     arrays = [array.astype(np.int64) for array in arrays]
     for rows, array in zip(parts, arrays, strict=True):
-        replace(rows, values=array).refuse(
+        replace(rows, values=array).reject(
             array >= classes,
             f"is out of range for a label of {classes} classes, 0..{classes - 1}. "
             "Mend the row, or use more classes.",
@@ -175,4 +171,4 @@ def _with_classes(
         raise InputError(
             f"{parts[0].source} has only one class. Check data.label, or set data.classes."
         )
-    return Targets(arrays, classes)
+    return arrays, classes

@@ -1,4 +1,4 @@
-"""Facts about the numbers in arrays, found a block at a time so that memory stays flat."""
+"""Checks and statistics of arrays, computed a block at a time to bound memory."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ def require_numbers(rows: Rows) -> None:
             f"{rows.source} holds values of type {rows.values.dtype}. Save it as real numbers."
         )
     if rows.values.dtype.kind == "f":
-        rows.refuse(~np.isfinite(rows.values), "is NaN or infinite. Fill it in or drop the row.")
+        rows.reject(~np.isfinite(rows.values), "is NaN or infinite. Fill it in or drop the row.")
 
 
 def require_one_shape(all_rows: Sequence[Rows]) -> None:
@@ -36,7 +36,9 @@ def require_one_shape(all_rows: Sequence[Rows]) -> None:
 
 
 @dataclass(frozen=True)
-class Spread:
+class ValueStats:
+    """The range and the kind of the numbers in some arrays."""
+
     low: float
     high: float
     whole: bool
@@ -44,7 +46,7 @@ class Spread:
     """Every value is a byte divided by 255."""
 
     @classmethod
-    def of(cls, *arrays: np.ndarray) -> "Spread":
+    def of(cls, *arrays: np.ndarray) -> "ValueStats":
         low = min(float(array.min()) for array in arrays)
         high = max(float(array.max()) for array in arrays)
         floats = [array for array in arrays if array.dtype.kind == "f"]
@@ -54,7 +56,7 @@ class Spread:
 
     @property
     def plain_bytes(self) -> bool:
-        """Only zeros and ones do not count: they are black and white, already scaled."""
+        """Whole numbers in 0..255. Zeros and ones alone count as `scaled_bytes` instead."""
         return self.whole and self.low >= 0 and 1 < self.high <= 255
 
     @property
@@ -77,10 +79,10 @@ def unscaled(array: np.ndarray) -> np.ndarray:
 
 
 def narrowest(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """In the smallest type that loses nothing, so that equal values are equal bytes to hash."""
-    spread = Spread.of(*arrays)
-    for integer in (np.uint8, np.int32, np.int64) if spread.whole else ():
-        if np.iinfo(integer).min <= spread.low and spread.high <= np.iinfo(integer).max:
+    """The arrays in the smallest lossless dtype, so that equal values have equal hashes."""
+    stats = ValueStats.of(*arrays)
+    for integer in (np.uint8, np.int32, np.int64) if stats.whole else ():
+        if np.iinfo(integer).min <= stats.low and stats.high <= np.iinfo(integer).max:
             return [array.astype(integer, copy=False) for array in arrays]
     with np.errstate(over="ignore"):
         fits = all((block.astype(np.float32) == block).all() for block in blocks(*arrays))

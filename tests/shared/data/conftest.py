@@ -11,7 +11,7 @@ import pytest
 
 from twinrun.shared.config.schema import DataConfig
 from twinrun.shared.data.dataset import Dataset
-from twinrun.shared.data.idx import FILE_NAMES
+from twinrun.shared.data.formats.idx import FILE_NAMES
 from twinrun.shared.data.prepare import prepare
 from twinrun.shared.errors import InputError
 

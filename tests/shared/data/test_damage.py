@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from twinrun.shared.data.idx import FILE_NAMES
+from twinrun.shared.data.formats.idx import FILE_NAMES
 
 
 def flip_checksum(content):

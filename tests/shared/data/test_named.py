@@ -13,7 +13,7 @@ import pytest
 
 from twinrun.shared.config.schema import DataConfig
 from twinrun.shared.data.catalog import canonical
-from twinrun.shared.data.idx import FILE_NAMES
+from twinrun.shared.data.formats.idx import FILE_NAMES
 from twinrun.shared.data.prepare import prepare
 from twinrun.shared.errors import InputError
 
@@ -23,8 +23,8 @@ needs_fashion = pytest.mark.skipif(
 )
 PREPARE = """
 import sys
-from shared.config.schema import DataConfig
-from shared.data.prepare import prepare
+from twinrun.shared.config.schema import DataConfig
+from twinrun.shared.data.prepare import prepare
 print(prepare(DataConfig(name="FashionMNIST")))
 assert "torch" not in sys.modules
 """

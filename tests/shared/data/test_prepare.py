@@ -1,7 +1,9 @@
 """Prepared once, and never served stale."""
 
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -39,6 +41,18 @@ def test_an_edit_that_keeps_size_and_date_is_noticed(load, tmp_path):
         path.write_text(f"a,label\n0,0\n{value},1\n")
         os.utime(path, (0, 0))
         assert load(path, holdout=1).train.inputs.tolist() == [[value]]
+
+
+@pytest.mark.parametrize("module", ["inputs.py", "formats/npz.py", "formats/csv/cells.py"])
+def test_a_change_to_any_reader_prepares_the_data_again(npz, digits, tmp_path, monkeypatch, module):
+    code = shutil.copytree(Path(preparation.__file__).parent, tmp_path / "code")
+    monkeypatch.setattr(preparation, "__file__", str(code / "prepare.py"))
+    config = DataConfig(path=str(npz(**digits)))
+    before = prepare(config)
+    assert prepare(config) == before
+    with (code / module).open("a") as file:
+        file.write("# An edit.\n")
+    assert prepare(config) != before
 
 
 @pytest.mark.parametrize("name", ["train_inputs.npy", "dataset.json"])

@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from twinrun.shared.config.schema import DataConfig
-from twinrun.shared.data import idx
 from twinrun.shared.data.assemble import assemble
-from twinrun.shared.data.sources import source_at
+from twinrun.shared.data.formats import idx, source_at
 from twinrun.shared.errors import InputError
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
@@ -27,8 +26,7 @@ def folder(tmp_path_factory):
 
 def read(path, **keys):
     config = DataConfig(path=str(path), **keys)
-    source = source_at(str(path), config)
-    return assemble(source.read(source.files), config)
+    return assemble(source_at(str(path)), config)
 
 
 def assert_usable_or_refused(path):

@@ -18,12 +18,12 @@ import pytest
 from PIL import Image
 
 from twinrun.shared.data.catalog import ENTRIES, EXPORT_FILE
-from twinrun.shared.data.idx import FILE_NAMES
+from twinrun.shared.data.formats.idx import FILE_NAMES
 
 DOWNLOAD = """
 import os, sys, zipfile
 import torchvision
-from shared.files import cache_folder
+from twinrun.shared.files import cache_folder
 from torch_impl.download import download
 
 torchvision.datasets.utils.check_md5 = lambda *_, **__: True  # Ours are not the real files.
@@ -261,7 +261,7 @@ def test_an_export_that_is_not_whole_is_made_again(offline, cache, refusal, monk
         np.savez(export, **half)
     else:
         export.write_bytes(export.read_bytes()[:-100])
-    monkeypatch.setattr("twinrun.shared.data.named._download", lambda *_: "it was asked for")
+    monkeypatch.setattr("twinrun.shared.data.catalog._download", lambda *_: "it was asked for")
     assert "it was asked for" in refusal(name="eurosat")
 
 

@@ -1,31 +1,30 @@
 """CIFAR's batch files. They are pickles, so they are scanned for their data and never loaded."""
 
-import io
 import pickletools
 from pathlib import Path
 
 import numpy as np
 
-from twinrun.shared.data.limits import checked_size
+from twinrun.shared.config.schema import DataConfig
 from twinrun.shared.data.samples import Part, Rows, Samples
+from twinrun.shared.data.streams import checked_size
 from twinrun.shared.errors import InputError
 
-FILES_OF_FOLDER = {
+_FILES_BY_FOLDER = {
     "cifar-10-batches-py": (*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"),
     "cifar-100-python": ("train", "test"),
 }
 _LABEL_KEYS = ("labels", "fine_labels")
-_STORED_SHAPE = (3, 32, 32)
 
 
 def find(folder: Path) -> list[Path]:
     """The training batches, then the test batch; nothing if `folder` is not CIFAR's."""
-    files = [folder / name for name in FILES_OF_FOLDER.get(folder.resolve().name, ())]
+    files = [folder / name for name in _FILES_BY_FOLDER.get(folder.resolve().name, ())]
     return files if any(file.is_file() for file in files) else []
 
 
-def read(files: list[Path]) -> Samples:
-    return Samples([_read_part(files[:-1]), _read_part(files[-1:])], "pictures")
+def read(files: list[Path], config: DataConfig) -> Samples:
+    return Samples([_read_part(files[:-1]), _read_part(files[-1:])], "images")
 
 
 def _read_part(files: list[Path]) -> Part:
@@ -37,16 +36,19 @@ def _read_part(files: list[Path]) -> Part:
 def _read_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
     """The pixels are a batch's longest string, and the labels the integers after their key."""
     checked_size(path, (1,), path.stat().st_size)
-    pixels, key, labels = b"", "", []
+    pixels = b""
+    key = ""
+    labels = []
     try:
-        for opcode, value, _ in pickletools.genops(io.BytesIO(path.read_bytes())):
+        for opcode, value, _ in pickletools.genops(path.read_bytes()):
             # Python 3 writes bytes as text followed by the name of this codec.
             if isinstance(value, str | bytes) and value != "latin1":
                 string = value.encode("latin-1") if isinstance(value, str) else value
-                pixels, key = max(pixels, string, key=len), string[:20].decode("latin-1")
+                pixels = max(pixels, string, key=len)
+                key = string[:20].decode("latin-1")
             elif key in _LABEL_KEYS and opcode.name.startswith("BININT"):
                 labels.append(value)
-        images = np.frombuffer(pixels, np.uint8).reshape(len(labels), *_STORED_SHAPE)
+        images = np.frombuffer(pixels, np.uint8).reshape(len(labels), 3, 32, 32)
     except ValueError as error:
         raise InputError(
             f"{path} is truncated, damaged or not a CIFAR batch. Delete it and unpack it again."

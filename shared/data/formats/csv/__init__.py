@@ -1,24 +1,32 @@
 """CSV files with a label column."""
 
 import math
+import re
 import unicodedata
 from array import array
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from twinrun.shared.config.schema import DataConfig
-from twinrun.shared.data.csv_layout import Layout, find_layout
-from twinrun.shared.data.csv_numbers import NumberReader, is_missing, number_in
-from twinrun.shared.data.csv_records import Record, filled, records
+from twinrun.shared.data.formats.csv.cells import (
+    NumberReader,
+    Record,
+    filled,
+    is_missing,
+    number_in,
+    records,
+)
+from twinrun.shared.data.formats.csv.layout import Layout, find_layout
 from twinrun.shared.data.inputs import MNIST_PIXELS
-from twinrun.shared.data.limits import checked_size
 from twinrun.shared.data.samples import Part, Rows, Samples, quoted
+from twinrun.shared.data.streams import checked_size
 from twinrun.shared.errors import InputError
 
 _SUMMARY_LABELS = ("total", "totals", "grand total", "sum", "mean", "average")
-_MOST_GUESSED_CLASSES = 100
+_MAX_GUESSED_CLASSES = 100
 
 
 def read(files: list[Path], config: DataConfig) -> Samples:
@@ -26,7 +34,7 @@ def read(files: list[Path], config: DataConfig) -> Samples:
     layout = find_layout(files[0], config.label)
     notes = list(layout.notes)
     train, label = _read_part(files[0], layout, config)
-    if config.label is None and (layout.label is None or _names(layout)[label] == "y"):
+    if config.label is None and (layout.label is None or layout.folded_names[label] == "y"):
         notes.append(f"Column {label + 1} is taken as the label; data.label chooses another.")
     parts = [train]
     for file in files[1:]:
@@ -37,26 +45,19 @@ def read(files: list[Path], config: DataConfig) -> Samples:
     return Samples(parts, "table", notes)
 
 
-def _names(layout: Layout) -> list[str]:
-    return [name.casefold() for name in layout.names or []]
-
-
 def _matching_layout(path: Path, train: Layout) -> Layout | None:
     """The evaluation table's columns in the training table's order; None if it has no labels."""
     assert train.label is not None
-    layout = find_layout(
-        path, train.names[train.label] if train.names else None, may_lack_label=True
-    )
-    wanted, have = _names(train), _names(layout)
+    label_name = train.names[train.label] if train.names else None
+    layout = find_layout(path, label_name, may_lack_label=True)
+    wanted = train.folded_names
+    have = layout.folded_names
     by_name = bool(wanted and have)
-    if len(layout.columns) == len(train.columns) - 1 and not (
-        by_name and wanted[train.label] in have
-    ):
+    has_label = by_name and wanted[train.label] in have
+    if len(layout.columns) == len(train.columns) - 1 and not has_label:
         return None
     if len(layout.columns) != len(train.columns) or (by_name and set(wanted) != set(have)):
-        odd = (
-            quoted(sorted(set(wanted) ^ set(have))) if by_name else f"{len(layout.columns)} columns"
-        )
+        odd = quoted(sorted({*wanted} ^ {*have})) if by_name else f"{len(layout.columns)} columns"
         raise InputError(
             f"{path} differs from the training table in its columns ({odd}). Save both alike."
         )
@@ -70,17 +71,19 @@ def _matching_layout(path: Path, train: Layout) -> Layout | None:
 
 def _read_part(path: Path, layout: Layout, config: DataConfig) -> tuple[Part, int]:
     """The samples, and which column held their labels."""
-    last = len(layout.columns) - 1
-    label = last if layout.label is None else layout.label
+    label = len(layout.columns) - 1 if layout.label is None else layout.label
     if layout.label is None and layout.names and not _is_pixel_table(layout, config):
         raise _label_unknown(path, layout)
     positions = list(layout.columns)
     titles = [quoted([name]) for name in layout.names or []] or [str(i + 1) for i in positions]
-    label_position, label_title = positions.pop(label), titles.pop(label)
+    label_position = positions.pop(label)
+    label_title = titles.pop(label)
 
     reader = NumberReader(path, layout.separator)
-    values, lines, label_cells = array("d"), array("q"), []
-    expected = {*layout.columns, *([] if layout.row_numbers is None else [layout.row_numbers])}
+    values = array("d")
+    lines = array("q")
+    label_cells = []
+    expected = {*layout.columns, *([] if layout.index_column is None else [layout.index_column])}
     width = max(expected) + 1
     gaps = [position for position in range(width) if position not in expected]
     for record in records(path):
@@ -93,18 +96,17 @@ def _read_part(path: Path, layout: Layout, config: DataConfig) -> tuple[Part, in
             checked_size(path, (len(lines), len(positions)), values.itemsize)
     features = np.frombuffer(values).reshape(len(lines), -1)
 
-    def locate(row: int) -> str:
-        return f"{path}, row {lines[row]}"
-
+    rows = partial(Rows, source=str(path), locate=lambda row: f"{path}, row {lines[row]}")
     if 2 * sum(number_in(cell) is not None for cell in label_cells) >= len(lines):
         numbered = zip(lines, label_cells, strict=True)
         labels = np.array([reader.read(line, [cell], [label_title])[0] for line, cell in numbered])
     else:
-        labels = _class_names(Rows(np.array(label_cells, dtype=object), str(path), locate), config)
+        labels = _class_names(rows(np.array(label_cells, dtype=object)), config)
     reader.finish()
     if layout.label is None and _label_is_first(path, layout, features, labels, config):
-        label, labels, features = 0, features[:, 0], np.column_stack([features[:, 1:], labels])
-    return Part(Rows(features, str(path), locate), Rows(labels, str(path), locate)), label
+        label = 0
+        labels, features = features[:, 0], np.column_stack([features[:, 1:], labels])
+    return Part(rows(features), rows(labels)), label
 
 
 def _require_cells(path: Path, record: Record, width: int, gaps: list[int]) -> None:
@@ -118,40 +120,33 @@ def _require_cells(path: Path, record: Record, width: int, gaps: list[int]) -> N
 
 
 def _class_names(cells: Rows, config: DataConfig) -> np.ndarray:
-    """Text in the label column, less the things that would pass for one more class."""
+    """The text labels. Rejects those that are likely mistakes and would become one more class."""
     names = [cell.strip() for cell in cells.values]
-    cells.refuse(
-        np.array(["\n" in cell for cell in cells.values]),
-        "runs over several lines. Close its quote.",
-    )
-    cells.refuse(
-        np.array([*map(is_missing, names)]), "is a missing label. Fill it in or drop the row."
-    )
+    cells.reject(["\n" in raw for raw in cells.values], "runs over several lines. Close its quote.")
+    cells.reject([*map(is_missing, names)], "is a missing label. Fill it in or drop the row.")
     if names[-1].casefold().rstrip(":") in _SUMMARY_LABELS and names.count(names[-1]) == 1:
         raise InputError(f"{cells.place(len(names) - 1)} looks like a row of totals. Remove it.")
     if config.task == "auto" and config.classes is None:
-        cells.refuse(
-            np.array([_is_dressed_number(name) for name in names]),
+        cells.reject(
+            [_is_formatted_number(name) for name in names],
             "looks like a quantity. Save it as a plain number, or set data.task=classification.",
         )
         spellings: dict[str, str] = {}
-        cells.refuse(
-            np.array([spellings.setdefault(_gist(name), name) != name for name in names]),
+        cells.reject(
+            [spellings.setdefault(_normalized(name), name) != name for name in names],
             "is another label spelled a little differently. Spell them alike, "
             "or set data.task=classification to keep both.",
         )
     return np.array(names)
 
 
-def _gist(name: str) -> str:
+def _normalized(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
 
 
-def _is_dressed_number(name: str) -> bool:
-    """Such as $1,200.50 or 12%."""
-    bare = name.strip("$\u20ac\u00a3\u00a5%() -").translate(
-        dict.fromkeys(map(ord, ",.' \u00a0\u202f"))
-    )
+def _is_formatted_number(name: str) -> bool:
+    """Whether it is a number with a unit or separators, such as $1,200.50 or 12%."""
+    bare = re.sub("[,.' \u00a0\u202f]", "", name.strip("$\u20ac\u00a3\u00a5%() -"))
     return bare.isdecimal() and not name.isdecimal()
 
 
@@ -162,21 +157,19 @@ def _is_pixel_table(layout: Layout, config: DataConfig) -> bool:
 def _label_is_first(
     path: Path, layout: Layout, features: np.ndarray, last: np.ndarray, config: DataConfig
 ) -> bool:
-    """With no name to go by, the label must stand at one end and be the only candidate."""
+    """Whether an unnamed label is the first column or the last. Raises if both or neither fit."""
     if last.dtype.kind == "U":
         return False
-    if _is_pixel_table(layout, config):
-        if (is_first := _looks_like_classes(features[:, 0])) != _looks_like_classes(last):
-            return is_first
-    elif _looks_like_classes(last) and not _looks_like_classes(features[:, 0]):
-        return False
+    is_first = _looks_like_classes(features[:, 0])
+    if is_first != _looks_like_classes(last) and (not is_first or _is_pixel_table(layout, config)):
+        return is_first
     raise _label_unknown(path, layout)
 
 
 def _looks_like_classes(column: np.ndarray) -> bool:
     values, counts = np.unique(column, return_counts=True)
     is_dense = values[-1] < max(10, len(values) + 1)
-    in_range = np.isin(values, np.arange(_MOST_GUESSED_CLASSES)).all()
+    in_range = np.isin(values, np.arange(_MAX_GUESSED_CLASSES)).all()
     # A corner pixel is nearly always black.
     return bool(in_range and is_dense and counts.max() < 0.9 * len(column))
 

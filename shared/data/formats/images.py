@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +10,10 @@ from PIL import Image
 
 from twinrun.shared.config.schema import DataConfig
 from twinrun.shared.data.folders import by_split, visible
-from twinrun.shared.data.limits import checked_size
 from twinrun.shared.data.samples import Part, Rows, Samples, quoted
+from twinrun.shared.data.streams import checked_size
 from twinrun.shared.errors import InputError
+from twinrun.shared.files import expanded
 
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
@@ -20,23 +22,24 @@ _MODE_OF_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
 def find(root: Path) -> list[Path]:
-    """Every file in the class folders, so that one added or removed is noticed; or nothing."""
+    """All files in the class folders, if any is an image. The others count for the cache key."""
     files = [
         file for split in _splits(root) for folder in _classes(split) for file in _walk(folder)
     ]
     return files if any(map(_is_image, files)) else []
 
 
-def read(files: list[Path], root: Path, config: DataConfig) -> Samples:
-    splits, notes = _splits(root), []
+def read(files: list[Path], config: DataConfig) -> Samples:
+    root = expanded(config.path or "")
+    splits = _splits(root)
+    notes = []
     if splits != [root] and (unused := [f.name for f in _classes(root) if f not in splits]):
         notes.append(f"These folders are not used: {quoted(unused)}.")
     if others := [file.name for file in files if not _is_image(file)]:
-        notes.append(f"These files are not read as images: {quoted(others, most=3)}.")
+        notes.append(f"These files are not read as images: {quoted(others, limit=3)}.")
+    if len(splits) > 1 and not _classes(splits[1]):
+        notes.append(f"{splits.pop().name} has no class folders, and is not used.")
     groups = [[f for f in files if _is_image(f) and f.is_relative_to(split)] for split in splits]
-    if len(groups) > 1 and not any(_classes(splits[1])):
-        notes.append(f"{splits[1].name} has no class folders, and is not used.")
-        splits, groups = splits[:1], groups[:1]
     if len(classes := _classes(splits[0])) < 2:
         raise InputError(
             f"{splits[0]} has fewer than two class folders ({quoted(f.name for f in classes)}). "
@@ -48,15 +51,12 @@ def read(files: list[Path], root: Path, config: DataConfig) -> Samples:
     shape = config.shape if len(config.shape or ()) > 1 else None
     pixels = _decode_all([file for group in groups for file in group], shape, notes)
     arrays = np.split(pixels, [len(groups[0])])
-    parts = [
-        Part(Rows(a, rows.source, rows.locate), rows)
-        for a, rows in zip(arrays, labels, strict=False)
-    ]
-    return Samples(parts, "pictures", notes)
+    parts = [Part(replace(y, values=x), y) for x, y in zip(arrays, labels, strict=False)]
+    return Samples(parts, "images", notes)
 
 
 def _splits(root: Path) -> list[Path]:
-    """A folder named `train` that holds only images is a class, as among vehicles."""
+    """The split folders, or `root`. A `train` folder with only images is a class, not a split."""
     splits = by_split(_classes(root))
     return splits if splits and (len(splits) > 1 or _classes(splits[0])) else [root]
 
@@ -73,7 +73,7 @@ def _walk(folder: Path, parents: tuple[Path, ...] = ()) -> list[Path]:
 
 
 def _natural_order(path: Path) -> tuple[list[int | str], str]:
-    """2.png before 10.png."""
+    """A sort key that puts 2.png before 10.png."""
     pieces = re.split(r"(\d+)", path.name)
     return [int(piece) if piece.isdecimal() else piece for piece in pieces], path.name
 
@@ -108,7 +108,8 @@ def _decode_all(files: list[Path], shape: tuple[int, ...] | None, notes: list[st
                     f"{file} is {image.height} pixels high and {image.width} wide, but {files[0]} "
                     f"is {height} by {width}. Set data.shape=[height,width,channels] to resize all."
                 )
-            image, resized = image.resize((width, height), Image.Resampling.BILINEAR), resized + 1
+            image = image.resize((width, height), Image.Resampling.BILINEAR)
+            resized += 1
         images.append(np.atleast_3d(np.asarray(image)))
     if resized:
         notes.append(f"{resized:,} images were resized, bilinearly, to data.shape.")
@@ -120,15 +121,16 @@ def _decode_all(files: list[Path], shape: tuple[int, ...] | None, notes: list[st
 
 def _decode(file: Path, mode: str | None) -> Image.Image:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", Image.DecompressionBombWarning)
-            with Image.open(file, formats=_FORMATS) as image:
-                if image.mode.startswith(("I", "F")):
-                    raise InputError(
-                        f"{file} has more than 8 bits a channel. Save it with 8, or use an .npz."
-                    )
-                wanted = mode or _own_mode(file, image)
-                return (image.convert("RGBA") if image.mode == "P" else image).convert(wanted)
+        with (
+            warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning),
+            Image.open(file, formats=_FORMATS) as image,
+        ):
+            if image.mode.startswith(("I", "F")):
+                raise InputError(
+                    f"{file} has more than 8 bits a channel. Save it with 8, or use an .npz."
+                )
+            wanted = mode or _native_mode(file, image)
+            return (image.convert("RGBA") if image.mode == "P" else image).convert(wanted)
     except (Image.DecompressionBombWarning, Image.DecompressionBombError) as error:
         raise InputError(
             f"{file} claims more than the limit of {Image.MAX_IMAGE_PIXELS:,} pixels. "
@@ -141,7 +143,7 @@ def _decode(file: Path, mode: str | None) -> Image.Image:
         ) from error
 
 
-def _own_mode(file: Path, image: Image.Image) -> str:
+def _native_mode(file: Path, image: Image.Image) -> str:
     if image.has_transparency_data and np.asarray(image.convert("RGBA"))[..., 3].min() < 255:
         raise InputError(
             f"{file} has transparent pixels, which may carry the picture. Set data.shape="

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from twinrun.shared.config.schema import DataConfig
 from twinrun.shared.data.samples import Part, Rows, Samples, quoted
 from twinrun.shared.data.streams import decompressed, read_values
 from twinrun.shared.errors import InputError
@@ -29,12 +30,10 @@ def is_named_as_idx(path: Path) -> bool:
 
 
 def present(folder: Path) -> dict[str, Path]:
-    """The IDX files in `folder`, each under its entry in `FILE_NAMES`."""
+    """The IDX files in `folder`, keyed by their standard name in `FILE_NAMES`."""
     # Some archives unpack each file into a folder of the same name.
-    nested = [
-        file for inner in filter(is_named_as_idx, folder.glob("*/")) for file in inner.iterdir()
-    ]
-    files = [*sorted(filter(is_named_as_idx, folder.iterdir())), *sorted(nested)]
+    folders = [folder, *sorted(filter(is_named_as_idx, folder.glob("*/")))]
+    files = [file for each in folders for file in sorted(each.iterdir())]
     matches = [(f, match) for f in files if (match := _NAME.fullmatch(f.name)) and f.is_file()]
     if len(sets := {match["set"] or "" for _, match in matches}) > 1:
         raise InputError(
@@ -44,7 +43,8 @@ def present(folder: Path) -> dict[str, Path]:
     found: dict[str, Path] = {}
     # Like torchvision, take the unpacked file where its archive lies beside it.
     for file, match in sorted(matches, key=lambda pair: bool(pair[1]["gz"])):
-        is_eval, is_labels = match["split"].lower() != "train", match["role"].lower() == "labels"
+        is_eval = match["split"].lower() != "train"
+        is_labels = match["role"].lower() == "labels"
         found.setdefault(FILE_NAMES[2 * is_eval + is_labels], file)
     return found
 
@@ -59,7 +59,7 @@ def find(folder: Path) -> list[Path]:
     return [found[name] for name in needed]
 
 
-def read(files: list[Path]) -> Samples:
+def read(files: list[Path], config: DataConfig) -> Samples:
     arrays = [Rows(read_array(file), str(file)) for file in files]
     parts = [Part(*pair) for pair in zip(arrays[::2], arrays[1::2], strict=True)]
     for part in parts:

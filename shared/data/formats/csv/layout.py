@@ -7,32 +7,44 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from twinrun.shared.data.csv_numbers import is_missing, number_in
-from twinrun.shared.data.csv_records import HEAD_ROWS, Record, filled, records
+from twinrun.shared.data.formats.csv.cells import (
+    HEAD_ROWS,
+    Record,
+    filled,
+    is_missing,
+    number_in,
+    records,
+)
 from twinrun.shared.data.samples import quoted
 from twinrun.shared.errors import InputError
 
 _LABEL_NAMES = ("label", "labels", "target", "class", "digit")
 _ROW_NUMBER_NAMES = ("", "unnamed: 0", "id", "index")
 _PIXEL_NAME = re.compile(r"pixel[ _]?(\d{1,9})", re.IGNORECASE)
-_SHORTEST_SURE_COUNT = 5
+_MIN_NUMBERED_HEADER = 5
 """A first row of 0,1,2,3,4 is the header that pandas writes; 0,1,2 may well be a sample."""
 
 
 @dataclass(frozen=True)
 class Layout:
+    """Where the samples are in a CSV file."""
+
     first_line: int
-    """Of the first sample."""
+    """The line of the first sample."""
     separator: str
     columns: list[int]
-    """Where in a row the label and the features lie."""
+    """The positions in a row of the label and the features."""
     names: list[str] | None
-    """Of those columns."""
+    """The header's name for each of `columns`."""
     label: int | None
-    """An index into `columns`, if the config or the header gives it away."""
-    row_numbers: int | None
-    """Where in a row a column of row numbers lies."""
+    """An index into `columns`, if the config or the header names the label."""
+    index_column: int | None
+    """The position of an index column, which is not a feature."""
     notes: list[str]
+
+    @property
+    def folded_names(self) -> list[str]:
+        return [name.casefold() for name in self.names or []]
 
 
 def find_layout(path: Path, label: str | None, *, may_lack_label: bool = False) -> Layout:
@@ -56,14 +68,15 @@ def find_layout(path: Path, label: str | None, *, may_lack_label: bool = False) 
         columns, names = _in_pixel_order(columns, names)
 
     chosen = None if may_lack_label else _find_label(path, names, len(columns), label)
-    row_numbers = None
-    if names and chosen != 0 and _numbers_rows(names[0], columns[0], body):
+    index_column = None
+    if names and chosen != 0 and _is_index_column(names[0], columns[0], body):
         notes.append(f"The first column of {path.name} only tells rows apart, and is left out.")
-        row_numbers, columns, names = columns[0], columns[1:], names[1:]
+        index_column = columns.pop(0)
+        names.pop(0)
         chosen = None if chosen is None else chosen - 1
     if len(columns) < 2 and not may_lack_label:
         raise InputError(f"{path} needs a label column and at least one more. Add the features.")
-    return Layout(body[0].line, body[0].separator, columns, names, chosen, row_numbers, notes)
+    return Layout(body[0].line, body[0].separator, columns, names, chosen, index_column, notes)
 
 
 def _find_start(path: Path, head: list[Record], label: str | None) -> tuple[int, bool]:
@@ -94,17 +107,13 @@ def _is_numeric(row: Record) -> bool:
     return 2 * sum(number_in(cell) is not None or is_missing(cell) for cell in cells) >= len(cells)
 
 
-def _is_label(name: str, label: str | None) -> bool:
-    given = [label.casefold()] if label and not label.isdecimal() else []
-    return name.casefold() in (*_LABEL_NAMES, "y", *given)
-
-
 def _names_label(row: Record, label: str | None) -> bool:
-    return any(_is_label(cell, label) for cell in filled(row.cells))
+    given = [label.casefold()] if label and not label.isdecimal() else []
+    return any(cell.casefold() in (*_LABEL_NAMES, "y", *given) for cell in filled(row.cells))
 
 
 def _in_pixel_order(columns: list[int], names: list[str]) -> tuple[list[int], list[str]]:
-    """Columns sorted as text (pixel1, pixel10, pixel100) would scramble the image."""
+    """Orders pixel columns by number: pixel1, pixel10, pixel100 would scramble the image."""
     numbers = {i: int(m[1]) for i, name in enumerate(names) if (m := _PIXEL_NAME.fullmatch(name))}
     moved = dict(zip(numbers, sorted(numbers, key=numbers.__getitem__), strict=True))
     order = [moved.get(i, i) for i in range(len(names))]
@@ -117,7 +126,7 @@ def _is_header(rows: list[Record], label: str | None) -> bool:
         return True
     following = filled(rows[1].cells) if len(rows) > 1 else cells
     if _counts_up(cells):
-        return len(cells) >= _SHORTEST_SURE_COUNT or not all(map(str.isdecimal, following))
+        return len(cells) >= _MIN_NUMBERED_HEADER or not all(map(str.isdecimal, following))
     if not _names_label(rows[0], label):
         return False
     # Numbers may name columns, as wavelengths do. But `y` or `target` may also be a class.
@@ -166,7 +175,7 @@ def _find_label(path: Path, names: list[str] | None, width: int, label: str | No
     return matches[0] if matches else None
 
 
-def _numbers_rows(name: str, column: int, body: list[Record]) -> bool:
+def _is_index_column(name: str, column: int, body: list[Record]) -> bool:
     cells = [row.cells[column] for row in body if len(row.cells) > column]
     has_fractions = any((number_in(cell) or 0) % 1 for cell in cells)
     is_unique = len(set(cells)) == len(cells)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from numpy.lib import format as npy
 
+from twinrun.shared.config.schema import DataConfig
 from twinrun.shared.data.samples import Part, Rows, Samples, quoted
 from twinrun.shared.data.streams import read_values
 from twinrun.shared.errors import InputError
@@ -20,19 +21,18 @@ _EVAL_KEYS = (
     ("val_images", "val_labels"),
 )
 # What zipfile and NumPy's header parser raise on bytes that they cannot make sense of.
-_DAMAGE = (
+_PARSE_ERRORS = (
     *(zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError),
     *(ValueError, TypeError, SyntaxError, tokenize.TokenError),
 )
 
 
-def read(files: list[Path]) -> Samples:
+def read(files: list[Path], config: DataConfig) -> Samples:
     (path,) = files
     with path.open("rb") as file:
         try:
-            with zipfile.ZipFile(file) as archive:
-                return _read_archive(path, archive)
-        except _DAMAGE as error:
+            return _read_archive(path, zipfile.ZipFile(file))
+        except _PARSE_ERRORS as error:
             raise InputError(
                 f"{path} is truncated, damaged or not an .npz file ({quoted([error])}). "
                 "Copy it again, or save it with numpy.savez."
@@ -60,7 +60,7 @@ def _read_archive(path: Path, archive: zipfile.ZipFile) -> Samples:
 
 
 def _read_member(path: Path, archive: zipfile.ZipFile, name: str) -> Rows:
-    """Not `numpy.load`, which sets aside whatever memory a header asks for."""
+    """Reads one array. `numpy.load` would allocate whatever size a damaged header claims."""
     source = f"{name.removesuffix('.npy')} in {path}"
     with archive.open(name) as stream:
         is_first_version = npy.read_magic(stream) == (1, 0)
