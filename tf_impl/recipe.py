@@ -4,14 +4,15 @@ from typing import Any
 
 import keras
 
-from tf_impl import saved_models
-from tf_impl.building import Loss, configs_loss, gives_probabilities, users_loss
+from tf_impl import compat, saved_models
+from tf_impl.build import configs_loss, users_loss
 from tf_impl.inspect.optimizers import OPTIMIZERS, unwrapped
+from tf_impl.objective import Loss, gives_probabilities
 from twinrun.shared.errors import InputError
 from twinrun.shared.model.advice import refuse_horovod_wrapper
 from twinrun.shared.model.description import Description
 from twinrun.shared.model.factories import is_saved_model
-from twinrun.shared.model.gradients import CLIPS
+from twinrun.shared.model.optimizer import CLIPS
 from twinrun.shared.model.recipe import (
     OVERRIDE_ADVICE,
     LossSpec,
@@ -52,14 +53,14 @@ class RecipeBuilder:
             if getattr(method, "__func__", None) is not getattr(keras.Model, name):
                 self.recipe.skip(self._config, f"the Keras model's {name}", parts, OVERRIDE_ADVICE)
         self.optimizer = self._optimizer()
-        rate = unwrapped(self.optimizer)._learning_rate
+        rate = compat.rate_source(unwrapped(self.optimizer))
         if callable(rate) and not isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
             advice = "Make it a LearningRateSchedule, which can be followed to the run's end."
             self.recipe.unexecuted.append(
                 Unexecuted("the Keras rate's function to the end", advice, ["optimizer"])
             )
 
-    def another_optimizer(self) -> keras.optimizers.Optimizer:
+    def another_optimizer(self) -> keras.Optimizer:
         """Like `optimizer`, for a parameter server."""
         if self.recipe.sources["optimizer"] == "model":
             return _changed(self.optimizer, {})
@@ -95,7 +96,7 @@ class RecipeBuilder:
         function: Loss = keras.losses.get(saved if serialized else _only(saved))
         return function
 
-    def _optimizer(self) -> keras.optimizers.Optimizer:
+    def _optimizer(self) -> keras.Optimizer:
         config, recipe, saved = self._config, self.recipe, self._compiled.get("optimizer")
         declared = "the optimizer of the Keras model's compile()"
         if saved is not None and recipe.takes_own(config, "tf", "optimizer", declared):
@@ -114,7 +115,7 @@ class RecipeBuilder:
         recipe.follows_plan = not config.optimizer.tf
         return optimizer
 
-    def _own_optimizer(self, saved: Any) -> keras.optimizers.Optimizer:
+    def _own_optimizer(self, saved: Any) -> keras.Optimizer:
         optimizer, changes = saved_models.optimizer_from(saved), explicit_options(self._config)
         float(optimizer.learning_rate)  # One that has no single rate raises.
         if changes.keys() & set(CLIPS):
@@ -124,13 +125,13 @@ class RecipeBuilder:
         # One that is built has trained already, and has state that the other side lacks.
         return _changed(optimizer, changes) if changes or optimizer.built else optimizer
 
-    def _configured_optimizer(self) -> keras.optimizers.Optimizer:
+    def _configured_optimizer(self) -> keras.Optimizer:
         settings = self._config.optimizer
         if not settings.tf:
             return OPTIMIZERS[settings.name](settings.lr, **settings.options)
         optimizer = self._spec.factories.call("optimizer.tf", settings.tf)
         refuse_horovod_wrapper("optimizer.tf", optimizer)
-        if not isinstance(optimizer, keras.optimizers.Optimizer):
+        if not isinstance(optimizer, keras.Optimizer):
             raise InputError(
                 f"optimizer.tf gave a {type(optimizer).__name__}. Return one of keras.optimizers; "
                 "TensorFlow 1's and Keras 2's do not work with Keras 3."
@@ -150,17 +151,15 @@ def _compile_arguments(spec: ReplicaSpec, model: keras.Model) -> dict[str, Any]:
         return saved_models.compile_arguments(path, spec.config.dtype)
     if not model.compiled:
         return {}
-    loss = model._compile_loss
-    own = {"loss": loss._user_loss, "loss_weights": loss._user_loss_weights} if loss else {}
-    return own | {"optimizer": model.optimizer}
+    loss, loss_weights = compat.compiled_loss(model)
+    return {"loss": loss, "loss_weights": loss_weights, "optimizer": model.optimizer}
 
 
-def _changed(optimizer: keras.optimizers.Optimizer, changes: dict[str, Any]) -> Any:
+def _changed(optimizer: keras.Optimizer, changes: dict[str, Any]) -> Any:
     """A new optimizer. Loss scaling is left off, since it changes no update."""
     inner = unwrapped(optimizer)
     changed = type(inner).from_config(inner.get_config() | changes)
-    for name in ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern"):
-        vars(changed).update({name: vars(inner)[name]} if name in vars(inner) else {})
+    compat.copy_decay_exclusions(inner, changed)
     return changed
 
 
@@ -172,12 +171,13 @@ def _only(value: Any) -> Any:
 
 def _spec_of(function: Any, usual: LossSpec, description: Description) -> LossSpec | None:
     """None unless PyTorch's side can compute the very same. `usual` is the data's own loss."""
-    options = {}
+    options: dict[str, Any] = {}
     if isinstance(function, keras.Loss):
-        stock = type(function).__module__.startswith("keras.") and hasattr(function, "fn")
-        if not stock or function.reduction not in ("sum_over_batch_size", "mean"):
+        builtin = type(function).__module__.startswith("keras.")
+        averages = function.reduction in ("sum_over_batch_size", "mean")
+        if not (builtin and averages and isinstance(function, compat.LossFunctionWrapper)):
             return None
-        function, options = function.fn, dict(function._fn_kwargs)
+        function, options = compat.wrapped_function(function)
     name = next((name for known, name in _LOSSES.items() if function is known), None)
     if not name or (name == "cross_entropy") != (usual.name == "cross_entropy"):
         return None

@@ -40,7 +40,7 @@ def compile_arguments(path: str, precision: str) -> dict[str, Any]:
     return dict(_in_precision(_as_typed(arguments), precision))
 
 
-def optimizer_from(saved: Any) -> keras.optimizers.Optimizer:
+def optimizer_from(saved: Any) -> keras.Optimizer:
     """Takes Keras 2's spelling too."""
     if isinstance(saved, dict):
         config = {k: v for k, v in saved["config"].items() if k not in _KERAS_2_ONLY}

@@ -7,103 +7,122 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_impl import gradients as sparse
-from tf_impl.inspect import optimizers as optimizer_state
+from tf_impl import compat
+from tf_impl.gradients import Gradient, from_rows, scaled, to_rows
 from tf_impl.inspect.catalog import Weight
+from tf_impl.inspect.optimizers import kind_of, unwrapped
+from twinrun.shared.model.description import Tensors
 from twinrun.shared.model.gradients import StepGradients
 from twinrun.shared.model.state import TrainingState
 from twinrun.shared.train.checkpoints import require_same_optimizer
 
 Read = Callable[[list[keras.Variable]], Sequence[np.ndarray]]
+"""Fetches the values of variables, from a local device or a parameter server."""
 
 
 class Updater:
+    """Computes and applies gradients for some weights. Its optimizer must be built.
+
+    With `follows_plan`, twinrun sets each step's learning rate. `prefix` starts the checkpoint
+    names of the optimizer's variables that have no neutral name.
+    """
+
     def __init__(
         self,
-        optimizer: keras.optimizers.Optimizer,
+        optimizer: keras.Optimizer,
         weights: dict[str, Weight],
         follows_plan: bool,
-        tag: str = "tf",
+        prefix: str = "tf",
     ) -> None:
-        """`tag` starts the names of the state that has no neutral form."""
-        self._follows_plan, self.weights = follows_plan, weights
-        self.trained = {name: v for name, (v, _) in weights.items() if v.trainable}
-        self.unconnected: set[str] = set()
-        """The tensors that no gradient reaches. `fit` skips them, so they do not decay."""
         self.optimizer = optimizer
-        optimizer.build(list(self.trained.values()))
-        self.kind = optimizer_state.kind_of(optimizer) or f"Keras's {type(optimizer).__name__}"
+        self.weights = weights
+        self._follows_plan = follows_plan
+        self.trained = {name: v for name, (v, _) in weights.items() if v.trainable}
+        # Taken now: inside a `StatelessScope`, `value` is not the `tf.Variable`.
+        self._sources = {name: variable.value for name, variable in self.trained.items()}
+        self._unconnected: set[str] = set()
+        self.kind = kind_of(optimizer) or f"Keras's {type(optimizer).__name__}"
         self.slots: dict[str, Weight] = {
             f"{name}/{slot}": (value, weights[name][1])
             for name, variable in self.trained.items()
-            for slot, value in optimizer_state.slots(optimizer, variable).items()
+            for slot, value in compat.slots(optimizer, variable).items()
         }
-        known = (
-            optimizer._iterations,
-            optimizer._learning_rate,
-            *(v for v, _ in self.slots.values()),
-        )
-        self.own: dict[str, Weight] = {
-            f"{tag}/optimizer/{index}": (variable, variable.shape)
+        known = [compat.step_counter(optimizer), compat.rate_source(optimizer)]
+        known += [variable for variable, _ in self.slots.values()]
+        self.native: dict[str, Weight] = {
+            f"{prefix}/optimizer/{index}": (variable, variable.shape)
             for index, variable in enumerate(optimizer.variables)
             if not any(variable is each for each in known)
         }
 
-    def take_rate(self, planned: tf.Tensor) -> tf.Tensor:
-        """The rate of the coming update: the plan's, unless the optimizer is a user's."""
-        if not self._follows_plan:
-            return tf.cast(self.optimizer.learning_rate, tf.float64)
-        self.optimizer.learning_rate = tf.cast(planned, keras.config.floatx())
-        return planned
-
-    def listed(self, gradients: StepGradients) -> list[sparse.Gradient]:
-        """As `apply` takes them."""
+    def gradients(self, tape: tf.GradientTape, loss: tf.Tensor) -> list[Gradient]:
+        """Gives zeros for a weight that the loss does not reach. Like `fit`, `apply` skips it."""
+        found = tape.gradient(loss, self._sources)
+        self._unconnected.update(name for name in found if found[name] is None)
         return [
-            sparse.from_rows(gradients.sparse[name], tuple(variable.shape))
+            tf.zeros_like(v) if found[n] is None else found[n] for n, v in self._sources.items()
+        ]
+
+    def neutral_gradients(self, gradients: list[Gradient]) -> StepGradients:
+        named = list(zip(self.trained, gradients, strict=True))
+        return StepGradients(
+            {n: tf.convert_to_tensor(g).numpy().reshape(self.weights[n][1]) for n, g in named},
+            {n: to_rows(g) for n, g in named if isinstance(g, tf.IndexedSlices)},
+        )
+
+    def native_gradients(self, gradients: StepGradients) -> list[Gradient]:
+        return [
+            from_rows(gradients.sparse[name], tuple(variable.shape))
             if name in gradients.sparse
             else tf.constant(gradients.dense[name].reshape(variable.shape))
             for name, variable in self.trained.items()
         ]
 
-    def apply(self, gradients: list[sparse.Gradient]) -> None:
+    def take_rate(self, planned: tf.Tensor) -> tf.Tensor:
+        """Sets the planned learning rate, if it is followed. Returns the next update's rate."""
+        if not self._follows_plan:
+            return tf.cast(self.optimizer.learning_rate, tf.float64)
+        self.optimizer.learning_rate = tf.cast(planned, keras.config.floatx())
+        return planned
+
+    def apply(self, gradients: list[Gradient]) -> None:
         optimizer = self.optimizer
-        if optimizer.loss_scale_factor or optimizer is not optimizer_state.unwrapped(optimizer):
+        if optimizer.loss_scale_factor or optimizer is not unwrapped(optimizer):
             # `fit` scales the loss, and the optimizer divides the gradients again.
             scale = optimizer.scale_loss(tf.ones((), keras.config.floatx()))
-            gradients = [sparse.scaled(gradient, scale) for gradient in gradients]
+            gradients = [scaled(gradient, scale) for gradient in gradients]
         pairs = zip(gradients, self.trained.items(), strict=True)
-        optimizer.apply_gradients([(g, v) for g, (n, v) in pairs if n not in self.unconnected])
+        optimizer.apply_gradients([(g, v) for g, (n, v) in pairs if n not in self._unconnected])
 
 
 def assign(variable: keras.Variable, value: Any) -> None:
     variable.assign(np.reshape(value, variable.shape).astype(variable.dtype, copy=False))
 
 
-def state_of(updaters: list[Updater], step: int, read: Read) -> TrainingState:
-    weights, slots, own = (neutral(_joined(updaters, part), read) for part in _PARTS)
-    return TrainingState(step, weights, slots, updaters[0].kind, own)
-
-
-def assignments(updaters: list[Updater], state: TrainingState) -> list[tuple[keras.Variable, Any]]:
-    """What to give each variable, to restore `state`."""
-    weights, slots, own = (_joined(updaters, part) for part in _PARTS)
-    fits = own.keys() <= state.own.keys()
-    require_same_optimizer(state, updaters[0].kind, set(slots) if fits else None)
-    saved = state.weights | state.optimizer | state.own
-    return [
-        *((v, saved[name].reshape(v.shape)) for name, (v, _) in (weights | slots | own).items()),
-        *((updater.optimizer._iterations, state.step) for updater in updaters),
-    ]
-
-
-def neutral(variables: dict[str, Weight], read: Read) -> dict[str, np.ndarray]:
+def to_neutral(variables: dict[str, Weight], read: Read) -> Tensors:
     values = read([variable for variable, _ in variables.values()])
     pairs = zip(variables.items(), values, strict=True)
     return {name: np.reshape(value, shape) for (name, (_, shape)), value in pairs}
 
 
-_PARTS = ("weights", "slots", "own")
+def state_of(updaters: list[Updater], step: int, read: Read) -> TrainingState:
+    weights, slots, native = (to_neutral(part, read) for part in _variables(updaters))
+    return TrainingState(step, weights, slots, updaters[0].kind, native)
 
 
-def _joined(updaters: list[Updater], part: str) -> dict[str, Weight]:
-    return {name: held for each in updaters for name, held in getattr(each, part).items()}
+def assignments(updaters: list[Updater], state: TrainingState) -> list[tuple[keras.Variable, Any]]:
+    """Pairs each variable with the value that restores `state`."""
+    weights, slots, native = _variables(updaters)
+    complete = native.keys() <= state.own.keys()
+    require_same_optimizer(state, updaters[0].kind, set(slots) if complete else None)
+    saved = state.weights | state.optimizer | state.own
+    return [
+        *((v, saved[name].reshape(v.shape)) for name, (v, _) in (weights | slots | native).items()),
+        *((compat.step_counter(updater.optimizer), state.step) for updater in updaters),
+    ]
+
+
+def _variables(updaters: list[Updater]) -> list[dict[str, Weight]]:
+    """The weights, the slots and the native state, each merged over the updaters."""
+    parts = zip(*((each.weights, each.slots, each.native) for each in updaters), strict=True)
+    return [{name: weight for shard in part for name, weight in shard.items()} for part in parts]

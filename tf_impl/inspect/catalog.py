@@ -8,6 +8,7 @@ from typing import Any
 import keras
 from keras import layers
 
+from tf_impl import compat
 from twinrun.shared.model.description import pooling
 
 Weight = tuple[keras.Variable, tuple[int, ...]]
@@ -42,7 +43,7 @@ class Part:
 
 def known_layers(layer: keras.Layer, path: str = "") -> Iterator[tuple[str, keras.Layer]]:
     """Every sublayer by its path, not looking inside those that have neutral parts."""
-    for child in layer._flatten_layers(include_self=False, recursive=False):
+    for child in compat.sublayers(layer, recursive=False):
         yield path + child.name, child
         if not has_parts(child):
             yield from known_layers(child, f"{path}{child.name}.")

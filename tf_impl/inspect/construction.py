@@ -1,6 +1,5 @@
 """Watches a Keras model being built: which weights are loaded, and which dtypes it asks for."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,12 +8,13 @@ from unittest.mock import patch
 import keras
 import numpy as np
 
+from tf_impl import compat
 from twinrun.shared.config.schema import Config
 
 _HALF = ("float16", "bfloat16")
 
 
-class Construction:
+class BuildMonitor:
     def __init__(self, config: Config) -> None:
         self._dtype = config.dtype
         self._policy = "mixed_bfloat16" if config.precision == "bfloat16" else config.dtype
@@ -27,9 +27,9 @@ class Construction:
         self.low_precision: set[str] = set()
 
     @contextmanager
-    def watched(self) -> Iterator[None]:
+    def active(self) -> Iterator[None]:
         """Layers get the config's precision, whatever half precision they ask for."""
-        policies = sys.modules["keras.src.dtype_policies"]
+        policies = compat.dtype_policies
         keras.config.set_floatx(self._dtype)
         keras.config.set_dtype_policy(self._policy)
         with (

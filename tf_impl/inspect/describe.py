@@ -8,9 +8,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_impl import compat
 from tf_impl.graphs import compiled
 from tf_impl.inspect import catalog
-from tf_impl.inspect.hooks import Call, Watch
+from tf_impl.inspect.hooks import HookedModel, LayerCall
 from twinrun.shared.errors import Float64UnavailableError, InputError
 from twinrun.shared.model.description import (
     STATISTICS,
@@ -36,13 +37,13 @@ _RAW_OPERATIONS = {
 
 
 @dataclass(frozen=True)
-class Traced:
+class TracedModel:
     description: Description
     weights: dict[str, catalog.Weight]
     """By neutral name."""
-    ends: dict[str, tuple[str, str]]
+    layer_names: dict[str, tuple[str, str]]
     """For each Keras layer's path, the neutral names of its first and last part."""
-    unreached: list[str]
+    behind_stop_gradient: list[str]
     """The weights that reach the output only through `stop_gradient`."""
     masked: bool
     """The output carries a mask, which Keras's losses apply."""
@@ -74,7 +75,7 @@ class _Flows:
         return Flow.merge([flow for flow in flows if flow != Flow()])
 
 
-def trace(model: keras.Model, inputs: np.ndarray, pairs: dict[str, str]) -> Traced:
+def trace(model: keras.Model, inputs: np.ndarray, pairs: dict[str, str]) -> TracedModel:
     watch, output, dropped, graph = _run(model, inputs, training=True)
     if not tf.is_tensor(output):
         raise InputError("The Keras model must give one tensor, not several. Wrap it.")
@@ -146,18 +147,18 @@ def trace(model: keras.Model, inputs: np.ndarray, pairs: dict[str, str]) -> Trac
             _refuse_dtype(variable.path, variable.dtype)
     cut_off = upstream - _upstream_of(output, (*_CARRY_NO_DATA, "StopGradient"))
     handles = {id(handle) for handle, inner in graph.captures if inner.op in cut_off}
-    return Traced(
+    return TracedModel(
         description,
         weights,
         {path: (names[a], names[b]) for path, (a, b) in ends.items()},
         [name for name, (v, _) in weights.items() if v.trainable and _handle(v) in handles],
-        getattr(output, "_keras_mask", None) is not None,
+        compat.mask_of(output) is not None,
     )
 
 
 def _run(
     model: keras.Model, inputs: np.ndarray, *, training: bool
-) -> tuple[Watch, tf.Tensor, list[_Dropped], tf.Graph]:
+) -> tuple[HookedModel, tf.Tensor, list[_Dropped], tf.Graph]:
     dropped, outputs = [], []
 
     def note(tensor: tf.Tensor, rate: float, shape: tuple[int, ...]) -> tf.Tensor:
@@ -169,7 +170,7 @@ def _run(
         dropped.append(_Dropped(tensor, tf.identity(tensor), rate, shape))
         return dropped[-1].output
 
-    watch = Watch(model, note, fused_off=True)
+    watch = HookedModel(model, note, disable_fused_dropout=True)
     function = compiled(lambda x: outputs.append(watch(x, training=training)))
     graph = function.get_concrete_function(tf.TensorSpec(inputs.shape, inputs.dtype)).graph
     return watch, outputs[-1], dropped, graph
@@ -193,13 +194,13 @@ def _upstream_of(tensor: tf.Tensor, barriers: tuple[str, ...]) -> set[tf.Operati
 
 def _handle(variable: keras.Variable) -> int:
     """A mirrored variable is read from its first copy."""
-    return id(getattr(variable.value, "values", [variable.value])[0].handle)
+    return id(compat.device_copies(variable)[0].handle)
 
 
-def _place_in_code(call: Call) -> int:
+def _place_in_code(call: LayerCall) -> int:
     """A functional model runs parallel layers in an order of its own. The order in which its
     author called them survives only in the numbers of their symbolic outputs."""
-    nodes = call.layer._inbound_nodes
+    nodes = compat.inbound_nodes(call.layer)
     number = nodes[0].outputs[0].name.rpartition("_")[2] if nodes else ""
     return int(number) if number.isdigit() else 0
 

@@ -1,7 +1,6 @@
 """Seeing into a Keras model while it is traced, and giving it our dropout masks."""
 
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_impl import compat
 from tf_impl.inspect import catalog
 
 OnDropout = Callable[[tf.Tensor, float, tuple[int, ...]], tf.Tensor]
@@ -18,7 +18,7 @@ _TF_DROPOUT = tf.nn.dropout
 
 
 @dataclass(frozen=True)
-class Call:
+class LayerCall:
     path: str
     layer: keras.Layer
     inputs: list[tf.Tensor]
@@ -41,19 +41,25 @@ def _swapped(owner: Any, name: str, stand_in: Any) -> Iterator[None]:
         own.update(saved)
 
 
-class Watch:
+class HookedModel:
     """Its work is done at tracing, so a compiled step pays nothing for it."""
 
-    def __init__(self, model: keras.Model, on_dropout: OnDropout | None, fused_off: bool) -> None:
-        self._model, self._on_dropout, self._fused_off = model, on_dropout, fused_off
-        self.calls: list[Call] = []
+    def __init__(
+        self, model: keras.Model, on_dropout: OnDropout | None, disable_fused_dropout: bool = False
+    ) -> None:
+        self._model, self._on_dropout, self._disable_fused_dropout = (
+            model,
+            on_dropout,
+            disable_fused_dropout,
+        )
+        self.calls: list[LayerCall] = []
         self.fused_dropout: dict[str, float] = {}
         self.fixed_seeds: list[bool] = []
         """For each dropout that was handed on."""
         self._fused_layer: str | None = None
 
     def __call__(self, inputs: tf.Tensor, *, training: bool) -> tf.Tensor:
-        random = sys.modules["keras.src.backend"].random
+        random = compat.backend_random
         with ExitStack() as stack:
             stack.enter_context(_swapped(random, "dropout", self._dropout(random.dropout)))
             stack.enter_context(_swapped(tf.nn, "dropout", self._dropout(tf.nn.dropout)))
@@ -89,7 +95,7 @@ class Watch:
                 before = None if hidden else seen[-1] if seen else output
                 training = bool(keywords.get("training"))
                 self.calls.append(
-                    Call(path, layer, inputs, tf.nest.flatten(outputs), before, training)
+                    LayerCall(path, layer, inputs, tf.nest.flatten(outputs), before, training)
                 )
             return outputs
 
@@ -101,7 +107,7 @@ class Watch:
                 return x
             if self._fused_layer:
                 self.fused_dropout.setdefault(self._fused_layer, float(rate))
-                return x if self._fused_off else native(x, rate, noise_shape, **rest)
+                return x if self._disable_fused_dropout else native(x, rate, noise_shape, **rest)
             if not self._on_dropout:
                 return native(x, rate, noise_shape, **rest)
             wanted = [None] * x.shape.rank if noise_shape is None else noise_shape
@@ -112,7 +118,8 @@ class Watch:
         return dropout
 
 
-def applying(masks: list[tf.Tensor]) -> OnDropout:
+def masked_dropout(masks: Sequence[tf.Tensor]) -> OnDropout | None:
+    """Dropout that applies the given keep masks in turn. An empty mask drops nothing."""
     remaining = iter(masks)
 
     def drop(inputs: tf.Tensor, rate: float, shape: tuple[int, ...]) -> tf.Tensor:
@@ -121,4 +128,4 @@ def applying(masks: list[tf.Tensor]) -> OnDropout:
         keep = tf.cast(tf.reshape(mask, [-1, *shape[1:]]), inputs.dtype)
         return inputs * (keep * tf.constant(1 / (1 - rate), inputs.dtype))
 
-    return drop
+    return drop if masks else None

@@ -6,8 +6,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_impl import compat
 from tf_impl.graphs import compiled
-from twinrun.shared.model.gradients import CLIPS
+from twinrun.shared.model.optimizer import CLIPS, OptimizerSettings
 from twinrun.shared.model.recipe import OptimizerSpec, horizon
 
 OPTIMIZERS = {
@@ -17,56 +18,34 @@ OPTIMIZERS = {
     "rmsprop": keras.optimizers.RMSprop,
     "sgd": keras.optimizers.SGD,
 }
-_SLOTS = {
-    "_momentums": "momentum",
-    "momentums": "momentum",
-    "_velocities": "velocity",
-    "_velocity_hats": "max_velocity",
-    "_average_gradients": "average_gradient",
-    "_accumulated_grads": "accumulated_grad",
-    "_accumulated_delta_vars": "accumulated_delta",
-}
-_SETTINGS = (
-    *("beta_1", "beta_2", "rho", "epsilon", "momentum", "nesterov", "amsgrad", "centered"),
-    *CLIPS,
-)
+_SETTINGS = ("beta_1", "beta_2", "rho", "epsilon", "momentum", "nesterov", "amsgrad", "centered")
 
 
-def unwrapped(optimizer: keras.optimizers.Optimizer) -> keras.optimizers.Optimizer:
+def unwrapped(optimizer: keras.Optimizer) -> keras.Optimizer:
     """The one that does the updating."""
     scales = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
     return optimizer.inner_optimizer if scales else optimizer
 
 
-def kind_of(optimizer: keras.optimizers.Optimizer) -> str | None:
+def kind_of(optimizer: keras.Optimizer) -> str | None:
     kinds = (name for name, known in OPTIMIZERS.items() if isinstance(optimizer, known))
     return next((name.replace("adamw", "adam") for name in kinds), None)
 
 
-def slots(optimizer: keras.optimizers.Optimizer, variable: keras.Variable) -> dict[str, Any]:
-    if not kind_of(optimizer):
-        return {}
-    index = optimizer._get_variable_index(variable)
-    held = [name for name in _SLOTS if getattr(optimizer, name, None)]
-    return {_SLOTS[name]: getattr(optimizer, name)[index] for name in held}
-
-
-def settings(optimizer: keras.optimizers.Optimizer, variable: keras.Variable) -> dict[str, Any]:
+def settings(optimizer: keras.Optimizer, variable: keras.Variable) -> OptimizerSettings:
     optimizer = unwrapped(optimizer)
-    decays = optimizer.weight_decay and optimizer._use_weight_decay(variable)
-    return _options(optimizer) | {
-        "gradient_accumulation_steps": optimizer.gradient_accumulation_steps,
-        "kind": kind_of(optimizer) or type(optimizer).__name__.lower(),
-        "style": "keras",
-        "lr": float(keras.ops.convert_to_numpy(optimizer.learning_rate)),
-        "weight_decay": optimizer.weight_decay if decays else 0.0,
-        "decoupled": True,
-    }
+    decays = optimizer.weight_decay and compat.decays(optimizer, variable)
+    options = _options(optimizer)
+    options["gradient_accumulation_steps"] = optimizer.gradient_accumulation_steps
+    options["weight_decay"] = optimizer.weight_decay if decays else 0.0
+    kind = kind_of(optimizer) or type(optimizer).__name__.lower()
+    rate = float(keras.ops.convert_to_numpy(optimizer.learning_rate))
+    return OptimizerSettings(kind=kind, style="keras", lr=rate, decoupled=True, options=options)
 
 
-def planned_rates(optimizer: keras.optimizers.Optimizer, steps: int) -> np.ndarray:
+def planned_rates(optimizer: keras.Optimizer, steps: int) -> np.ndarray:
     optimizer = unwrapped(optimizer)
-    schedule = optimizer._learning_rate
+    schedule = compat.rate_source(optimizer)
     if not isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule):
         return np.full(steps + 1, keras.ops.convert_to_numpy(optimizer.learning_rate), np.float64)
     each = compiled(lambda step: tf.cast(schedule(step), tf.float64))
@@ -76,7 +55,7 @@ def planned_rates(optimizer: keras.optimizers.Optimizer, steps: int) -> np.ndarr
 
 
 def spec_of(
-    optimizer: keras.optimizers.Optimizer, trained: dict[str, keras.Variable], rates: np.ndarray
+    optimizer: keras.Optimizer, trained: dict[str, keras.Variable], rates: np.ndarray
 ) -> OptimizerSpec | None:
     """None for an optimizer that `torch_impl.optimizers` lacks."""
     optimizer = unwrapped(optimizer)
@@ -88,9 +67,11 @@ def spec_of(
         name=name,
         options=_options(optimizer) | {"weight_decay": optimizer.weight_decay or 0.0},
         rates=rates[: last_change + 2].tolist(),
-        undecayed=[n for n, v in trained.items() if not optimizer._use_weight_decay(v)],
+        undecayed=[n for n, v in trained.items() if not compat.decays(optimizer, v)],
     )
 
 
-def _options(optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
-    return {name: getattr(optimizer, name) for name in _SETTINGS if hasattr(optimizer, name)}
+def _options(optimizer: keras.Optimizer) -> dict[str, Any]:
+    return {
+        name: getattr(optimizer, name) for name in _SETTINGS + CLIPS if hasattr(optimizer, name)
+    }

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 import tensorflow as tf
 
 from tf_impl.replica import KerasReplica
-from tf_impl.stepping import Stepper
+from tf_impl.step import Stepper
 from tf_impl.strategies import process
 from twinrun.shared.distributed.group import Group, HorovodGroup, SingleWorker
 from twinrun.shared.distributed.job import Job
@@ -39,4 +39,5 @@ def build(spec: ReplicaSpec, group: Group) -> KerasReplica:
 
 
 def fit(replica: KerasReplica, group: Group, loop: StepLoop) -> None:
-    take_steps(loop, Stepper(replica, getattr(group, "allreduce", None)).step)
+    allreduce = group.allreduce if isinstance(group, TensorFlowGroup) else None
+    take_steps(loop, Stepper(replica, allreduce).step)

@@ -10,12 +10,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_impl.feeding import HostFeed
+from tf_impl import compat
 from tf_impl.graphs import compiled
+from tf_impl.input_pipeline import DeviceBatch, HostFeed
 from tf_impl.inspect.optimizers import unwrapped
-from tf_impl.objective import DeviceBatch
 from tf_impl.replica import KerasReplica
-from tf_impl.stepping import combined, seed_state
+from tf_impl.step import combined, seed_state
 from tf_impl.strategies import process
 from twinrun.shared.distributed.job import Job
 from twinrun.shared.distributed.replica_threads import ReplicaThreads, ThreadGroup
@@ -64,7 +64,7 @@ class _Stepper:
     ) -> None:
         self._replica, self._strategy, self._config = replica, strategy, replica.spec.config
         # The optimizer would sum the gradients a second time.
-        unwrapped(replica.updater.optimizer)._all_reduce_sum_gradients = lambda pairs: pairs
+        compat.disable_gradient_allreduce(unwrapped(replica.updater.optimizer))
         self._elements = iter(
             strategy.distribute_datasets_from_function(lambda _: self._dataset(loops))
         )
@@ -72,7 +72,7 @@ class _Stepper:
         if self._config.compile:
             self._passes = compiled(self._passes, jit_compile=True)
         self.combine, self.update = compiled(self._combined), compiled(self._updated)
-        self.whole = compiled(lambda fed, rate: self._updated(*self._combined(fed), rate))
+        self.whole = compiled(lambda batch, rate: self._updated(*self._combined(batch), rate))
 
     def next_element(self) -> Any:
         return self._elements.get_next()
@@ -106,13 +106,13 @@ class _Stepper:
         state = [seeds.get(id(v), tf.identity(v.value)) for v in variables]
         trained = [(variable, variable.value) for variable in replica.model.trainable_variables]
         so_far: list[tf.Tensor] = []
-        for fed in passes:
+        for batch in passes:
             scope = keras.StatelessScope(zip(variables, state, strict=True), collect_losses=True)
             scope.state_mapping |= {id(variable): value for variable, value in trained}
             with tf.control_dependencies(so_far), scope:
-                so_far = replica.objective.add_pass(fed, so_far)
+                so_far = replica.objective.accumulate(replica.updater, batch, so_far)
             after = map(scope.get_current_value, variables)
-            state = [tf.where(fed.share > 0, a, b) for a, b in zip(after, state, strict=True)]
+            state = [tf.where(batch.share > 0, a, b) for a, b in zip(after, state, strict=True)]
         return so_far, state
 
     def _combined(self, element: Any) -> tuple[list[tf.Tensor], tf.Tensor]:
@@ -123,7 +123,7 @@ class _Stepper:
 
         def on_replica(element: Element) -> tuple[Any, ...]:
             (*gradients, sums), state = self._passes(element)
-            share = tf.cast(tf.add_n([fed.share for fed in element[0]]), sums.dtype)
+            share = tf.cast(tf.add_n([batch.share for batch in element[0]]), sums.dtype)
             others = [*(share * state[index] for index in averaged), sums]
             gradients, others, seconds = combined(self._config, _allreduce, gradients, others)
             for index, average in zip(averaged, others, strict=False):
@@ -156,7 +156,9 @@ def build(spec: ReplicaSpec, member: ThreadGroup) -> KerasReplica:
             return KerasReplica(spec)
 
     view = copy.copy(member.once(in_scope))
-    view.copy, view.data_on_device = member.rank, False
+    view.data_on_device = False
+    view.observer = copy.copy(view.observer)
+    view.observer.device_index = member.rank
     return view
 
 
@@ -173,7 +175,8 @@ def fit(replica: KerasReplica, member: ThreadGroup, loop: StepLoop) -> None:
             figures, waited = member.once(lambda: (stepper.whole(element, rate), input_seconds))
         else:
             gradients, sums = member.once(lambda: stepper.combine(element))
-            chosen = replica.intercepted(list(map(stepper.first, gradients)), intercept)
+            neutral = replica.updater.neutral_gradients(list(map(stepper.first, gradients)))
+            chosen = replica.updater.native_gradients(intercept(neutral))
             figures, waited = member.once(lambda: (stepper.update(chosen, sums, rate), 0.0))
 
         def metrics() -> StepMetrics:

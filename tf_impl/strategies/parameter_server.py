@@ -12,10 +12,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_impl import compat
 from tf_impl.graphs import compiled
 from tf_impl.inspect.catalog import Weight
 from tf_impl.replica import KerasReplica
-from tf_impl.stepping import Stepper
+from tf_impl.step import Stepper
 from tf_impl.strategies import process
 from tf_impl.updater import Updater, assignments, state_of
 from twinrun.shared.distributed.job import Job
@@ -72,9 +73,7 @@ class TensorFlowServers:
         with self._session.graph.as_default():
             for server, names in enumerate(held):
                 with _device(server):
-                    weights = {name: self._mirror(name) for name in names}
-                    if any(variable.trainable for variable, _ in weights.values()):
-                        self._updaters.append(replica.new_updater(weights, f"tf/server {server}"))
+                    self._build_shard(names, f"tf/server {server}")
             with _device(0):
                 self._build_counts()
                 self._build_pull_and_push()
@@ -85,7 +84,7 @@ class TensorFlowServers:
         gradients, metrics = self._stepper.gradients(batch)
         weights = self._replica.weights() if self._replica.statistics else {}
         statistics = {name: weights[name] for name in weights if name.endswith(STATISTICS)}
-        return self._replica.named(gradients).dense | statistics, metrics
+        return self._replica.updater.neutral_gradients(gradients).dense | statistics, metrics
 
     def initialize(self, state: TrainingState) -> None:
         with self._session.graph.as_default():
@@ -130,12 +129,21 @@ class TensorFlowServers:
     def close(self) -> None:
         self._session.run(self._ends)
 
-    def _mirror(self, name: str) -> Weight:
-        own, shape = self._replica.updater.weights[name]
-        variable = keras.Variable("zeros", own.shape, own.dtype, own.trainable, name=own.name)
-        variable.constraint = own.constraint
-        self._weights[name] = variable, shape
-        return variable, shape
+    def _build_shard(self, names: list[str], prefix: str) -> None:
+        """Creates one server's copies of the named weights, and an optimizer for them."""
+        for name in names:
+            local, shape = self._replica.updater.weights[name]
+            remote = keras.Variable(
+                "zeros", local.shape, local.dtype, local.trainable, name=local.name
+            )
+            remote.constraint = local.constraint
+            self._weights[name] = remote, shape
+        weights = {name: self._weights[name] for name in names}
+        if trained := [variable for variable, _ in weights.values() if variable.trainable]:
+            optimizer = self._replica.recipe_builder.another_optimizer()
+            optimizer.build(trained)
+            follows_plan = self._replica.recipe.follows_plan
+            self._updaters.append(Updater(optimizer, weights, follows_plan, prefix))
 
     def _build_counts(self) -> None:
         self._step, self._tickets, self._open = (tf.Variable(np.int64(0)) for _ in range(3))
@@ -160,7 +168,7 @@ class TensorFlowServers:
                     done += [] if variable.trainable else [variable.value.assign(change)]
         planned = noted["rate"]
         for updater in self._updaters:
-            with tf.device(updater.optimizer._iterations.value.device):
+            with tf.device(compat.step_counter(updater.optimizer).value.device):
                 gradients = [self._changes[name] for name in updater.trained]
                 noted["rate"] = compiled(_update)(updater, gradients, planned)
                 done.append(noted["rate"])

@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_impl.feeding import DeviceFeed, HostFeed
 from tf_impl.graphs import compiled
+from tf_impl.input_pipeline import DeviceFeed, HostFeed
 from tf_impl.replica import KerasReplica
 from twinrun.shared.config.schema import Config
 from twinrun.shared.train.plan import Batch
@@ -54,7 +55,9 @@ class Stepper:
         # Horovod's ops cannot sit inside XLA, so the parts on either side are compiled apart.
         ours = replica.recipe.sources["optimizer"] == "config"
         large = ours and replica.description.values > _WORTH_FUSING
-        self._add_pass = _with_xla(replica.objective.add_pass, self._config.compile)
+        self._add_pass = _with_xla(
+            partial(replica.objective.accumulate, replica.updater), self._config.compile
+        )
         self._apply = _with_xla(replica.updater.apply, self._config.compile or large)
         self._earlier_pass, self._combine = compiled(self._pass), compiled(self._last_pass)
         self._update = compiled(self._updated)
@@ -66,7 +69,9 @@ class Stepper:
             figures = self._whole(*given)
         else:
             gradients, sums = self._combine(*given)
-            figures = self._update(self._replica.intercepted(gradients, intercept), sums, given[-1])
+            updater = self._replica.updater
+            gradients = updater.native_gradients(intercept(updater.neutral_gradients(gradients)))
+            figures = self._update(gradients, sums, given[-1])
         return lambda: StepMetrics(*[*figures.numpy().tolist(), input_seconds])
 
     def gradients(self, batch: Batch) -> tuple[list[tf.Tensor], StepMetrics]:

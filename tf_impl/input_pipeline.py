@@ -1,15 +1,24 @@
 """Gets a batch into a compiled step: `send` runs before the call, and `receive` inside it."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tf_impl.objective import DeviceBatch
 from twinrun.shared.model.description import DropoutSite
 from twinrun.shared.train import rng
 from twinrun.shared.train.plan import Batch
 from twinrun.shared.train.replica import ReplicaSpec
+
+
+class DeviceBatch(NamedTuple):
+    """The tensors of one backward pass; the fields are those of `Batch`."""
+
+    inputs: tf.Tensor
+    targets: tf.Tensor
+    masks: Sequence[tf.Tensor]
+    share: tf.Tensor
 
 
 class HostFeed:

@@ -1,21 +1,17 @@
 """The Keras model that a config asks for, and the losses that it may be trained with."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import keras
 import tensorflow as tf
-from keras.src.losses.losses import LossFunctionWrapper
 
-from tf_impl import saved_models
+from tf_impl import compat, saved_models
+from tf_impl.objective import Loss, gives_probabilities
 from twinrun.shared.errors import InputError
 from twinrun.shared.model.description import Description
 from twinrun.shared.model.factories import first_use, is_saved_model
 from twinrun.shared.model.recipe import LossSpec
 from twinrun.shared.train.replica import ReplicaSpec
-
-Loss = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
-"""From targets and outputs to a scalar."""
 
 
 def build_model(spec: ReplicaSpec) -> keras.Model:
@@ -25,8 +21,9 @@ def build_model(spec: ReplicaSpec) -> keras.Model:
     if is_saved_model(config.model.tf):
         spec.factories.remember(Path(config.model.tf))
         model = saved_models.load(config.model.tf, config.dtype)
-        for layer in model._flatten_layers() if config.precision == "bfloat16" else ():
-            layer.dtype_policy = keras.config.dtype_policy()
+        if config.precision == "bfloat16":
+            for layer in (model, *compat.sublayers(model, recursive=True)):
+                layer.dtype_policy = keras.config.dtype_policy()
         return model
     model = spec.factories.call("model.tf", config.model.tf, **config.model.args)
     if not isinstance(model, keras.Model):
@@ -59,16 +56,12 @@ def configs_loss(loss_spec: LossSpec, description: Description) -> Loss:
     return loss
 
 
-def gives_probabilities(description: Description) -> bool:
-    return description.output.ends_in("softmax", "sigmoid")
-
-
 def users_loss(
     spec: ReplicaSpec, function: Loss, description: Description, weight: float = 1
 ) -> Loss:
     """Labels go in as numbers, or one-hot if the loss takes nothing else."""
-    if not isinstance(function, keras.Loss):
-        function = LossFunctionWrapper(function)  # As in `fit`: it matches ranks and applies masks.
+    if not isinstance(function, keras.Loss):  # `fit` wraps it too, to match ranks and apply masks.
+        function = compat.LossFunctionWrapper(function)
 
     def plain(targets: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
         return weight * tf.cast(tf.reduce_sum(function(targets, outputs)), outputs.dtype)

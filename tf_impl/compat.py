@@ -1,0 +1,105 @@
+"""Every private name of Keras and TensorFlow that twinrun uses. A missing one raises."""
+
+import sys
+from functools import partial
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from twinrun.shared.errors import RunError
+
+# For each optimizer: a slot's neutral name, its list of variables, and the setting that adds it.
+_SLOTS: dict[type, list[tuple[str, str, str | None]]] = {
+    keras.optimizers.Adam: [
+        ("momentum", "_momentums", None),
+        ("velocity", "_velocities", None),
+        ("max_velocity", "_velocity_hats", "amsgrad"),
+    ],
+    keras.optimizers.RMSprop: [
+        ("momentum", "_momentums", "momentum"),
+        ("velocity", "_velocities", None),
+        ("average_gradient", "_average_gradients", "centered"),
+    ],
+    keras.optimizers.Adadelta: [
+        ("accumulated_grad", "_accumulated_grads", None),
+        ("accumulated_delta", "_accumulated_delta_vars", None),
+    ],
+    keras.optimizers.SGD: [("momentum", "momentums", "momentum")],
+}
+
+
+def _get(owner: Any, name: str) -> Any:
+    try:
+        return sys.modules[name] if owner is sys.modules else getattr(owner, name)
+    except (AttributeError, KeyError) as error:
+        raise RunError(
+            f"twinrun needs the private name `{name}`, which Keras {keras.__version__} with "
+            f"TensorFlow {tf.__version__} does not have. Install the versions that twinrun was "
+            "released with, or update tf_impl/compat.py."
+        ) from error
+
+
+backend_random = _get(_get(sys.modules, "keras.src.backend"), "random")  # Layers call its dropout.
+dtype_policies = _get(sys.modules, "keras.src.dtype_policies")  # Layers call its `get`.
+LossFunctionWrapper = _get(_get(sys.modules, "keras.src.losses.losses"), "LossFunctionWrapper")
+mask_of = _get(_get(sys.modules, "keras.src.backend.common.masking"), "get_keras_mask")
+inbound_nodes = partial(_get, name="_inbound_nodes")  # A layer's calls in functional models.
+step_counter = partial(_get, name="_iterations")  # `iterations` leaves out accumulation steps.
+rate_source = partial(_get, name="_learning_rate")  # A variable, a schedule or a function.
+
+
+def sublayers(layer: keras.Layer, *, recursive: bool) -> list[keras.Layer]:
+    return list(_get(layer, "_flatten_layers")(include_self=False, recursive=recursive))
+
+
+def device_copies(variable: keras.Variable) -> list[tf.Variable]:
+    mirrored = isinstance(variable.value, tf.distribute.DistributedValues)
+    return list(_get(variable.value, "values")) if mirrored else [variable.value]
+
+
+def compiled_loss(model: keras.Model) -> tuple[Any, Any]:
+    """The `loss` and `loss_weights` that `compile` was given."""
+    loss = _get(model, "_compile_loss")
+    return (_get(loss, "_user_loss"), _get(loss, "_user_loss_weights")) if loss else (None, None)
+
+
+def wrapped_function(loss: keras.Loss) -> tuple[Any, dict[str, Any]]:
+    """The function inside a `LossFunctionWrapper`, and its keyword arguments."""
+    return _get(loss, "fn"), dict(_get(loss, "_fn_kwargs"))
+
+
+def cast_with_logits(outputs: tf.Tensor, dtype: str) -> tf.Tensor:
+    """Casts a tensor and the logits that a softmax or sigmoid leaves on it for the loss."""
+    _get(keras.activations.sigmoid(tf.zeros(())), "_keras_logits")
+    cast = tf.cast(outputs, dtype)
+    if hasattr(outputs, "_keras_logits"):
+        cast._keras_logits = tf.cast(outputs._keras_logits, dtype)
+    return cast
+
+
+def slots(optimizer: keras.Optimizer, variable: keras.Variable) -> dict[str, keras.Variable]:
+    """The optimizer's state for a variable, by neutral name. Empty for an unknown optimizer."""
+    rows = next((rows for kind, rows in _SLOTS.items() if isinstance(optimizer, kind)), [])
+    return {
+        slot: _get(optimizer, attribute)[_get(optimizer, "_get_variable_index")(variable)]
+        for slot, attribute, setting in rows
+        if setting is None or getattr(optimizer, setting)
+    }
+
+
+def decays(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
+    return bool(_get(optimizer, "_use_weight_decay")(variable))
+
+
+def copy_decay_exclusions(source: keras.Optimizer, target: keras.Optimizer) -> None:
+    """Carries over the effect of `exclude_from_weight_decay`, which `get_config` leaves out."""
+    target.exclude_from_weight_decay()  # The attributes exist only after this call.
+    for name in ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern"):
+        vars(target)[name] = vars(source).get(name, _get(target, name))
+
+
+def disable_gradient_allreduce(optimizer: keras.Optimizer) -> None:
+    """Stops the optimizer from summing gradients over a strategy's replicas."""
+    _get(optimizer, "_all_reduce_sum_gradients")
+    optimizer._all_reduce_sum_gradients = lambda pairs: pairs
