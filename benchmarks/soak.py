@@ -91,7 +91,7 @@ def soak(framework: str, folder: Path, draw: random.Random) -> bool:
         job = start(f"resume={killed}")
     job.wait()
     ours, theirs = (load_tensors(each / run_folder.WEIGHTS) for each in (killed, whole))
-    losses = [[line["loss"] for line in Run.open(each).steps] for each in (killed, whole)]
+    losses = [[line.loss for line in Run.open(each).steps] for each in (killed, whole)]
     same = losses[0] == losses[1] and all(np.array_equal(ours[n], theirs[n]) for n in theirs)
     print(f"{framework}: {dict(Counter(MOMENTS))}, resumed from {steps}, the same: {same}")
     return same

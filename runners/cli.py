@@ -92,7 +92,7 @@ def _follow(rank_info: RankInfo) -> dict[str, Any]:
 def _result_in(settings: dict[str, str]) -> dict[str, Any]:
     with suppress(KeyError, TwinrunError):
         folder = expanded(settings["out" if "out" in settings else "resume"]).absolute()
-        return {"folder": str(folder), "result": run_folder.read_result(folder)}
+        return {"folder": str(folder), "result": run_folder.read_result(folder, dict)}
     return {}
 
 

@@ -1,4 +1,4 @@
-"""An experiment made ready to run, and one training run of it."""
+"""What the commands share: preparing an experiment, making its jobs, and training it once."""
 
 import os
 import platform
@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from runners import console, output, resuming, timelines
+from runners import console, output, resume, timelines
 from runners.launch import requirements
 from runners.launch.launcher import Launcher
 from twinrun.shared.config.command_line import CommandLine
@@ -40,7 +40,7 @@ def config_from(
 
 
 def refuse_misplaced_keys(command_line: CommandLine, *, for_one_run: bool = False) -> None:
-    """Ignored, they would let a verdict pass for one on a framework that never ran."""
+    """Raises for another command's keys. If ignored, a framework asked for might never run."""
     keys = {key.strip().lower() for key in command_line.settings}
     if for_one_run and keys & {"seeds", "frameworks"}:
         raise InputError("run takes one framework= and one seed=. For several, use compare.")
@@ -77,6 +77,8 @@ def device_for(
 
 @dataclass(frozen=True)
 class Experiment:
+    """A config with its data prepared and its hosts connected, ready to run jobs."""
+
     config: Config
     frameworks: Sequence[Framework]
     launcher: Launcher
@@ -85,13 +87,13 @@ class Experiment:
     device: str
     warnings: list[str]
     infos: dict[Side, ModelInfo] = field(default_factory=dict)
-    """Of the models that have been read so far."""
+    """The models that have been described so far."""
 
     @classmethod
     def ready(
         cls, config: Config, frameworks: Sequence[Framework], launcher: Launcher
     ) -> "Experiment":
-        """Raises for all that can be found wrong without loading a framework."""
+        """Prepares the experiment. Raises for every problem that shows without a framework."""
         requirements.fingerprint(config, frameworks)
         launcher.connect(config)
         device, warnings = device_for(config, frameworks, launcher)
@@ -146,17 +148,17 @@ class Experiment:
         )
 
     def verify_pairing(self, folder: Path) -> None:
-        """Before Keras's weights are handed to a PyTorch model."""
+        """Raises if the PyTorch model is to start from Keras's weights and does not pair."""
         if self.config.model.init == "keras" and "torch" in self.sides:
             require_paired({s: self.info(s, folder).description for s in ("tf", "torch")})
 
     @property
     def sides(self) -> list[Side]:
-        """The reference's first."""
+        """Which of Keras (`tf`) and PyTorch (`torch`) take part, the reference first."""
         return list(dict.fromkeys(map(side_of, self.frameworks)))
 
     def info(self, side: Side, folder: Path, weights_to: Path | None = None) -> ModelInfo:
-        """Builds one side's model in a worker. `weights_to` is a file for its own weights."""
+        """Describes one side's model in a worker, which saves its weights to `weights_to`."""
         if weights_to or side not in self.infos:
             if side == "torch":
                 self.read_keras_recipe(folder)
@@ -164,22 +166,21 @@ class Experiment:
             framework: Framework = "lightning" if set(frameworks) == {"lightning"} else side
             config = self.config.on(framework, workers=1, device="cpu")
             requirements.require(config, side)
-            job = replace(
-                self.job("describe", config, folder, start_from=weights_to), config=config
-            )
+            job = self.job("describe", config, folder, start_from=weights_to)
+            job = replace(job, config=config)  # Back on the CPU.
             with console.status.status(f"Reading the {side} model"):
                 self.infos[side] = self.launcher.run(job, ModelInfo).reply
         return self.infos[side]
 
     def read_keras_recipe(self, folder: Path) -> None:
-        """Before a PyTorch job, which takes it if its model declares none."""
+        """Reads the Keras model's optimizer and loss, for a PyTorch model that declares none."""
         model = self.config.model
         involved = "tf" in self.sides or len(self.frameworks) == 1
         if involved and model.recipe == "own" and model.tf and not is_built_in(model.tf):
             self.info("tf", folder)
 
     def start_from(self, config: Config, folder: Path) -> Path | None:
-        """Writes the Keras model's own weights, where the PyTorch side is to start from them."""
+        """Writes the Keras model's initial weights, if the PyTorch side is to start from them."""
         if config.model.init != "keras" or side_of(config.framework) == "tf":
             return None
         replace(self, config=config).info("tf", folder, weights_to=folder / output.START)
@@ -193,11 +194,12 @@ class Experiment:
         checkpoint: Path | None = None,
         only_job: bool = False,
     ) -> RunResult:
-        """`config` is this experiment's, with a framework and a seed. `folder` is claimed."""
+        """Trains `config`'s framework and seed, with restarts, into the claimed `folder`."""
         start = None if checkpoint else self.start_from(config, folder)
         if side_of(config.framework) == "torch":
             self.read_keras_recipe(folder)
-        plan, restarts = Plan(config, len(self.data.train)), list[str]()
+        plan = Plan(config, len(self.data.train))
+        restarts: list[str] = []
         label = config.framework + (f", seed {config.seed}" if self.config.seeds > 1 else "")
         while True:
             job = self.job("train", config, folder, start_from=start, checkpoint=checkpoint)
@@ -210,7 +212,7 @@ class Experiment:
                     raise
                 restarts.append(str(error))
                 console.print_notes(f"restart {len(restarts)} of {config.restarts}", [str(error)])
-                checkpoint = resuming.newest_checkpoint(folder, set_damaged_aside=True)
+                checkpoint = resume.newest_checkpoint(folder, set_damaged_aside=True)
         timelines.finish(folder)
         console.print_notes("went on without a worker", done.lost)
         result = RunResult(

@@ -38,7 +38,8 @@ def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
     if len(command_line.folders) != 1:
         raise InputError("Name one run folder: twinrun export RUN_FOLDER.")
     run = Run.open(command_line.folders[0])
-    weights, resume = run.folder / run_folder.WEIGHTS, shlex.quote(f"resume={run.folder}")
+    weights = run.folder / run_folder.WEIGHTS
+    resume = shlex.quote(f"resume={run.folder}")
     with run_folder.reading(weights, f"To write it anew from the checkpoint: twinrun run {resume}"):
         run_folder.load_tensors(weights)
     config = run_folder.read_config(run.folder, command_line.settings)
@@ -56,8 +57,8 @@ def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
             with console.status.status(f"Exporting for {side}"):
                 job = experiment.job("export", config.on(side), scratch, **sources)
                 if unset := launcher.run(job, list[str]).reply:
-                    words = f"The run has no values for {', '.join(unset)} of the {side} model"
-                    console.print_notes("warning", [f"{words}, so they are exported as built."])
+                    message = f"The run has no values for {', '.join(unset)} of the {side} model"
+                    console.print_notes("warning", [f"{message}, so they are exported as built."])
         with output.writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
         for file in files:
@@ -66,8 +67,8 @@ def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
 
 
 def _final_checkpoint(run: Run) -> Path | None:
-    """It alone has the model's state that has no neutral name."""
-    path = checkpoints.path_of(run.folder, run.result["steps"])
+    """The last step's checkpoint, which has the tensors that `weights.safetensors` leaves out."""
+    path = checkpoints.path_of(run.folder, run.result.steps)
     try:
         checkpoints.Checkpoint.open(path)
     except ValueError:

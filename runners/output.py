@@ -1,4 +1,4 @@
-"""Claiming an output folder, so that nothing in it is lost unasked."""
+"""Choosing and locking a command's output folder, without losing anything that is in it."""
 
 import fcntl
 import itertools
@@ -18,23 +18,21 @@ from twinrun.shared.errors import InputError, TwinrunError
 from twinrun.shared.files import NAME_BYTES, replacing, write_text
 from twinrun.shared.train import run_folder
 
-REFERENCE, START, TABLE = ".reference", "initial.safetensors", "bench.csv"
+REFERENCE = ".reference"
+START = "initial.safetensors"
+TABLE = "bench.csv"
 _LOGS = ("logs/rank-*.log", "logs/horovodrun.log")
-_LEFT_BY_A_KILL = (
+_CLEANUP_AFTER_KILL = (
     f'sleep 0.1; cd "$1" && rm -rf -- {REFERENCE} .overwritten .*.partial '
     f"{run_folder.CHECKPOINTS}/.*.partial"
 )
 _LOCK_SECONDS = 2
-"""A killed run's janitor holds the lock for a moment longer."""
-_OURS = (
-    *(run_folder.CONFIG, run_folder.METRICS, run_folder.RESULT, run_folder.REPORT, START, *_LOGS),
-    *(run_folder.WEIGHTS, run_folder.MODEL, f"{run_folder.CHECKPOINTS}/step-*.safetensors"),
-    *(
-        run_folder.TIMELINE,
-        f"{run_folder.EVENTS}/events.*",
-        f"{run_folder.CHECKPOINTS}/*.damaged",
-        TABLE,
-    ),
+"""The process that cleans up after a killed run holds the lock for a moment longer."""
+_TWINRUN_FILES = (
+    *(run_folder.CONFIG, run_folder.METRICS, run_folder.RESULT, run_folder.REPORT, START, TABLE),
+    *(run_folder.WEIGHTS, run_folder.MODEL, run_folder.TIMELINE, f"{run_folder.EVENTS}/events.*"),
+    *(f"{run_folder.CHECKPOINTS}/{name}" for name in ("step-*.safetensors", "*.damaged")),
+    *_LOGS,
 )
 _SET_ASIDE = ".overwritten"
 
@@ -61,25 +59,25 @@ def folder_for(config: Config, kind: str) -> Path:
 
 @contextmanager
 def writing(folder: Path) -> Iterator[None]:
-    """An output folder that cannot be made or opened is bad input."""
+    """Reports an output folder that cannot be made or opened as bad input."""
     try:
         yield
     except OSError as error:
         raise InputError(f"Cannot write {folder}: {error.strerror}. Choose another out.") from None
 
 
-def holds_our_work(folder: Path) -> bool:
+def is_twinrun_folder(folder: Path) -> bool:
     file = folder / run_folder.CONFIG
     return file.is_file() and file.read_bytes().startswith(HEADER.encode())
 
 
 @contextmanager
-def claim(folder: Path, config: Config, *, going_on: bool = False) -> Iterator[None]:
-    """If the input proves bad, even late, the folder is left as it was found."""
+def claim(folder: Path, config: Config, *, resuming: bool = False) -> Iterator[None]:
+    """Locks the folder and writes its config. An `InputError` leaves it as it was found."""
     existed = folder.exists() and bool(config.out)
     with _locked(folder) as handle:
-        present = [] if going_on else _our_files(folder)
-        if present and not holds_our_work(folder):
+        present = [] if resuming else _twinrun_files(folder)
+        if present and not is_twinrun_folder(folder):
             raise InputError(
                 f"{folder / present[0]} is in the way, and twinrun did not write it. "
                 "Choose another out."
@@ -88,22 +86,22 @@ def claim(folder: Path, config: Config, *, going_on: bool = False) -> Iterator[N
             raise InputError(f"{folder} holds a run. Choose another out, or add overwrite=true.")
         _move(present, folder, folder / _SET_ASIDE)
         file = folder / run_folder.CONFIG
-        earlier = file.read_bytes() if going_on and file.is_file() else None
+        earlier = file.read_bytes() if resuming and file.is_file() else None
         result = _written_at(folder / run_folder.RESULT)
         try:
             write_text(file, to_yaml(config))
-            with _noticing_loss(folder, handle, config):
+            with _detecting_removal(folder, handle, config):
                 yield
         except InputError:
-            if going_on:
-                _put_back(file, earlier)
+            if resuming:
+                _restore(file, earlier)
             else:
-                _move(_our_files(folder), folder, folder / _SET_ASIDE / "failed")
+                _move(_twinrun_files(folder), folder, folder / _SET_ASIDE / "failed")
                 _move(present, folder / _SET_ASIDE, folder)
             raise
         except BaseException:
             if earlier and result and result == _written_at(folder / run_folder.RESULT):
-                _put_back(file, earlier)  # It still describes that result.
+                _restore(file, earlier)  # It still describes that result.
             raise
         finally:
             shutil.rmtree(folder / _SET_ASIDE, ignore_errors=True)
@@ -113,29 +111,29 @@ def claim(folder: Path, config: Config, *, going_on: bool = False) -> Iterator[N
 
 
 @contextmanager
-def _noticing_loss(folder: Path, handle: int, config: Config) -> Iterator[None]:
+def _detecting_removal(folder: Path, handle: int, config: Config) -> Iterator[None]:
     """Fails if the folder, open as `handle`, was deleted, emptied or moved during the block.
 
-    Writers make missing folders anew, so nothing else need fail; what does is only a symptom.
+    Writers recreate missing folders, so it could go unnoticed. Any other error is its symptom.
     """
     file = folder / run_folder.CONFIG
     try:
         yield
     finally:
         if not (file.exists() and os.path.samestat(folder.stat(), os.fstat(handle))):
-            if not file.exists() and _our_files(folder):
-                # What came after the loss stays, as a run of ours that did not finish.
+            if not file.exists() and _twinrun_files(folder):
+                # What was written since stays, as an unfinished run.
                 write_text(file, to_yaml(config))
                 for name in (run_folder.RESULT, run_folder.REPORT):
                     (folder / name).unlink(missing_ok=True)
-            # No RunError, after which a command would offer a resume or start its next run.
+            # Not a RunError, after which a command would offer a resume or start its next run.
             raise TwinrunError(
                 f"{folder} was deleted, emptied or moved while twinrun wrote to it, so its "
                 "results are not whole. Run it again, with overwrite=true or another out."
             )
 
 
-def _put_back(file: Path, content: bytes | None) -> None:
+def _restore(file: Path, content: bytes | None) -> None:
     if content is not None:
         with replacing(file) as scratch:
             scratch.write_bytes(content)
@@ -158,7 +156,7 @@ def _locked(folder: Path) -> Iterator[int]:
             if time.monotonic() > deadline:
                 raise InputError(f"Another run is writing {folder}. Choose another out.")
             time.sleep(0.05)
-        with janitor(_LEFT_BY_A_KILL, folder, holding=handle):
+        with janitor(_CLEANUP_AFTER_KILL, folder, holding=handle):
             yield handle
     finally:
         os.close(handle)
@@ -172,12 +170,12 @@ def _lock(handle: int) -> bool:
     return True
 
 
-def _our_files(folder: Path) -> list[Path]:
-    """Relative to `folder`. File by file, since a user may keep their own among them."""
-    files = [file for pattern in _OURS for file in folder.glob(pattern)]
+def _twinrun_files(folder: Path) -> list[Path]:
+    """The files that twinrun wrote, relative to `folder`. A user may keep others among them."""
+    files = [file for pattern in _TWINRUN_FILES for file in folder.glob(pattern)]
     for framework in get_args(Framework):
         for inner in (folder / framework, *folder.glob(f"seed-*/{framework}")):
-            patterns = _OURS if holds_our_work(inner) else (*_LOGS, START)
+            patterns = _TWINRUN_FILES if is_twinrun_folder(inner) else (*_LOGS, START)
             files += [file for pattern in patterns for file in inner.glob(pattern)]
     return [file.relative_to(folder) for file in files]
 

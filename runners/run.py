@@ -10,7 +10,7 @@ from runners import console, output
 from runners.cli import KEYS_HELP, execute
 from runners.experiment import Experiment, config_from
 from runners.launch.launcher import Launcher
-from runners.resuming import Earlier, newest_checkpoint
+from runners.resume import PreviousRun, newest_checkpoint
 from twinrun.shared.config.command_line import CommandLine
 from twinrun.shared.config.schema import Config
 from twinrun.shared.errors import ExitStatus, InputError, RunError, StoppedError
@@ -34,21 +34,20 @@ Examples:
 
 def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
     config = config_from(command_line, launcher, for_one_run=True)
-    earlier = Earlier.open(Path(config.resume)) if config.resume else None
-    config = earlier.continued(config) if earlier else config
+    previous = PreviousRun.open(Path(config.resume)) if config.resume else None
+    config = previous.continued(config) if previous else config
     experiment = Experiment.ready(config, [config.framework], launcher)
     if config.job_name and (config.job_name, config.task_index) != ("worker", 0):
-        return _assist(experiment, config)
-    folder = (
-        earlier.folder
-        if earlier and not config.out
-        else output.folder_for(config, config.framework)
-    )
-    in_place = bool(earlier and earlier.folder.resolve() == folder.resolve())
+        return _run_cluster_task(experiment, config)
+    if previous and not config.out:
+        folder = previous.folder
+    else:
+        folder = output.folder_for(config, config.framework)
+    in_place = bool(previous and previous.folder.resolve() == folder.resolve())
     try:
-        with output.claim(folder, config, going_on=in_place):
+        with output.claim(folder, config, resuming=in_place):
             experiment.announce("Training")
-            checkpoint = _checkpoint(experiment, earlier, folder, in_place) if earlier else None
+            checkpoint = _checkpoint(experiment, previous, folder, in_place) if previous else None
             if not checkpoint:
                 experiment.verify_pairing(folder)
             result = experiment.train(config, folder, checkpoint=checkpoint, only_job=True)
@@ -65,28 +64,26 @@ def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
 
 
 def _checkpoint(
-    experiment: Experiment, earlier: Earlier, folder: Path, in_place: bool
+    experiment: Experiment, previous: PreviousRun, folder: Path, in_place: bool
 ) -> Path | None:
-    checkpoint = newest_checkpoint(earlier.folder, set_damaged_aside=in_place)
-    if not checkpoint and (earlier.folder / run_folder.WEIGHTS).exists():
+    checkpoint = newest_checkpoint(previous.folder, set_damaged_aside=in_place)
+    if not checkpoint and (previous.folder / run_folder.WEIGHTS).exists():
         raise InputError(
-            f"{earlier.folder} has lost its checkpoints, and with them the optimizer's state. "
+            f"{previous.folder} has lost its checkpoints, and with them the optimizer's state. "
             "Put them back, or start a new run."
         )
     if not checkpoint:
-        console.print_notes(
-            "note", [f"{earlier.folder} has no checkpoint, so it starts at step 1."]
-        )
+        console.out.print(f"note: {previous.folder} has no checkpoint, so it starts at step 1.")
         return None
-    warnings = earlier.vet(checkpoint, experiment.config, experiment.data)
+    warnings = previous.validate(checkpoint, experiment.config, experiment.data)
     console.print_notes("warning", warnings)
     experiment.warnings.extend(warnings)
     console.out.print(f"Going on from {checkpoint}")
-    return checkpoint if in_place else earlier.copy_to(folder, checkpoint)
+    return checkpoint if in_place else previous.copy_to(folder, checkpoint)
 
 
-def _assist(experiment: Experiment, config: Config) -> ExitStatus:
-    """A task other than the chief. Its log goes beside `out`, which the chief may be writing."""
+def _run_cluster_task(experiment: Experiment, config: Config) -> ExitStatus:
+    """Runs a server or non-chief worker. It logs beside `out`, which is the chief's."""
     task = f"{config.job_name}-{config.task_index}"
     config = replace(config, out=config.out and f"{config.out}-{task}", overwrite=True)
     with output.claim(folder := output.folder_for(config, task), config):

@@ -1,4 +1,4 @@
-"""The three verdicts."""
+"""The verdicts of `check` and `compare`, worst first, and their exit statuses."""
 
 from collections.abc import Iterable
 
@@ -12,5 +12,5 @@ STATUS = {
 
 
 def overall(verdicts: Iterable[str]) -> str:
-    """The worst. With nothing to judge there is no pass."""
+    """The worst of the verdicts, or inconclusive if there are none."""
     return min(verdicts, key=list(STATUS).index, default="inconclusive")

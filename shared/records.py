@@ -31,10 +31,18 @@ def to_json(record: object) -> Any:
     return _adapter(type(record)).dump_python((record,), mode="json", by_alias=True)[0]
 
 
-def from_json(kind: type[T], value: Any, source: object = "A message") -> T:
-    """A `kind` made from what `to_json` gave. `source` names it in the error."""
+def from_json(
+    kind: type[T], value: Any, source: object = "A message", *, strict: bool = False
+) -> T:
+    """A `kind` made from what `to_json` gave. `source` names it in the error.
+
+    With `strict`, no value is converted: "4" is not a number.
+    """
     try:
-        record: T = _adapter(kind).validate_python((value,))[0]
+        if strict:
+            record: T = _adapter(kind).validate_json(json.dumps([value]), strict=True)[0]
+        else:
+            record = _adapter(kind).validate_python((value,))[0]
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"][1:])) or "the top level"

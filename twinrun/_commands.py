@@ -1,4 +1,4 @@
-"""Runs the commands. Imports none of our other packages, whose names a user's may have too."""
+"""Runs each command in a subprocess. It never imports `runners`, a name users may have too."""
 
 import json
 import numbers
@@ -45,19 +45,19 @@ def check(*arguments: str, **settings: Any) -> CheckResult:
 def _execute(
     command: str, arguments: tuple[str | Path, ...], settings: dict[str, Any]
 ) -> tuple[Path, dict[str, Any]]:
-    words = [*map(_as_word, arguments), *_as_arguments(settings)]
-    for word in words:
-        if "\0" in word or len(word.encode(errors="replace")) >= _ARGUMENT_BYTES:
+    argv = [*map(_as_argument, arguments), *_as_arguments(settings)]
+    for argument in argv:
+        if "\0" in argument or len(argument.encode(errors="replace")) >= _ARGUMENT_BYTES:
             raise InputError(
-                f"{word[:40]!r} cannot be a command's argument, which has under "
+                f"{argument[:40]!r} cannot be a command's argument, which has under "
                 f"{_ARGUMENT_BYTES:,} bytes and no NUL. Put large values in a file."
             )
-    has_folder = any(word.startswith(("out=", "resume=")) for word in words)
+    has_folder = any(argument.startswith(("out=", "resume=")) for argument in argv)
     made = None if has_folder else Path(tempfile.mkdtemp(prefix=f"twinrun-{command}-"))
-    words += [f"out={made}"] if made else []
+    argv += [f"out={made}"] if made else []
     with tempfile.NamedTemporaryFile("r", prefix="twinrun-") as file:
         ended = subprocess.run(
-            [sys.executable, "-P", "-m", f"runners.{command}", *words],
+            [sys.executable, "-P", "-m", f"runners.{command}", *argv],
             env=os.environ | {"TWINRUN_ANSWER": file.name},
             capture_output=True,
             text=True,
@@ -72,7 +72,7 @@ def _execute(
     return Path(answer["folder"]), answer["result"]
 
 
-def _as_word(argument: object) -> str:
+def _as_argument(argument: object) -> str:
     if not isinstance(argument, str | os.PathLike):
         raise InputError(
             f"A positional argument is of type {type(argument).__name__}. Pass strings such as "

@@ -8,20 +8,24 @@ Verdict = Literal["pass", "fail", "inconclusive"]
 
 
 class ParityError(AssertionError):
-    """Its message is the diagnosis."""
+    """Raised by `assert_parity`, with the diagnosis as its message."""
 
 
 @dataclass(frozen=True)
 class _Result:
+    """A finished command's output folder and result."""
+
     folder: Path
     details: dict[str, Any] = field(repr=False)
     """All of `result.json`."""
 
 
 class RunResult(_Result):
+    """The result of `run`."""
+
     @property
     def accuracy(self) -> float | None:
-        """Of the last evaluation, 0..1; None for regression."""
+        """The last evaluation's accuracy, 0..1; None for regression."""
         accuracy: float | None = self.details["eval"]["accuracy"]
         return accuracy
 
@@ -34,7 +38,9 @@ class RunResult(_Result):
         return float(self.details["samples_per_second"])
 
 
-class _Judged(_Result):
+class _VerdictResult(_Result):
+    """A result with a verdict."""
+
     @property
     def verdict(self) -> Verdict | None:
         """None for a comparison with one seed."""
@@ -56,7 +62,7 @@ class _Judged(_Result):
             raise ParityError(f"{self.summary}\nReport: {self.report}")
 
     def __bool__(self) -> bool:
-        """Else a careless `assert result` would always hold."""
+        """True only for a pass, so that `assert result` is a real test."""
         return self.verdict == "pass"
 
 
@@ -71,12 +77,14 @@ class Divergence:
     tensor: str
     difference: float | None
     tolerance: float | None
-    """Either is None where it was NaN or infinite."""
+    """This and `difference` are None if NaN or infinite."""
     cause: str
     fix: str
 
 
-class CheckResult(_Judged):
+class CheckResult(_VerdictResult):
+    """The result of `check`."""
+
     @property
     def divergence(self) -> Divergence | None:
         found = self.details["divergence"]
@@ -91,7 +99,9 @@ class CheckResult(_Judged):
         return list(self.details["warnings"])
 
 
-class CompareResult(_Judged):
+class CompareResult(_VerdictResult):
+    """The result of `compare`."""
+
     @property
     def accuracy(self) -> dict[str, float | None]:
         """By framework, the mean over the seeds."""

@@ -1,1 +1,1 @@
-"""Throughput measurements: which to make, and what they say."""
+"""`twinrun bench`: throughput and scaling measurements."""

@@ -3,10 +3,10 @@
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from runners import console, output
 from runners.bench import summary
+from runners.bench.summary import Key
 from runners.bench.sweep import Case, cases_of, in_order
 from runners.check.__main__ import checked
 from runners.cli import KEYS_HELP, execute
@@ -36,8 +36,6 @@ Examples:
 {KEYS_HELP}"""
 _CHECKED_STEPS = 2
 
-Key = tuple[Case, Framework]
-
 
 def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
     config = config_from(command_line, launcher)
@@ -61,17 +59,16 @@ def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
         parity, findings = _parity(experiment, cases, folder)
         measurements, failures = _measure(experiment, cases, folder)
         if measurements:
-            rows = summary.rows_of(
-                measurements, parity, frameworks[0], config.train.backward_passes
-            )
-            _conclude(experiment, folder, rows, findings, failures)
+            passes = config.train.backward_passes
+            rows = list(summary.rows_of(measurements, parity, frameworks[0], passes))
+            _report(experiment, folder, rows, findings, failures)
     if failures:
         raise RunError("\n".join(failures))
     return ExitStatus.PARITY_FAILED if "fail" in parity.values() else ExitStatus.OK
 
 
 def _refuse_batches_beyond_the_data(experiment: Experiment, cases: list[Case]) -> None:
-    """Its figures would be for a batch size that never ran."""
+    """Raises if the data cannot fill a batch, whose figures would then be for a smaller one."""
     for config in (case.config(experiment.config, experiment.frameworks[0]) for case in cases):
         plan = Plan(config, len(experiment.data.train))
         if len(plan.samples(1)) < plan.global_batch:
@@ -85,8 +82,9 @@ def _refuse_batches_beyond_the_data(experiment: Experiment, cases: list[Case]) -
 def _parity(
     experiment: Experiment, cases: list[Case], folder: Path
 ) -> tuple[dict[Key, str], list[str]]:
-    """Each figure's verdict, and the words of those that are no pass."""
-    (reference, *others), findings = experiment.frameworks, []
+    """Checks each layout. Returns each row's verdict, and the summaries that are not a pass."""
+    reference, *others = experiment.frameworks
+    findings = []
     verdicts = {(case, name): "not checked" for case in cases for name in experiment.frameworks}
     layouts = dict.fromkeys(case._replace(precision="float64") for case in cases)
     for layout in layouts if experiment.config.bench.check else ():
@@ -122,15 +120,13 @@ def _measure(
     with console.progress_bar(transient=True) as bar:
         task = bar.add_task("Timing", total=len(order), detail="")
         for case, framework in order:
-            label = f"{framework}, {summary.case_label(case._asdict())}"
+            label = f"{framework}, {summary.case_label(case)}"
             bar.update(task, detail=label)
-            job = experiment.job(
-                "time", case.config(experiment.config, framework), folder / framework
-            )
+            config = case.config(experiment.config, framework)
+            job = experiment.job("time", config, folder / framework)
             try:
                 if (case, framework) not in failures:
-                    done = experiment.launcher.run(job, Performance)
-                    measurements[case, framework].append(vars(done.reply) | vars(done.layout))
+                    measurements[case, framework].append(experiment.launcher.run(job, Performance))
             except RunError as error:
                 failures[case, framework] = f"{label}: {error}"
             for name in (run_folder.METRICS, run_folder.MODEL):
@@ -140,7 +136,7 @@ def _measure(
     return kept, list(failures.values())
 
 
-def _conclude(
+def _report(
     experiment: Experiment,
     folder: Path,
     rows: list[summary.Row],
@@ -150,23 +146,20 @@ def _conclude(
     from runners.report.pages import write_bench_report
 
     unequal = summary.unequal_settings(rows)
-    result: dict[str, Any] = {
-        "format_version": run_folder.FORMAT_VERSION,
-        "command": "bench",
-        "experiment": experiment.config.name,
-        "frameworks": list(experiment.frameworks),
-        "rows": rows,
-        "findings": findings,
-        "failures": failures,
-        "warnings": experiment.warnings + unequal,
-        "environments": {
-            name: to_json(experiment.provenance(name)) for name in experiment.frameworks
-        },
-    }
-    write_json(folder / run_folder.RESULT, result)
+    result = summary.BenchResult(
+        command="bench",
+        experiment=experiment.config.name,
+        frameworks=list(experiment.frameworks),
+        rows=rows,
+        findings=findings,
+        failures=failures,
+        warnings=experiment.warnings + unequal,
+        environments={name: experiment.provenance(name) for name in experiment.frameworks},
+    )
+    write_json(folder / run_folder.RESULT, to_json(result))
     write_text(folder / output.TABLE, summary.as_csv(rows))
     write_bench_report(folder, experiment.config, result)
-    console.print_table(summary.table(rows, experiment.frameworks[0]))
+    console.print_table(summary.table(result))
     console.print_notes("parity", findings)
     console.print_notes("warning", unequal)
     console.out.print(f"Report: {folder / run_folder.REPORT}")

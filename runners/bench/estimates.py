@@ -1,4 +1,4 @@
-"""Medians with intervals that assume nothing of the noise, which on a shared machine is wild."""
+"""Distribution-free confidence intervals for medians, since timing noise is far from normal."""
 
 import math
 from collections.abc import Sequence
@@ -10,16 +10,19 @@ CONFIDENCE = 0.9
 
 @dataclass(frozen=True)
 class Estimate:
+    """A median and its confidence interval."""
+
     median: float
     low: float
     high: float
     confidence: float
-    """That the true median lies between those two. Under five values it stays below 90%."""
+    """The chance that the interval holds the true median. Below 90% for fewer than five values."""
 
     @classmethod
     def of(cls, values: Sequence[float]) -> "Estimate":
         """The narrowest pair of order statistics that has the confidence, else the extremes."""
-        ordered, count = sorted(values), len(values)
+        ordered = sorted(values)
+        count = len(values)
 
         def covered(dropped: int) -> float:
             return float(1 - 2 * sum(math.comb(count, k) for k in range(dropped + 1)) / 2**count)
@@ -29,10 +32,11 @@ class Estimate:
 
     @classmethod
     def of_ratios(cls, values: Sequence[float], others: Sequence[float]) -> "Estimate":
-        """Paired by repeat, since a machine's speed drifts."""
+        """The median ratio, with the values paired by repeat, since a machine's speed drifts."""
         return cls.of([a / b for a, b in zip(values, others, strict=False)])
 
     def against_one(self) -> str:
+        """What a speed ratio shows, in words."""
         if self.confidence < CONFIDENCE:
             return "too few repeats to tell"
         if self.low <= 1 <= self.high:

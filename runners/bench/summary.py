@@ -1,90 +1,150 @@
-"""What a benchmark's measurements say: a row for each framework and configuration."""
+"""A benchmark's result, with a row for each framework and configuration."""
 
 import csv
 import io
-from dataclasses import asdict
+from collections.abc import Iterator
+from dataclasses import dataclass
 from statistics import median
-from typing import Any
 
 from runners.bench.estimates import Estimate
 from runners.bench.sweep import Case
+from runners.launch.launcher import JobResult
 from twinrun.shared.config.schema import Framework
+from twinrun.shared.train.results import Performance, Provenance, ResultHeader
 
-Measurements = dict[tuple[Case, Framework], list[dict[str, Any]]]
-Row = dict[str, Any]
-_MEDIANS = ("startup_seconds", "first_step_seconds", "peak_memory_bytes", "peak_device_bytes")
-_SETTINGS = ("threads", "cores_bound", "device", "transport", "batches_made_on")
+Key = tuple[Case, Framework]
+Measurements = dict[Key, list[JobResult[Performance]]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """One framework in one configuration: a line of `bench.csv`. Figures are medians."""
+
+    framework: str
+    workers: int
+    batch_size: int
+    precision: str
+    parity: str
+    repeats: int
+    samples_per_second_median: float
+    samples_per_second_low: float
+    samples_per_second_high: float
+    samples_per_second_confidence: float
+    ratio: float | None
+    """Throughput relative to the reference framework's."""
+    ratio_low: float | None
+    ratio_high: float | None
+    comparison: str | None
+    input_ms: float
+    compute_ms: float
+    communication_ms: float
+    weak_scaling: float | None
+    strong_scaling: float | None
+    startup_seconds: float
+    first_step_seconds: float
+    peak_memory_bytes: int | float
+    peak_device_bytes: int | float | None
+    threads: int
+    cores_bound: bool
+    device: str
+    transport: str
+    batches_made_on: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchResult(ResultHeader):
+    """The `result.json` of `twinrun bench`. `findings` has the checks that did not pass."""
+
+    frameworks: list[Framework]
+    rows: list[Row]
+    findings: list[str]
+    failures: list[str]
+    warnings: list[str]
+    environments: dict[str, Provenance]
 
 
 def rows_of(
-    measurements: Measurements,
-    parity: dict[tuple[Case, Framework], str],
-    reference: Framework,
-    backward_passes: int,
-) -> list[Row]:
-    rates = {key: [m["samples_per_second"] for m in each] for key, each in measurements.items()}
+    measurements: Measurements, parity: dict[Key, str], reference: Framework, backward_passes: int
+) -> Iterator[Row]:
+    rates = {key: [m.reply.samples_per_second for m in each] for key, each in measurements.items()}
     fewest = min(case.workers for case, _ in measurements)
-    rows = []
-    for (case, framework), each in measurements.items():
-        own, verdict = rates[case, framework], parity[case, framework]
-        rate = Estimate.of(own)
+
+    def efficiency(case: Case, base: Case | None, framework: Framework) -> float | None:
+        if base is None or case.workers == fewest or (base, framework) not in rates:
+            return None
+        speedup = Estimate.of_ratios(rates[case, framework], rates[base, framework]).median
+        return speedup * fewest / case.workers
+
+    for (case, framework), jobs in measurements.items():
+        replies = [job.reply for job in jobs]
+        rate = Estimate.of(rates[case, framework])
+        failed = parity[case, framework] == "fail"
+        ratio = None
+        if not failed and framework != reference and (case, reference) in rates:
+            ratio = Estimate.of_ratios(rates[case, framework], rates[case, reference])
         step_ms = 1000 * case.workers * case.batch_size * backward_passes / rate.median
-        fed, waited = (median(m[f"{p}_share"] for m in each) for p in ("input", "communication"))
-        row = {"framework": framework, **case._asdict(), "parity": verdict, "repeats": len(own)}
-        row |= {f"samples_per_second_{name}": value for name, value in asdict(rate).items()}
-        row |= dict.fromkeys(("ratio", "ratio_low", "ratio_high", "comparison"))
-        if verdict == "fail":
-            row["comparison"] = "not ranked"
-        elif framework != reference and (case, reference) in rates:
-            ratio = Estimate.of_ratios(own, rates[case, reference])
-            row |= {"ratio": ratio.median, "ratio_low": ratio.low, "ratio_high": ratio.high}
-            row["comparison"] = ratio.against_one()
-        row |= {
-            "input_ms": step_ms * fed,
-            "compute_ms": step_ms * (1 - fed - waited),
-            "communication_ms": step_ms * waited,
-        }
-        for kind, base in (("weak", case.weak_base(fewest)), ("strong", case.strong_base(fewest))):
-            theirs = rates.get((base, framework)) if base and case.workers > fewest else None
-            speedup = Estimate.of_ratios(own, theirs).median if theirs else None
-            row[f"{kind}_scaling"] = speedup and speedup * fewest / case.workers
-        row |= {name: each[0][name] and median(m[name] for m in each) for name in _MEDIANS}
-        rows.append(row | {name: each[0][name] for name in _SETTINGS})
-    return rows
+        input_share = median(each.input_share or 0.0 for each in replies)
+        communication_share = median(each.communication_share or 0.0 for each in replies)
+        yield Row(
+            framework=framework,
+            **case._asdict(),
+            parity=parity[case, framework],
+            repeats=len(jobs),
+            **{f"samples_per_second_{name}": value for name, value in vars(rate).items()},
+            ratio=ratio.median if ratio else None,
+            ratio_low=ratio.low if ratio else None,
+            ratio_high=ratio.high if ratio else None,
+            comparison=ratio.against_one() if ratio else "not ranked" if failed else None,
+            input_ms=step_ms * input_share,
+            compute_ms=step_ms * (1 - input_share - communication_share),
+            communication_ms=step_ms * communication_share,
+            weak_scaling=efficiency(case, case._replace(workers=fewest), framework),
+            strong_scaling=efficiency(case, case.strong_base(fewest), framework),
+            startup_seconds=median(each.startup_seconds for each in replies),
+            first_step_seconds=median(each.first_step_seconds for each in replies),
+            peak_memory_bytes=median(each.peak_memory_bytes for each in replies),
+            peak_device_bytes=median(each.peak_device_bytes or 0 for each in replies) or None,
+            threads=jobs[0].layout.threads,
+            cores_bound=jobs[0].layout.cores_bound,
+            device=jobs[0].layout.device,
+            transport=replies[0].transport,
+            batches_made_on=replies[0].batches_made_on,
+        )
 
 
-def table(rows: list[Row], reference: Framework) -> list[list[str]]:
-    def shown(row: Row) -> dict[str, str]:
-        low, high = row["samples_per_second_low"], row["samples_per_second_high"]
-        ratio = f"{row['ratio']:.2f}x, " if row["ratio"] else ""
-        parts = (row[f"{part}_ms"] for part in ("input", "compute", "communication"))
-        scaling = (row[f"{kind}_scaling"] for kind in ("weak", "strong"))
-        memory = row["peak_device_bytes"] or row["peak_memory_bytes"]
+def table(result: BenchResult) -> list[list[str]]:
+    """A header and the rows as text, for the terminal and the report."""
+
+    def cells(row: Row) -> dict[str, str]:
+        low, high = row.samples_per_second_low, row.samples_per_second_high
+        ratio = f"{row.ratio:.2f}x, " if row.ratio else ""
+        parts = row.input_ms, row.compute_ms, row.communication_ms
+        scaling = row.weak_scaling, row.strong_scaling
         return {
-            "framework": row["framework"],
+            "framework": row.framework,
             "layout": case_label(row),
-            "parity": "FAILED" if row["parity"] == "fail" else row["parity"],
-            "samples/s": f"{row['samples_per_second_median']:,.0f} ({low:,.0f}-{high:,.0f})",
-            f"against {reference}": ratio + (row["comparison"] or "-"),
+            "parity": "FAILED" if row.parity == "fail" else row.parity,
+            "samples/s": f"{row.samples_per_second_median:,.0f} ({low:,.0f}-{high:,.0f})",
+            f"against {result.frameworks[0]}": ratio + (row.comparison or "-"),
             "in+compute+comm., ms": " + ".join(f"{part:.1f}" for part in parts),
             "weak/strong": "/".join(f"{each:.0%}" if each else "-" for each in scaling),
-            "start-up": f"{row['startup_seconds'] - row['first_step_seconds']:.1f} s",
-            "1st step": f"{row['first_step_seconds']:.1f} s",
-            "memory": f"{memory / 2**20:,.0f} MiB",
+            "start-up": f"{row.startup_seconds - row.first_step_seconds:.1f} s",
+            "1st step": f"{row.first_step_seconds:.1f} s",
+            "memory": f"{(row.peak_device_bytes or row.peak_memory_bytes) / 2**20:,.0f} MiB",
         }
 
-    return [list(shown(rows[0])), *(list(shown(row).values()) for row in rows)]
+    return [list(cells(result.rows[0])), *(list(cells(row).values()) for row in result.rows)]
 
 
-def case_label(row: Row) -> str:
-    return f"{row['workers']} x {row['batch_size']}, {row['precision']}"
+def case_label(case: Case | Row) -> str:
+    return f"{case.workers} x {case.batch_size}, {case.precision}"
 
 
 def unequal_settings(rows: list[Row]) -> list[str]:
     warnings = []
     for name in ("threads", "cores_bound", "device", "batches_made_on"):
         for label in dict.fromkeys(map(case_label, rows)):
-            values = {row["framework"]: row[name] for row in rows if case_label(row) == label}
+            values = {row.framework: getattr(row, name) for row in rows if case_label(row) == label}
             if len(set(values.values())) > 1:
                 each = ", ".join(f"{value} for {framework}" for framework, value in values.items())
                 warnings.append(f"At {label}, {name} differs: {each}.")
@@ -92,8 +152,8 @@ def unequal_settings(rows: list[Row]) -> list[str]:
 
 
 def as_csv(rows: list[Row]) -> str:
-    """No text of the user's is in it, so none can become a spreadsheet's formula."""
-    writer = csv.DictWriter(text := io.StringIO(), list(rows[0]), lineterminator="\n")
+    """The rows as CSV. It holds no text from the user, so no cell can be a formula."""
+    writer = csv.DictWriter(text := io.StringIO(), vars(rows[0]), lineterminator="\n")
     writer.writeheader()
-    writer.writerows(rows)
+    writer.writerows(map(vars, rows))
     return text.getvalue()

@@ -9,6 +9,8 @@ from twinrun.shared.config.schema import Config, Framework, Precision
 
 
 class Case(NamedTuple):
+    """One configuration in which each framework is timed."""
+
     workers: int
     batch_size: int
     precision: Precision
@@ -19,17 +21,14 @@ class Case(NamedTuple):
             base.on(framework, workers=self.workers), train=train, precision=self.precision
         )
 
-    def weak_base(self, fewest: int) -> "Case":
-        return self._replace(workers=fewest)
-
     def strong_base(self, fewest: int) -> "Case | None":
-        """The same global batch on the fewest workers."""
+        """The case with the same global batch on `fewest` workers, if it divides evenly."""
         size, remainder = divmod(self.batch_size * self.workers, fewest)
         return None if remainder else self._replace(workers=fewest, batch_size=size)
 
 
 def cases_of(config: Config) -> list[Case]:
-    """Those asked for, and what their strong scaling is measured against."""
+    """The cases asked for, and those that their strong scaling is measured against."""
     bench = config.bench
     workers = bench.workers or (config.layout.workers,)
     sizes = bench.batch_sizes or (config.train.batch_size,)

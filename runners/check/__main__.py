@@ -24,6 +24,7 @@ from twinrun.shared.parity.scope import Scope, scope_of
 from twinrun.shared.parity.stepping import DEFAULT_STEPS
 from twinrun.shared.records import from_json, to_json
 from twinrun.shared.train import run_folder
+from twinrun.shared.train.results import FORMAT_VERSION
 
 USAGE = f"""
 usage: twinrun check [frameworks=[tf,torch]] [key=value ...]
@@ -109,7 +110,7 @@ def checked(experiment: Experiment, folder: Path, float32_asked: bool = False) -
     }
     scope = scope_of(config, dict(infos), precision)
     result = {
-        "format_version": run_folder.FORMAT_VERSION,
+        "format_version": FORMAT_VERSION,
         "command": "check",
         "experiment": config.name,
         "verdict": overall(port["verdict"] for port in ports.values()),

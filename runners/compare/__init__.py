@@ -1,1 +1,1 @@
-"""Finished runs side by side: whether they may be compared, and what the comparison says."""
+"""`twinrun compare`: whole training runs on several frameworks, and a verdict on their scores."""

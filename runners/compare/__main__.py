@@ -3,34 +3,26 @@
 import dataclasses
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from runners import console, output
 from runners.cli import KEYS_HELP, execute
-from runners.compare.comparable import (
-    first_difference,
-    require_comparable,
-    require_one_code,
-    require_one_device,
-    why_stale,
-)
+from runners.compare import compatibility
+from runners.compare.criteria import Context, Runs, read_baseline
 from runners.compare.inspection import inspect
+from runners.compare.summary import summarize, table
 from runners.experiment import Experiment, config_from, refuse_misplaced_keys
 from runners.launch.launcher import Launcher
-from runners.resuming import unspoilt_checkpoint
+from runners.resume import reusable_checkpoint
 from runners.verdicts import STATUS
 from twinrun.shared.config.command_line import CommandLine
 from twinrun.shared.config.loading import load_settings
-from twinrun.shared.config.schema import Config, Framework
+from twinrun.shared.config.schema import Config
 from twinrun.shared.errors import ExitStatus, InputError, RunError
 from twinrun.shared.files import write_json
 from twinrun.shared.model.pairing import require_paired
-from twinrun.shared.parity.scope import Scope
+from twinrun.shared.records import to_json
 from twinrun.shared.train import run_folder
 from twinrun.shared.train.run_folder import Run
-
-if TYPE_CHECKING:
-    from runners.compare.testing import Context, Runs
 
 USAGE = f"""
 usage: twinrun compare [frameworks=[tf,torch,lightning]] [seeds=N] [key=value ...]
@@ -51,42 +43,41 @@ def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
     if command_line.folders:
         refuse_misplaced_keys(command_line)
         return _compare_finished(command_line.folders, command_line.settings)
-    config = _with_its_recipe(config_from(command_line, launcher))
-    experiment = Experiment.ready(
-        config, config.frameworks or ("tf", "torch", "lightning"), launcher
-    )
+    config = _with_default_recipe(config_from(command_line, launcher))
+    frameworks = config.frameworks or ("tf", "torch", "lightning")
+    experiment = Experiment.ready(config, frameworks, launcher)
     if config.parity.floor is not None and not experiment.data.classes:
         raise InputError("parity.floor is an accuracy, and this is a regression. Set it to null.")
-    from runners.compare.testing import Baseline, Context
-
     baseline = (
-        Baseline.open(config.parity.baseline, experiment.data) if config.parity.baseline else None
+        read_baseline(config.parity.baseline, experiment.data) if config.parity.baseline else {}
     )
     folder = output.folder_for(config, "compare")
     finished = _finished_runs(experiment, folder)
-    with output.claim(folder, config, going_on=finished is not None):
+    with output.claim(folder, config, resuming=finished is not None):
         experiment.announce("Comparing")
         for stale in (run_folder.RESULT, run_folder.REPORT):
             (folder / stale).unlink(missing_ok=True)
         context = Context(inspect(experiment, folder), experiment.data, baseline)
         runs, failures = _train_all(experiment, folder, finished or {})
-        return _conclude(folder, config, runs, failures, context)
+        return _report(folder, config, runs, failures, context)
 
 
-def _with_its_recipe(config: Config) -> Config:
-    """A comparison that was begun with none named goes on as it began, with the config's."""
-    begun = config.out and not config.overwrite and output.holds_our_work(Path(config.out))
+def _with_default_recipe(config: Config) -> Config:
+    """Defaults `model.recipe` to `own`, unless this continues a comparison that had none."""
+    begun = config.out and not config.overwrite and output.is_twinrun_folder(Path(config.out))
     if begun and not run_folder.read_config(Path(str(config.out))).model.recipe:
         return config
     return config.with_recipe("own")
 
 
-def _each_run(experiment: Experiment, folder: Path) -> dict[Path, Config]:
-    config, planned = experiment.config, {}
+def _planned_runs(experiment: Experiment, folder: Path) -> dict[Path, Config]:
+    """The folder and config of each run, in the order of training."""
+    config = experiment.config
+    planned = {}
     for seed in range(config.seed, config.seed + config.seeds):
         for framework in experiment.frameworks:
-            place = folder / f"seed-{seed}" if config.seeds > 1 else folder
-            planned[place / framework] = dataclasses.replace(
+            run_path = folder / f"seed-{seed}" if config.seeds > 1 else folder
+            planned[run_path / framework] = dataclasses.replace(
                 config, framework=framework, frameworks=None, seed=seed, seeds=1, overwrite=True
             )
     return planned
@@ -95,24 +86,25 @@ def _each_run(experiment: Experiment, folder: Path) -> dict[Path, Config]:
 def _finished_runs(experiment: Experiment, folder: Path) -> dict[Path, Run] | None:
     """The runs to keep, if `folder` holds this comparison unfinished, or with fewer seeds."""
     config = experiment.config
-    if (
-        config.overwrite
-        or not output.holds_our_work(folder)
-        or (folder / run_folder.METRICS).exists()
-    ):
+    is_single_run = (folder / run_folder.METRICS).exists()
+    if config.overwrite or is_single_run or not output.is_twinrun_folder(folder):
         return None
     earlier = run_folder.read_config(folder)
-    done = (folder / run_folder.RESULT).exists() and not run_folder.read_result(folder).get(
-        "failures"
-    )
+    done = (folder / run_folder.RESULT).exists()
+    done = done and not run_folder.read_result(folder, dict).get("failures")
     if (done and earlier.seeds >= config.seeds) or (earlier.seeds > 1) != (config.seeds > 1):
         return None
-    planned = _each_run(experiment, folder)
-    runs = {place: Run.open(place) for place in planned if (place / run_folder.RESULT).exists()}
+    planned = _planned_runs(experiment, folder)
+    runs = {
+        run_path: Run.open(run_path)
+        for run_path in planned
+        if (run_path / run_folder.RESULT).exists()
+    }
     reasons = [
-        why_stale(run, planned[place], experiment.data.sha256) for place, run in runs.items()
+        compatibility.why_stale(run, planned[run_path], experiment.data.sha256)
+        for run_path, run in runs.items()
     ]
-    if changed := first_difference(earlier, config):
+    if changed := compatibility.first_difference(earlier, config):
         reasons.append(f"{changed[0]} has changed from {changed[1]} to {changed[2]}")
     if reason := next(filter(None, reasons), None):
         raise InputError(
@@ -124,30 +116,30 @@ def _finished_runs(experiment: Experiment, folder: Path) -> dict[Path, Run] | No
 
 def _train_all(
     experiment: Experiment, folder: Path, finished: dict[Path, Run]
-) -> tuple["Runs", dict[Framework, str]]:
+) -> tuple[Runs, dict[str, str]]:
     if finished:
         console.out.print(f"Going on from {len(finished)} finished run(s).")
     runs: Runs = {framework: [] for framework in experiment.frameworks}
-    failures: dict[Framework, str] = {}
-    for place, config in _each_run(experiment, folder).items():
+    failures: dict[str, str] = {}
+    for run_path, config in _planned_runs(experiment, folder).items():
         if config.framework in failures:
             continue
         try:
-            if place not in finished:
-                checkpoint = unspoilt_checkpoint(place, experiment.data)
-                with output.claim(place, config, going_on=bool(checkpoint)):
-                    experiment.train(config, place, checkpoint=checkpoint)
-            runs[config.framework].append(finished.get(place) or Run.open(place))
+            if run_path not in finished:
+                checkpoint = reusable_checkpoint(run_path, experiment.data)
+                with output.claim(run_path, config, resuming=bool(checkpoint)):
+                    experiment.train(config, run_path, checkpoint=checkpoint)
+            runs[config.framework].append(finished.get(run_path) or Run.open(run_path))
         except (RunError, InputError) as error:
             if isinstance(error, InputError) and not (finished or any(runs.values())):
-                raise  # Which clears the folder, so only while it holds nothing to lose.
+                raise  # This clears the folder, which has no finished run yet.
             failures[config.framework] = str(error)
             del runs[config.framework]
     if not runs:
-        raise RunError("\n".join(f"{name}: {message}" for name, message in failures.items()))
+        raise _failed(failures)
     require_paired({label: each[0].description for label, each in runs.items()})
-    require_one_device(run for each in runs.values() for run in each)
-    require_one_code(run for each in runs.values() for run in each)
+    compatibility.require_same_device(run for each in runs.values() for run in each)
+    compatibility.require_same_code(run for each in runs.values() for run in each)
     return runs, failures
 
 
@@ -163,59 +155,37 @@ def _compare_finished(folders: list[Path], settings: dict[str, str]) -> ExitStat
         for index, name in enumerate(frameworks)
     ]
     runs = dict(zip(labels, opened, strict=True))
-    require_comparable(runs)
+    compatibility.require_comparable(runs)
     asked = load_settings(settings)
     config = dataclasses.replace(opened[0].config, out=asked.out, overwrite=asked.overwrite)
     folder = output.folder_for(config, "compare")
     if any(each.resolve().is_relative_to(folder.resolve()) for each in folders) and (
-        output.holds_our_work(folder)
+        output.is_twinrun_folder(folder)
     ):
         raise InputError(f"{folder} holds the runs themselves. Choose another out.")
     with output.claim(folder, config):
-        return _conclude(folder, config, {label: [run] for label, run in runs.items()}, {}, None)
+        return _report(folder, config, {label: [run] for label, run in runs.items()}, {}, None)
 
 
-def _conclude(
-    folder: Path,
-    config: Config,
-    runs: "Runs",
-    failures: dict[Framework, str],
-    context: "Context | None",
+def _report(
+    folder: Path, config: Config, runs: Runs, failures: dict[str, str], context: Context | None
 ) -> ExitStatus:
-    from runners.compare.summary import summarize, table
     from runners.report.pages import write_compare_report
 
-    result: dict[str, Any] = {
-        "format_version": run_folder.FORMAT_VERSION,
-        "command": "compare",
-        "experiment": config.name,
-        "frameworks": [*runs, *failures],
-        "failures": failures,
-        **summarize(config, runs, context),
-    }
-    if failures:
-        result["verdict"] = None
-    result["summary"] = _summary(result)
-    write_json(folder / run_folder.RESULT, result)
+    result = summarize(config, runs, failures, context)
+    write_json(folder / run_folder.RESULT, to_json(result))
     write_compare_report(folder, config, runs, result)
     console.print_table(table(result))
-    console.out.print(result["summary"])
-    console.print_notes("warning", result["warnings"])
+    console.out.print(result.summary)
+    console.print_notes("warning", result.warnings)
     console.out.print(f"Report: {folder / run_folder.REPORT}")
     if failures:
-        raise RunError("\n".join(f"{name}: {message}" for name, message in failures.items()))
-    return STATUS[result["verdict"]] if result["verdict"] else ExitStatus.OK
+        raise _failed(failures)
+    return STATUS[result.verdict] if result.verdict else ExitStatus.OK
 
 
-def _summary(result: dict[str, Any]) -> str:
-    if result["failures"]:
-        return f"No verdict: {', '.join(result['failures'])} did not finish."
-    if not result["verdict"]:
-        return "One seed shows differences and gives no verdict. For one, use seeds=5, or check."
-    lines = [f"  {test['verdict']}: {test['words']}" for test in result["tests"]]
-    lines += [f"  accepted: {each['name']}: {each['difference']}" for each in result["accepted"]]
-    lines += Scope(**result["scope"]).lines()
-    return "\n".join([f"{result['verdict'].upper()} over {len(result['seeds'])} seeds.", *lines])
+def _failed(failures: dict[str, str]) -> RunError:
+    return RunError("\n".join(f"{name}: {message}" for name, message in failures.items()))
 
 
 if __name__ == "__main__":

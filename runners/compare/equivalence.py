@@ -1,4 +1,4 @@
-"""Two one-sided tests on paired differences, read off their 90% interval."""
+"""An equivalence test (TOST) on paired differences, decided by their 90% confidence interval."""
 
 import math
 from dataclasses import dataclass
@@ -6,27 +6,30 @@ from functools import cache
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import stats
 
 _LEVEL = 0.95
-"""Of each one-sided test."""
-_MOST_SEEDS = 1000
+"""The confidence level of each of the two one-sided tests."""
+_MAX_SEEDS = 1000
 
 
 @dataclass(frozen=True)
 class Equivalence:
+    """Whether the mean difference is within the margin, and its confidence interval."""
+
     verdict: str
     mean: float
     low: float
     high: float
     seeds_needed: int | None
-    """If inconclusive: how many seeds would decide, were mean and spread to stay as they are."""
+    """If inconclusive: how many seeds would decide, were mean and deviation to stay as they are."""
 
 
 @cache
 def _half_widths() -> np.ndarray:
-    """Of the interval, for a spread of 1, by the number of seeds."""
-    seeds = np.arange(_MOST_SEEDS + 1).clip(min=2)
+    """The interval's half-width for a standard deviation of 1, indexed by the number of seeds."""
+    from scipy import stats  # Slow to import.
+
+    seeds = np.arange(_MAX_SEEDS + 1).clip(min=2)
     return np.asarray(stats.t.ppf(_LEVEL, seeds - 1) / np.sqrt(seeds))
 
 
@@ -36,8 +39,8 @@ def equivalence(
     """`resolution` is the step in which a score moves, such as one evaluation sample."""
     values = np.asarray(differences, dtype=np.float64)
     mean = float(values.mean())
-    # A few rounded scores can tie by luck. The spread is at least that of the rounding itself.
-    spread = max(float(values.std(ddof=1)), resolution / math.sqrt(6))
+    # A few rounded scores can tie by luck. The deviation is at least that of the rounding itself.
+    deviation = max(float(values.std(ddof=1)), resolution / math.sqrt(6))
     upper = math.inf if better_is_fine else margin
 
     def inside(half: np.ndarray) -> np.ndarray:
@@ -46,11 +49,11 @@ def equivalence(
     def outside(half: np.ndarray) -> np.ndarray:
         return (mean + half < -margin) | (upper < mean - half)
 
-    half = spread * _half_widths()[len(values)]
+    half = deviation * _half_widths()[len(values)]
     verdict = "pass" if inside(half) else "fail" if outside(half) else "inconclusive"
     needed = None
     if verdict == "inconclusive":
-        more = np.arange(len(values) + 1, _MOST_SEEDS + 1)
-        halves = spread * _half_widths()[more]
+        more = np.arange(len(values) + 1, _MAX_SEEDS + 1)
+        halves = deviation * _half_widths()[more]
         needed = next(map(int, more[inside(halves) | outside(halves)]), None)
     return Equivalence(verdict, mean, mean - float(half), mean + float(half), needed)

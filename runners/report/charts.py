@@ -1,25 +1,22 @@
 """The reports' charts, as SVG to be set inline."""
 
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-import matplotlib
 import numpy as np
 from markupsafe import Markup
 from matplotlib import colors, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from runners.compare.criteria import Runs, step_losses
 from runners.compare.summary import step_differences
-from runners.compare.testing import Runs, step_losses
 
 COLORS = ("#e8710a", "#1a73e8", "#8e44ad", "#0b8043", "#5f6368")
 _DASHES = ("-", (0, (5, 2)), (0, (1.2, 1.8)))
-"""Right ports lie on top of each other, so colour alone would show only the last."""
-_MOST_POINTS = 400
-_STYLE: Any = {
+"""A correct port's curve covers the reference's, so colour alone would show only one."""
+_MAX_POINTS = 400
+STYLE: Any = {
     "svg.fonttype": "none",
     "text.parse_math": False,
     "font.size": 10,
@@ -32,6 +29,8 @@ _STYLE: Any = {
 
 
 class Chart:
+    """A Matplotlib figure with one pair of axes."""
+
     def __init__(self, width: float = 5.4, height: float = 3.2) -> None:
         self.figure = Figure((width, height), layout="constrained")
         self.axes: Axes = self.figure.subplots()
@@ -44,7 +43,8 @@ class Chart:
 
     def line(self, index: int, label: str, x: np.ndarray, seeds: np.ndarray, **more: Any) -> None:
         """The mean over the seeds, and a band from their lowest to their highest."""
-        color, dashes = COLORS[index % len(COLORS)], _DASHES[index % len(_DASHES)]
+        color = COLORS[index % len(COLORS)]
+        dashes = _DASHES[index % len(_DASHES)]
         self.axes.plot(x, seeds.mean(0), label=label, color=color, linestyle=dashes, **more)
         if len(seeds) > 1:
             self.axes.fill_between(x, seeds.min(0), seeds.max(0), color=color, alpha=0.14, lw=0)
@@ -63,57 +63,54 @@ class Chart:
         return self.svg()
 
 
-@contextmanager
-def styled() -> Iterator[None]:
-    with matplotlib.rc_context(_STYLE):
-        yield
-
-
-def _thinned(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Steps, and the mean of each stretch of them."""
+def _downsampled(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Averages consecutive steps into bins. Returns each bin's last step, and its means."""
     count = values.shape[1]
-    edges = np.unique(np.linspace(0, count, _MOST_POINTS + 1).astype(int))
+    edges = np.unique(np.linspace(0, count, _MAX_POINTS + 1).astype(int))
     return edges[1:], np.add.reduceat(values, edges[:-1], axis=1) / np.diff(edges)
 
 
 def training_loss(runs: Runs) -> Markup:
-    chart, losses = Chart(), {label: step_losses(each) for label, each in runs.items()}
+    chart = Chart()
+    losses = {label: step_losses(each) for label, each in runs.items()}
     for index, label in enumerate(runs):
-        chart.line(index, label, *_thinned(losses[label]))
+        chart.line(index, label, *_downsampled(losses[label]))
     return chart.finish("step", "loss", log=all(each.min() > 0 for each in losses.values()))
 
 
 def loss_difference(runs: Runs) -> Markup:
-    chart, (reference, *others) = Chart(), runs
+    chart = Chart()
+    reference, *others = runs
     for index, label in enumerate(others, start=1):
-        steps, apart = _thinned(step_differences(runs[reference], runs[label]))
-        chart.line(index, f"{label} against {reference}", steps, np.maximum(apart, 1e-17))
+        steps, difference = _downsampled(step_differences(runs[reference], runs[label]))
+        chart.line(index, f"{label} against {reference}", steps, np.maximum(difference, 1e-17))
     return chart.finish("step", "relative difference", log=True)
 
 
 def training_accuracy(runs: Runs) -> Markup:
     chart = Chart()
     for index, (label, each) in enumerate(runs.items()):
-        values = 100 * np.array([[line["accuracy"] for line in run.steps] for run in each])
-        chart.line(index, label, *_thinned(values))
+        values = 100 * np.array([[row.accuracy for row in run.steps] for run in each])
+        chart.line(index, label, *_downsampled(values))
     return chart.finish("step", "accuracy, %")
 
 
 def evaluation(runs: Runs, measure: str, against: str, *, relative: bool = False) -> Markup:
-    """`measure` is `accuracy` or `loss`; `against` is `step` or `seconds`."""
-    chart, factor = Chart(), 100 if measure == "accuracy" else 1
-    values = {
-        label: factor * np.array([[x["eval"][measure] for x in run.evaluations] for run in each])
-        for label, each in runs.items()
-    }
+    """Plots `accuracy` or `loss` against `step` or `seconds`, if `relative` as differences."""
+    chart = Chart()
+    factor = 100 if measure == "accuracy" else 1
+    markers = {"marker": "o", "markersize": 4}
+    values = {}
     reference = next(iter(runs))
     for index, (label, each) in enumerate(runs.items()):
-        x = np.mean([[line[against] for line in run.evaluations] for run in each], axis=0)
+        rows = [run.evaluations for run in each]
+        values[label] = factor * np.array([[getattr(r.eval, measure) for r in run] for run in rows])
+        x = np.mean([[getattr(row, against) for row in run] for run in rows], axis=0)
         if not relative:
-            chart.line(index, label, x, values[label], marker="o", markersize=4)
+            chart.line(index, label, x, values[label], **markers)
         elif index:
-            apart = values[label] - values[reference]
-            chart.line(index, f"{label} minus {reference}", x, apart, marker="o", markersize=4)
+            difference = values[label] - values[reference]
+            chart.line(index, f"{label} minus {reference}", x, difference, **markers)
     if relative:
         chart.axes.axhline(0, color="#9aa0a6", linewidth=0.8)
     unit = "loss" if measure == "loss" else "points" if relative else "accuracy, %"
@@ -137,10 +134,8 @@ def ratios(measures: list[dict[str, Any]], steps: int) -> Markup:
     stages = list(dict.fromkeys(each["stage"] for each in measures))
     grid = np.full((len(layers), len(stages) * (steps + 1) - 1), np.nan)
     for each in measures:
-        at = (
-            layers.index(each["layer"]),
-            stages.index(each["stage"]) * (steps + 1) + each["step"] - 1,
-        )
+        column = stages.index(each["stage"]) * (steps + 1) + each["step"] - 1
+        at = layers.index(each["layer"]), column
         grid[at] = np.fmax(grid[at], np.log10(np.clip(each["ratio"], 1e-10, 1e6)))
     chart = Chart(11, 1.3 + 0.28 * len(layers))
     # The break at 1 is sharp, so that passing and failing cannot be mistaken for each other.

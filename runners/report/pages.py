@@ -1,20 +1,24 @@
-"""Fills the reports' templates. Everything but our own SVG is escaped."""
+"""Fills the reports' templates. Everything but the charts' SVG is escaped."""
 
 from pathlib import Path
 from typing import Any
 
 import jinja2
 from markupsafe import Markup
+from matplotlib import rc_context
 
+from runners.bench.summary import BenchResult
 from runners.bench.summary import table as bench_table
-from runners.compare.summary import in_step, table
-from runners.compare.testing import Runs
+from runners.compare.criteria import Runs
+from runners.compare.result import CompareResult
+from runners.compare.summary import same_steps, table
 from runners.report import bench_charts, charts
 from twinrun.shared.config.loading import title, to_yaml
 from twinrun.shared.config.schema import Config
 from twinrun.shared.files import write_text
 from twinrun.shared.parity.measures import SAFETY
 from twinrun.shared.parity.stepping import STRESS
+from twinrun.shared.records import to_json
 from twinrun.shared.train import run_folder
 
 _TEMPLATES = jinja2.Environment(
@@ -26,63 +30,52 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
-def write_compare_report(folder: Path, config: Config, runs: Runs, result: dict[str, Any]) -> None:
-    results = {label: each[0].result for label, each in runs.items()}
-    figures = result["runs"]
-    with charts.styled():
+def write_compare_report(folder: Path, config: Config, runs: Runs, result: CompareResult) -> None:
+    with rc_context(charts.STYLE):
         curves = _curves(runs)
-        rates = {label: each["samples_per_second"] for label, each in figures.items()}
-        waits = {label: each["startup_seconds"] for label, each in figures.items()}
+        rates = {label: each.samples_per_second for label, each in result.runs.items()}
+        waits = {label: each.startup_seconds for label, each in result.runs.items()}
         speed = {
             "Steady throughput": charts.bars(rates, "samples a second", "{:,.0f}"),
             "Start-up, to the end of the first step": charts.bars(waits, "seconds", "{:.1f}"),
         }
-        shares = {label: each["communication_share"] for label, each in figures.items()}
+        shares = {label: each.communication_share for label, each in result.runs.items()}
         if waiting := {label: 100 * share for label, share in shares.items() if share}:
             speed["Communication"] = charts.bars(waiting, "% of a step spent waiting", "{:.1f}")
-    notes = dict.fromkeys(note for each in results.values() for note in each["notes"])
+    sides = {label: to_json(each[0].result) for label, each in runs.items()}
+    notes = dict.fromkeys(note for each in runs.values() for note in each[0].result.notes)
     values = {"table": table(result), "curves": curves, "speed": speed, "notes": notes}
-    _write(folder, "compare.html", config, result, results, **values)
+    _write(folder, config, to_json(result), sides, **values)
 
 
 def write_check_report(folder: Path, config: Config, result: dict[str, Any]) -> None:
     ports = result["ports"]
     measures = {name: _in_users_names(port) for name, port in ports.items()}
-    with charts.styled():
+    with rc_context(charts.STYLE):
         maps = {name: charts.ratios(each, result["steps"]) for name, each in measures.items()}
     worst = {name: _worst_by_tensor(each) for name, each in measures.items()}
     sides = {result["frameworks"][0]: result["reference"], **ports}
-    _write(
-        folder,
-        "check.html",
-        config,
-        result,
-        sides,
-        maps=maps,
-        worst=worst,
-        safety=SAFETY,
-        stress=STRESS,
-    )
+    _write(folder, config, result, sides, maps=maps, worst=worst, safety=SAFETY, stress=STRESS)
 
 
-def write_bench_report(folder: Path, config: Config, result: dict[str, Any]) -> None:
-    with charts.styled():
-        plots = bench_charts.plots(result["rows"])
-    rows = bench_table(result["rows"], result["frameworks"][0])
-    _write(folder, "bench.html", config, result, result["environments"], table=rows, plots=plots)
+def write_bench_report(folder: Path, config: Config, result: BenchResult) -> None:
+    with rc_context(charts.STYLE):
+        plots = bench_charts.plots(result.rows)
+    saved = to_json(result)
+    _write(folder, config, saved, saved["environments"], table=bench_table(result), plots=plots)
 
 
 def _curves(runs: Runs) -> dict[str, Markup]:
-    classifies = next(iter(runs.values()))[0].result["eval"]["accuracy"] is not None
+    classifies = next(iter(runs.values()))[0].result.eval.accuracy is not None
     measure = "accuracy" if classifies else "loss"
-    several = len(runs) > 1 and in_step(*runs.values())
+    several = len(runs) > 1 and same_steps(*runs.values())
     curves = {"Training loss": charts.training_loss(runs)}
     if several:
         curves["Difference in training loss"] = charts.loss_difference(runs)
     curves[f"Evaluation {measure}"] = charts.evaluation(runs, measure, "step")
     if several:
-        apart = charts.evaluation(runs, measure, "step", relative=True)
-        curves[f"Difference in evaluation {measure}"] = apart
+        difference = charts.evaluation(runs, measure, "step", relative=True)
+        curves[f"Difference in evaluation {measure}"] = difference
     if classifies:
         curves["Training accuracy"] = charts.training_accuracy(runs)
     curves[f"Evaluation {measure} against time"] = charts.evaluation(runs, measure, "seconds")
@@ -103,34 +96,26 @@ def _worst_by_tensor(measures: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _write(
-    folder: Path,
-    template: str,
-    config: Config,
-    result: dict[str, Any],
-    sides: dict[str, dict[str, Any]],
-    **values: Any,
+    folder: Path, config: Config, result: dict[str, Any], sides: dict[str, Any], **values: Any
 ) -> None:
+    """Renders the command's template. `result` and each framework's entry in `sides` are JSON."""
     facts = {label: _facts(side) for label, side in sides.items()}
     names = dict.fromkeys(name for each in facts.values() for name in each)
-    environment = [
-        ["", *facts],
-        *([n, *(each.get(n, "-") for each in facts.values())] for n in names),
-    ]
-    page = _TEMPLATES.get_template(template).render(
+    rows = [[name, *(each.get(name, "-") for each in facts.values())] for name in names]
+    page = _TEMPLATES.get_template(f"{result['command']}.html").render(
         config=config,
         title=title(config),
         yaml=to_yaml(config),
         result=result,
-        environment=environment,
+        environment=[["", *facts], *rows],
         **values,
     )
     write_text(folder / run_folder.REPORT, page)
 
 
 def _facts(side: dict[str, Any]) -> dict[str, Any]:
-    layout = {
-        key: side[key] for key in ("workers", "threads", "launcher", "transport") if key in side
-    }
+    """One framework's column of the table of layout and versions."""
+    layout = {k: side[k] for k in ("workers", "threads", "launcher", "transport") if k in side}
     machine = side["hardware"]
     hardware = {"cpu": f"{machine['cpu']}, {machine['cores']} cores"}
     if gpu := side.get("gpu"):

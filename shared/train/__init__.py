@@ -1,1 +1,1 @@
-"""A training run apart from its framework: the plan, the loop, and the run folder."""
+"""The framework-independent parts of training: the plan, the loops and the run folder."""

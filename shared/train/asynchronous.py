@@ -1,14 +1,14 @@
 """A worker of a parameter-server job.
 
-The servers hand out tickets, the numbers of the plan's batches. A worker takes a ticket with the
-present weights, and sends back its gradients. The chief, worker 0, also keeps the records.
+A worker asks the servers for a ticket, which is the number of the next batch, pulls the weights
+and pushes its gradients. The chief, worker 0, also logs, evaluates and saves checkpoints.
 """
 
 import math
 import time
 from collections import Counter
-from dataclasses import astuple, dataclass
-from typing import Any, Literal, Protocol
+from dataclasses import astuple, dataclass, replace
+from typing import Literal, Protocol
 
 from twinrun.shared.distributed.group import SingleWorker
 from twinrun.shared.distributed.job import Job
@@ -17,20 +17,21 @@ from twinrun.shared.distributed.watchdog import Watchdog
 from twinrun.shared.errors import TwinrunError
 from twinrun.shared.model.description import Description, Tensors
 from twinrun.shared.model.state import TrainingState
+from twinrun.shared.train.initial_state import initialize
 from twinrun.shared.train.plan import Batch
 from twinrun.shared.train.recorder import Recorder
 from twinrun.shared.train.replica import ReplicaSpec, Trainable
-from twinrun.shared.train.start import start
+from twinrun.shared.train.results import AsyncStats, TrainReply
 from twinrun.shared.train.step import StepMetrics
 
 Tally = Literal["arrived", "left", "stopped"]
 TALLIES: tuple[Tally, ...] = ("arrived", "left", "stopped")
-_LEAST_PATIENCE_SECONDS = 10.0
+_MIN_WAIT_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
 class Update:
-    """What the servers note of an update."""
+    """The servers' log entry for one applied update."""
 
     worker: float
     ticket: float
@@ -39,35 +40,35 @@ class Update:
     penalty: float
     correct: float
     rate: float
-    """Of the plan; the servers put the optimizer's own in its place."""
+    """The plan's learning rate, which the servers replace with their optimizer's."""
     staleness: float
-    """Sent as the global step at which the weights were read, and noted as the steps since."""
+    """Sent as the global step at which the weights were pulled; logged as the steps since."""
 
 
 class Servers(Protocol):
-    """A worker's line to the parameter servers."""
+    """A worker's client of the parameter servers."""
 
     transport: str
 
     def step_alone(self, batch: Batch) -> tuple[Tensors, StepMetrics]:
-        """The changes for `push`: each weight's gradient, and each statistic's new value."""
+        """Runs the batch locally. Returns gradients and new BatchNorm statistics, for `push`."""
 
     def initialize(self, state: TrainingState) -> None: ...
 
     def tally(self, name: Tally, add: int = 0) -> int:
-        """A count shared by the workers. It waits for the chief to have initialized."""
+        """Adds to a shared count of workers and returns it. Blocks until `initialize` has run."""
 
     def ticket(self) -> int | None:
-        """None once a worker has added to `stopped`."""
+        """The number of the next batch, or None once any worker has counted itself `stopped`."""
 
     def pull(self) -> tuple[int, Tensors]:
         """The global step, and the weights."""
 
     def push(self, changes: Tensors, update: list[float]) -> None:
-        """Applies gradients and statistics, then counts the global step and notes the update."""
+        """Applies gradients and statistics, then advances the global step and logs the `Update`."""
 
     def updates(self) -> list[list[float]]:
-        """Those noted since the last call."""
+        """The `Update`s logged since the last call."""
 
     def state(self, step: int) -> TrainingState: ...
 
@@ -75,7 +76,7 @@ class Servers(Protocol):
 
 
 def shards(description: Description, servers: int) -> list[list[str]]:
-    """The tensors of each server: the largest first, each to the server that has least."""
+    """The names of each server's tensors. Largest first, each goes to the emptiest server."""
     sizes = {
         f"{layer.name}/{role}": math.prod(shape)
         for layer in description.layers
@@ -88,16 +89,24 @@ def shards(description: Description, servers: int) -> list[list[str]]:
 
 
 class Worker:
+    """Takes steps until the tickets run out."""
+
     def __init__(
         self, job: Job, spec: ReplicaSpec, replica: Trainable, servers: Servers, rank: int
     ) -> None:
-        self._job, self._spec, self._replica, self._servers = job, spec, replica, servers
-        self._rank, self._plan, self._workers = rank, spec.plan, job.config.layout.workers
+        self._job = job
+        self._spec = spec
+        self._replica = replica
+        self._servers = servers
+        self._rank = rank
+        self._plan = spec.plan
+        self._workers = job.config.layout.workers
         self._watchdog = Watchdog(job.config.layout.timeout_seconds)
         self._signals = Signals(job, rank)
-        self._taken, self._slowest_step = 0, 0.0
+        self._taken = 0
+        self._slowest_step = 0.0
 
-    def run(self) -> object:
+    def run(self) -> TrainReply | None:
         # Compile first, then wait for the others, or the quickest to start could finish alone.
         weights = self._replica.weights()
         self._servers.step_alone(self._batch(1))
@@ -112,21 +121,18 @@ class Worker:
             if self._signals.received:
                 self._servers.tally("stopped", 1)
         self._servers.tally("left", 1)
-        self._finish()
         return None
 
     def _prepare(self) -> None:
-        pass
-
-    def _finish(self) -> None:
-        pass
+        """Runs after compiling, before the workers wait for each other."""
 
     def _batch(self, ticket: int) -> Batch:
         return self._plan.batch(ticket, 0, self._spec.data, self._replica.description.dropouts)
 
     def _step(self, ticket: int) -> None:
         self._watchdog.feed()
-        began, batch = time.monotonic(), self._batch(ticket)
+        began = time.monotonic()
+        batch = self._batch(ticket)
         read_at, weights = self._servers.pull()
         self._replica.set_weights(weights)
         changes, metrics = self._servers.step_alone(batch)
@@ -138,9 +144,12 @@ class Worker:
 
 
 class Chief(Worker):
-    def run(self) -> dict[str, Any]:
+    """Worker 0, which also initializes the servers and records every worker's updates."""
+
+    def run(self) -> TrainReply:
         try:
             super().run()
+            self._finish()
         except TwinrunError:
             if self._job.config.job_name:  # Nothing else would end servers started by hand.
                 self._servers.close()
@@ -149,11 +158,11 @@ class Chief(Worker):
 
     def _prepare(self) -> None:
         group = SingleWorker()
-        begun = start(self._job, self._spec, self._replica, group)
-        self._servers.initialize(self._replica.state(begun.step))
-        self._recorder = Recorder(self._job, self._spec, self._replica, group, begun)
+        start = initialize(self._job, self._spec, self._replica, group)
+        self._servers.initialize(self._replica.state(start.step))
+        self._recorder = Recorder(self._job, self._spec, self._replica, group, start)
         self._watchdog = self._recorder.watchdog
-        self._missing = set(range(begun.step + 1, self._plan.steps + 1))
+        self._missing = set(range(start.step + 1, self._plan.steps + 1))
         self._by_worker: Counter[int] = Counter()
         self._by_staleness: Counter[int] = Counter()
 
@@ -162,58 +171,65 @@ class Chief(Worker):
             self._recorder.clock.start()
         self._recorder.before_step(self._taken)
         super()._step(ticket)
-        self._keep_records()
+        self._record_updates()
 
-    def _keep_records(self) -> int:
-        """The clock runs through evaluations and checkpoints, since the other workers do."""
-        recorder, updates = self._recorder, [Update(*each) for each in self._servers.updates()]
+    def _record_updates(self) -> int:
+        """Returns how many were new. The clock runs on in evaluations, as the other workers do."""
+        recorder = self._recorder
+        updates = [Update(*each) for each in self._servers.updates()]
         for update in (each for each in updates if each.ticket in self._missing):
             self._missing.remove(int(update.ticket))
-            step, worker, staleness = recorder.step + 1, int(update.worker), int(update.staleness)
+            worker = int(update.worker)
+            staleness = int(update.staleness)
             self._by_worker[worker] += 1
             self._by_staleness[staleness] += 1
             metrics = StepMetrics(update.loss, update.penalty, update.correct, 0, 0, update.rate)
-            logged = self._servers.pull()[1] if recorder.logs_weights_at(step) else None
             recorder.record(
-                metrics, int(update.samples), logged, worker=worker, staleness=staleness
+                metrics, int(update.samples), self._pull, worker=worker, staleness=staleness
             )
-            if recorder.evaluates_at(step):
-                self._replica.set_weights(self._servers.pull()[1])
+            if recorder.evaluates_at(recorder.step):
+                self._replica.set_weights(self._pull())
                 recorder.evaluate()
-            if recorder.saves_at(step) or recorder.checkpoint_is_old:
+            if recorder.saves_at(recorder.step) or recorder.checkpoint_is_old:
                 recorder.checkpoint(self._servers.state)
         return len(updates)
 
+    def _pull(self) -> Tensors:
+        return self._servers.pull()[1]
+
     def _finish(self) -> None:
+        """Waits for the other workers until they fall silent, then takes the steps they left."""
         self._watchdog.rest()
-        heard_at, patience = time.monotonic(), max(_LEAST_PATIENCE_SECONDS, 5 * self._slowest_step)
-        while (
-            self._servers.tally("left") < self._workers and time.monotonic() < heard_at + patience
-        ):
-            heard_at = time.monotonic() if self._keep_records() else heard_at
+        wait = max(_MIN_WAIT_SECONDS, 5 * self._slowest_step)
+        deadline = time.monotonic() + wait
+        while self._servers.tally("left") < self._workers and time.monotonic() < deadline:
+            if self._record_updates():
+                deadline = time.monotonic() + wait
             time.sleep(0.01)
-        self._keep_records()
+        self._record_updates()
         while self._missing and not self._servers.tally("stopped"):  # A lost worker's tickets.
             self._step(min(self._missing))
         self._recorder.end_loop()
         self._recorder.checkpoint(self._servers.state)
         if not self._by_worker:
-            self._replica.set_weights(self._servers.pull()[1])
+            self._replica.set_weights(self._pull())
 
-    def _result(self) -> dict[str, Any]:
+    def _result(self) -> TrainReply:
         lost = self._workers - self._servers.tally("left")
         self._servers.close()
         steps = max(self._by_worker.total(), 1)
-        return self._recorder.finish() | {
-            "workers": self._workers,
-            "transport": self._servers.transport,
-            "input_share": None,
-            "communication_share": None,
-            "asynchronous": {
-                "servers": self._job.config.layout.servers,
-                "shares": [self._by_worker[rank] / steps for rank in range(self._workers)],
-                "mean_staleness": sum(k * n for k, n in self._by_staleness.items()) / steps,
-                "max_staleness": max(self._by_staleness, default=0),
-                "lost_workers": lost,
-            },
-        }
+        stats = AsyncStats(
+            servers=self._job.config.layout.servers,
+            shares=[self._by_worker[rank] / steps for rank in range(self._workers)],
+            mean_staleness=sum(k * n for k, n in self._by_staleness.items()) / steps,
+            max_staleness=max(self._by_staleness, default=0),
+            lost_workers=lost,
+        )
+        return replace(
+            self._recorder.finish(),
+            workers=self._workers,
+            transport=self._servers.transport,
+            input_share=None,
+            communication_share=None,
+            asynchronous=stats,
+        )

@@ -1,6 +1,5 @@
 """Checkpoints: written whole or not at all, and verified when read."""
 
-import dataclasses
 import json
 import zlib
 from dataclasses import dataclass
@@ -12,17 +11,18 @@ from safetensors import SafetensorError, safe_open
 from twinrun.shared.errors import InputError, RunError
 from twinrun.shared.model.description import Tensors
 from twinrun.shared.model.state import TrainingState
+from twinrun.shared.records import from_json, to_json
 from twinrun.shared.train import run_folder
 
 _KEPT = 3
-_PARTS = ("weights", "optimizer", "own")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Progress:
-    """What the records need, to go on as if never interrupted."""
+    """What a resumed run needs to continue its metrics and to notice changed data or code."""
 
     epoch_sums: list[float]
+    """The loss, correct predictions and samples of the epoch so far."""
     train_seconds: float
     samples_per_second: float
     data_sha256: str
@@ -31,21 +31,26 @@ class Progress:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The weights, optimizer state and progress of a run after one step."""
+
     state: TrainingState
     progress: Progress
 
     def save(self, folder: Path) -> None:
         state = self.state
-        tensors = {f"{p}/{name}": v for p in _PARTS for name, v in getattr(state, p).items()}
-        if spoilt := [name for name, value in tensors.items() if np.isnan(value).any()]:
-            raise RunError(f"{spoilt[0]} became NaN at step {state.step}. Lower the learning rate.")
-        about = {
+        parts = {"weights": state.weights, "optimizer": state.optimizer, "own": state.own}
+        tensors = {f"{part}/{name}": v for part in parts for name, v in parts[part].items()}
+        if with_nan := [name for name, value in tensors.items() if np.isnan(value).any()]:
+            raise RunError(
+                f"{with_nan[0]} became NaN at step {state.step}. Lower the learning rate."
+            )
+        metadata = {
             "step": str(state.step),
             "optimizer": state.optimizer_kind,
-            "progress": json.dumps(dataclasses.asdict(self.progress)),
+            "progress": json.dumps(to_json(self.progress)),
         }
         path = path_of(folder, state.step)
-        run_folder.save_tensors(path, tensors, **about, crc32=_checksum(tensors, about))
+        run_folder.save_tensors(path, tensors, **metadata, crc32=_checksum(tensors, metadata))
         for old in in_folder(folder)[:-_KEPT]:
             old.unlink()
 
@@ -54,19 +59,21 @@ class Checkpoint:
         """Raises `ValueError` for a damaged file."""
         try:
             with safe_open(path, "numpy") as file:
-                about = file.metadata() or {}
-                run_folder.require_known_format(path, int(about.pop("format_version")))
+                metadata = file.metadata() or {}
+                run_folder.require_known_format(path, int(metadata.pop("format_version")))
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            if about.pop("crc32") != _checksum(tensors, about):
+            if metadata.pop("crc32") != _checksum(tensors, metadata):
                 raise ValueError("its checksum is wrong")
         except (SafetensorError, OSError, KeyError, TypeError) as error:
             raise ValueError(f"it cannot be read: {error}") from None
-        weights, optimizer, own = (
+        weights, optimizer, native = (
             {n.partition("/")[2]: v for n, v in tensors.items() if n.startswith(f"{part}/")}
-            for part in _PARTS
+            for part in ("weights", "optimizer", "own")
         )
-        state = TrainingState(int(about["step"]), weights, optimizer, about["optimizer"], own)
-        return cls(state, Progress(**json.loads(about["progress"])))
+        state = TrainingState(
+            int(metadata["step"]), weights, optimizer, metadata["optimizer"], native
+        )
+        return cls(state, from_json(Progress, json.loads(metadata["progress"]), "its progress"))
 
 
 def path_of(folder: Path, step: int) -> Path:
@@ -74,12 +81,12 @@ def path_of(folder: Path, step: int) -> Path:
 
 
 def in_folder(folder: Path) -> list[Path]:
-    """Oldest first."""
+    """The checkpoints of a run folder, oldest first."""
     return sorted((folder / run_folder.CHECKPOINTS).glob("step-*.safetensors"))
 
 
-def require_fitting(weights: Tensors, own: Tensors) -> None:
-    saved, built = ({n: v.shape for n, v in each.items()} for each in (weights, own))
+def require_same_shapes(weights: Tensors, model_weights: Tensors) -> None:
+    saved, built = ({n: v.shape for n, v in each.items()} for each in (weights, model_weights))
     for name in saved | built:
         if saved.get(name) != built.get(name):
             raise InputError(
@@ -89,10 +96,10 @@ def require_fitting(weights: Tensors, own: Tensors) -> None:
 
 
 def require_same_optimizer(state: TrainingState, kind: str, slots: set[str] | None) -> None:
-    """`slots` is None for an optimizer whose state has no neutral form."""
+    """Raises unless the state fits the optimizer. `slots` is None if we cannot map its state."""
     if slots is None or kind != state.optimizer_kind or slots != state.optimizer.keys():
-        apart = sorted((slots or set()) ^ state.optimizer.keys())
-        detail = f": only one has {apart[0]}" if apart else ""
+        unmatched = sorted((slots or set()) ^ state.optimizer.keys())
+        detail = f": only one has {unmatched[0]}" if unmatched else ""
         raise InputError(
             f"The checkpoint's {state.optimizer_kind} state cannot be handed to this {kind} "
             f"optimizer{detail}. Both must be the same one of Adam, AdamW, Adadelta, RMSprop "
@@ -100,8 +107,8 @@ def require_same_optimizer(state: TrainingState, kind: str, slots: set[str] | No
         )
 
 
-def _checksum(tensors: Tensors, about: dict[str, str]) -> str:
-    checksum = zlib.crc32(repr(sorted(about.items())).encode())
+def _checksum(tensors: Tensors, metadata: dict[str, str]) -> str:
+    checksum = zlib.crc32(repr(sorted(metadata.items())).encode())
     for name, value in sorted(tensors.items()):
         checksum = zlib.crc32(f"{name} {value.shape} {value.dtype}".encode(), checksum)
         checksum = zlib.crc32(np.ascontiguousarray(value).data, checksum)

@@ -1,4 +1,4 @@
-"""Times steps alone, without evaluations and checkpoints."""
+"""Times training steps, leaving out evaluations and checkpoints."""
 
 import time
 from dataclasses import dataclass
@@ -6,20 +6,24 @@ from dataclasses import dataclass
 from twinrun.shared.train.step import StepMetrics
 
 WARMUP_STEPS = 5
-"""They compile and allocate, so the steady rate leaves them out."""
+"""The first steps compile and allocate, so throughput is measured without them."""
 
 
 @dataclass
 class Window:
+    """Totals over the steps that throughput is measured on."""
+
     steps: int = 0
     samples: int = 0
     seconds: float = 0.0
     input_seconds: float = 0.0
-    """The runner's own work: batches, masks and records."""
+    """Spent making batches and dropout masks, and writing metrics."""
     communication_seconds: float = 0.0
 
 
 class Clock:
+    """One worker's step timer."""
+
     def __init__(self, launched_at: float, train_seconds: float = 0.0) -> None:
         self._launched_at = launched_at
         self._mark = time.perf_counter()
@@ -34,11 +38,13 @@ class Clock:
 
     def step_done(self, samples: int, metrics: StepMetrics) -> None:
         now = time.perf_counter()
-        seconds, self._mark = now - self._mark, now
+        seconds = now - self._mark
+        self._mark = now
         if self.steps:
             self.train_seconds += seconds
         else:
-            self.startup_seconds, self.first_step_seconds = time.time() - self._launched_at, seconds
+            self.startup_seconds = time.time() - self._launched_at
+            self.first_step_seconds = seconds
         if self.steps <= WARMUP_STEPS:
             self.window = Window()
         self.steps += 1

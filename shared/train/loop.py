@@ -1,32 +1,37 @@
-"""A synchronous run apart from its steps: every worker does the same at the same step."""
+"""The `StepLoop`s of synchronous jobs. All workers evaluate, save and stop at the same step."""
 
 import dataclasses
 import time
-from typing import Any
 
 from twinrun.shared.distributed.group import Group, equal_on_all_workers
 from twinrun.shared.distributed.job import Job
 from twinrun.shared.distributed.signals import Signals
 from twinrun.shared.errors import RunError, StoppedError
 from twinrun.shared.train.clock import WARMUP_STEPS, Window
+from twinrun.shared.train.initial_state import InitialState
 from twinrun.shared.train.plan import Batch
 from twinrun.shared.train.recorder import Recorder
 from twinrun.shared.train.replica import ReplicaSpec, Trainable
-from twinrun.shared.train.start import Start
+from twinrun.shared.train.results import Performance
 from twinrun.shared.train.step import Intercept, PendingMetrics
 
 _STEPS_AHEAD = 32
-"""How many steps a GPU is given before their losses are read."""
+"""How many steps are queued on a GPU before their metrics are read."""
 
 
-class Training:
+class TrainingLoop:
+    """The loop of a `train` job."""
+
     intercept: Intercept | None = None
 
     def __init__(
-        self, job: Job, spec: ReplicaSpec, replica: Trainable, group: Group, start: Start
+        self, job: Job, spec: ReplicaSpec, replica: Trainable, group: Group, start: InitialState
     ) -> None:
-        self._job, self._spec, self._replica, self._group = job, spec, replica, group
-        self._plan, self._recorder = spec.plan, Recorder(job, spec, replica, group, start)
+        self._spec = spec
+        self._replica = replica
+        self._group = group
+        self._plan = spec.plan
+        self._recorder = Recorder(job, spec, replica, group, start)
         self.steps = range(start.step + 1, self._plan.steps + 1)
         self._signals = Signals(job, group.rank)
         self._unread: list[tuple[PendingMetrics, int]] = []
@@ -41,27 +46,29 @@ class Training:
             self._signals.listen()  # Only now: Lightning's handlers stop each worker alone.
             recorder.clock.start()
         recorder.before_step(step - self.steps.start)
-        began, batch, votes = time.perf_counter(), self.batch(step), self._votes()
+        began = time.perf_counter()
+        batch = self.batch(step)
+        votes = self._votes()
         recorder.clock.window.input_seconds += time.perf_counter() - began
         return dataclasses.replace(batch, votes=votes) if any(votes) else batch
 
     def end(self, batch: Batch, metrics: PendingMetrics) -> bool:
-        recorder, step = self._recorder, batch.step
+        recorder = self._recorder
+        step = batch.step
         self._unread.append((metrics, batch.global_size))
         due = recorder.evaluates_at(step) or recorder.saves_at(step)
         if not due and not recorder.logs_weights_at(step) and self._may_run_ahead():
             return True
         stop, save = self._read()
-        evaluates, saves = recorder.evaluates_at(step), recorder.saves_at(step) or stop or save
-        if evaluates:
+        if recorder.evaluates_at(step):
             recorder.evaluate()
-        if saves:
+        if recorder.saves_at(step) or stop or save:
             recorder.checkpoint(self._replica.state)
-        if evaluates or saves:
+        if due or stop or save:
             recorder.clock.start()
         return not stop and step < self.steps[-1]
 
-    def finish(self) -> dict[str, Any]:
+    def finish(self) -> Performance:
         self._recorder.end_loop()
         if not equal_on_all_workers(self._replica.weights(), self._group):
             raise RunError(
@@ -70,7 +77,7 @@ class Training:
             )
         return self._result()
 
-    def _result(self) -> dict[str, Any]:
+    def _result(self) -> Performance:
         return self._recorder.finish()
 
     def _votes(self) -> tuple[bool, bool]:
@@ -81,22 +88,21 @@ class Training:
         return self._spec.on_gpu and warm and len(self._unread) < _STEPS_AHEAD
 
     def _read(self) -> tuple[bool, bool]:
-        """Records the steps taken so far. Gives whether any worker voted to stop, and to save."""
-        recorder, read = self._recorder, [(metrics(), size) for metrics, size in self._unread]
+        """Records the steps taken so far. Returns whether any worker voted to stop, and to save."""
+        read = [(metrics(), size) for metrics, size in self._unread]
         self._unread.clear()
         began = time.perf_counter()
         for metrics, size in read:
-            logs = recorder.logs_weights_at(recorder.step + 1)
-            recorder.record(metrics, size, self._replica.weights() if logs else None)
-        recorder.clock.window.input_seconds += time.perf_counter() - began
+            self._recorder.record(metrics, size, self._replica.weights)
+        self._recorder.clock.window.input_seconds += time.perf_counter() - began
         return any(t.stop_votes for t, _ in read), any(t.checkpoint_votes for t, _ in read)
 
 
-class Timing(Training):
-    """A run's steps, records and all, for a warm-up and then one window. It saves nothing."""
+class TimingLoop(TrainingLoop):
+    """The loop of a `time` job: a warm-up, then timed steps. It does not evaluate or save."""
 
     def __init__(
-        self, job: Job, spec: ReplicaSpec, replica: Trainable, group: Group, start: Start
+        self, job: Job, spec: ReplicaSpec, replica: Trainable, group: Group, start: InitialState
     ) -> None:
         super().__init__(job, spec, replica, group, start)
         self.steps = range(1, 2**31)
@@ -108,18 +114,20 @@ class Timing(Training):
             return True
         stop, warm = self._read()
         if warm and not self._warm:
-            self._warm, self._recorder.clock.window = True, Window()
+            self._warm = True
+            self._recorder.clock.window = Window()
             self._recorder.clock.start()
         return not stop
 
     def _votes(self) -> tuple[bool, bool]:
-        """The second vote ends the warm-up here, so that all workers time the same steps."""
-        bench, clock = self._spec.config.bench, self._recorder.clock
+        """Votes to stop and to end the warm-up, so that all workers time the same steps."""
+        bench = self._spec.config.bench
+        clock = self._recorder.clock
         if self._signals.received:
             raise StoppedError("Stopped by a signal.")
         if self._warm:
             return clock.window.seconds >= bench.seconds, False
         return False, clock.steps >= WARMUP_STEPS and clock.train_seconds >= bench.warmup_seconds
 
-    def _result(self) -> dict[str, Any]:
-        return self._recorder.measured() | {"steps": self._recorder.clock.window.steps}
+    def _result(self) -> Performance:
+        return self._recorder.performance(self._recorder.clock.window.steps)

@@ -5,35 +5,34 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from twinrun.shared.errors import InputError
 from twinrun.shared.files import replacing
+from twinrun.shared.records import to_json
 from twinrun.shared.train import run_folder
+from twinrun.shared.train.results import Row, StepRow
 
 
 class MetricsFile:
     """Appends a line at a time, unbuffered, so that a reader is never a step behind."""
 
     def __init__(self, folder: Path, after_step: int, evaluated_at: Callable[[int], bool]) -> None:
-        """Keeps the lines up to `after_step`, less the evaluations that a whole run would lack."""
+        """Keeps the lines up to `after_step`, less evaluations that an unbroken run would lack."""
         path = folder / run_folder.METRICS
         with replacing(path) as scratch, scratch.open("w", encoding="utf-8") as kept:
             steps = 0
-            for text, line in lines_of(path) if after_step else ():
-                if line["step"] <= after_step and (
-                    "eval" not in line or evaluated_at(line["step"])
-                ):
-                    kept.write(text)
-                    steps += "eval" not in line
+            for row in read_rows(path) if after_step else ():
+                if row.step <= after_step and (isinstance(row, StepRow) or evaluated_at(row.step)):
+                    print(json.dumps(to_json(row)), file=kept)
+                    steps += isinstance(row, StepRow)
             if steps != after_step:
                 raise InputError(
                     f"{path} holds {steps:,} of the checkpoint's {after_step:,} steps. Put it back."
                 )
         self._file = path.open("a", buffering=1, encoding="utf-8")
 
-    def write(self, **line: Any) -> None:
-        self._file.write(json.dumps(line) + "\n")
+    def write(self, row: Row) -> None:
+        self._file.write(json.dumps(to_json(row)) + "\n")
 
     def sync(self) -> None:
         os.fsync(self._file.fileno())
@@ -43,27 +42,29 @@ class MetricsFile:
 
 
 class Tail:
-    """Waits for the next `MetricsFile`, since that drops the lines after its checkpoint."""
+    """Follows a run's metrics, once a new `MetricsFile` has replaced any earlier attempt's."""
 
     def __init__(self, folder: Path) -> None:
-        self._path, self._read = folder / run_folder.METRICS, 0
-        self._earlier = self._inode()
+        self._path = folder / run_folder.METRICS
+        self._offset = 0
+        self._old_inode = self._inode()
 
     def new_lines(self) -> list[bytes]:
-        if self._inode() in (None, self._earlier):
+        if self._inode() in (None, self._old_inode):
             return []
         with self._path.open("rb") as file:
-            file.seek(self._read)
+            file.seek(self._offset)
             *lines, _ = file.read().split(b"\n")
-        self._read += sum(map(len, lines)) + len(lines)
+        self._offset += sum(map(len, lines)) + len(lines)
         return lines
 
     def _inode(self) -> int | None:
         return self._path.stat().st_ino if self._path.exists() else None
 
 
-def lines_of(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """As text and as read, up to where a crash cut the file off."""
-    with suppress(FileNotFoundError, ValueError), path.open(encoding="utf-8-sig") as file:
-        for text in filter(str.strip, file):
-            yield text.rstrip() + "\n", json.loads(text)
+def read_rows(path: Path) -> Iterator[Row]:
+    """The file's rows, up to where a crash cut it off."""
+    cut_off = FileNotFoundError, json.JSONDecodeError, UnicodeError
+    with run_folder.reading(path), suppress(*cut_off), path.open(encoding="utf-8-sig") as file:
+        for line in filter(str.strip, file):
+            yield run_folder.parse_row(json.loads(line))

@@ -15,7 +15,7 @@ from twinrun.shared.train import rng
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
-    """One worker's part of a step. Its arrays are made when asked for; a GPU makes its own."""
+    """One worker's part of a step. Its arrays are made on first use, unless a GPU makes them."""
 
     config: Config
     data: Dataset
@@ -24,14 +24,14 @@ class Batch:
     samples: np.ndarray
     """Row numbers of the training set."""
     rows: range
-    """Where those stand in the global batch."""
+    """The positions of `samples` in the global batch."""
     dropouts: list[DropoutSite]
     share: float
-    """This fraction of the global batch: the weight of its loss and gradients."""
+    """Its fraction of the global batch, which weights its loss and gradients."""
     global_size: int
     rate: float
     votes: tuple[bool, bool] = (False, False)
-    """To stop, and to save a checkpoint."""
+    """Whether this worker asks all to stop, and to save a checkpoint. Summed with the gradients."""
 
     @cached_property
     def _arrays(self) -> tuple[np.ndarray, np.ndarray]:
@@ -56,9 +56,9 @@ class Batch:
 
     @property
     def indices(self) -> np.ndarray:
-        """All that a device needs: the samples, then a row of mask starts for each site."""
-        seed, step = self.config.seed, self.step
-        starts = (rng.mask_starts(seed, step, site.name, self.rows) for site in self.dropouts)
+        """What a GPU makes the batch from: `samples`, then each dropout site's mask offsets."""
+        seed = self.config.seed
+        starts = (rng.mask_starts(seed, self.step, site.name, self.rows) for site in self.dropouts)
         return np.stack([self.samples, *starts])
 
     @property
@@ -67,7 +67,7 @@ class Batch:
 
     def passes(self) -> list["Batch"]:
         """A batch for each backward pass."""
-        count, size = self.config.train.backward_passes, len(self.rows)
+        count = self.config.train.backward_passes
         if count == 1 or not self.share:
             return [self]
         return [
@@ -78,7 +78,7 @@ class Batch:
                 share=len(part) / self.global_size,
             )
             for index in range(count)
-            if (part := shard(size, index, count))
+            if (part := shard(len(self.rows), index, count))
         ]
 
 
@@ -91,12 +91,14 @@ def shard(size: int, rank: int, workers: int) -> range:
 
 @dataclass(frozen=True)
 class Plan:
+    """A run's length, and the samples and learning rate of each step. Steps count from 1."""
+
     config: Config
     train_samples: int
 
     @property
     def workers(self) -> int:
-        """How many share a step. An asynchronous worker takes whole steps by itself."""
+        """How many workers share a step. An asynchronous worker takes whole steps by itself."""
         return 1 if is_asynchronous(self.config.framework) else self.config.layout.workers
 
     @property
@@ -108,7 +110,7 @@ class Plan:
         return self.config.train.batch_size * self.config.train.backward_passes * self.workers
 
     def samples_in(self, steps: int) -> int:
-        """How many the first so many steps train on."""
+        """How many samples the first `steps` steps train on."""
         if self.config.train.steps_per_epoch is not None:
             return steps * self.global_batch
         epochs, rest = divmod(steps, self.steps_per_epoch)
@@ -148,13 +150,14 @@ class Plan:
         return optimizer.lr * (warmed * (self.schedule_workers - 1) + 1)
 
     def rates(self, steps: int) -> np.ndarray:
-        """For `steps` steps, and on until the rate has stopped changing."""
+        """The learning rates of the first `steps` steps, or of the warm-up if that is longer."""
         warmed = math.ceil(self.config.optimizer.warmup_epochs * self.steps_per_epoch) + 2
         return np.array([self.rate(step) for step in range(1, max(steps, warmed) + 1)])
 
     def samples(self, step: int) -> np.ndarray:
         """The global batch, as row numbers of the training set."""
-        count, size = self.train_samples, self.global_batch
+        count = self.train_samples
+        size = self.global_batch
         if self.config.train.steps_per_epoch is None:
             epoch, index = divmod(step - 1, self.steps_per_epoch)
             return self._order(epoch)[index * size : (index + 1) * size]
@@ -173,17 +176,16 @@ class Plan:
         """A worker's part of the global batch `samples`."""
         rows = shard(len(samples), rank, self.workers)
         share = len(rows) / len(samples)
-        if not rows:
-            # A worker left empty by a short batch must still join the step. It counts for nothing.
-            samples_here, rows = samples[[0, -1]], range(2)
-        else:
-            samples_here = samples[rows.start : rows.stop]
+        local = samples[rows.start : rows.stop]
+        if not rows:  # A short batch left this worker none. It joins the step with a share of 0.
+            local = samples[[0, -1]]
+            rows = range(2)
         return Batch(
             config=self.config,
             data=data,
             step=step,
             rank=rank,
-            samples=samples_here,
+            samples=local,
             rows=rows,
             dropouts=dropouts if self.config.dropout == "shared" else [],
             share=share,

@@ -20,9 +20,18 @@ from twinrun.shared.model.state import TrainingState
 from twinrun.shared.train import run_folder
 from twinrun.shared.train.checkpoints import Checkpoint, Progress
 from twinrun.shared.train.clock import Clock, Window
+from twinrun.shared.train.initial_state import InitialState
 from twinrun.shared.train.metrics import MetricsFile
 from twinrun.shared.train.replica import ReplicaSpec, Trainable
-from twinrun.shared.train.start import Start
+from twinrun.shared.train.results import (
+    EvalRow,
+    Evaluation,
+    Performance,
+    Row,
+    Scores,
+    StepRow,
+    TrainReply,
+)
 from twinrun.shared.train.step import StepMetrics
 
 _EVAL_BATCH = 250
@@ -30,17 +39,24 @@ _TRACED_STEPS = 30
 
 
 class Recorder:
+    """Times, logs, evaluates and checkpoints a run. Every worker has one; rank 0 writes files."""
+
     def __init__(
-        self, job: Job, spec: ReplicaSpec, replica: Trainable, group: Group, start: Start
+        self, job: Job, spec: ReplicaSpec, replica: Trainable, group: Group, start: InitialState
     ) -> None:
-        self._job, self._spec, self._replica, self._group = job, spec, replica, group
-        self._plan, self._start, earlier = spec.plan, start, start.progress
-        self.step, self.last_step = start.step, self._plan.steps
-        self.clock = Clock(job.launched_at, earlier.train_seconds if earlier else 0.0)
+        self._job = job
+        self._spec = spec
+        self._replica = replica
+        self._group = group
+        self._start = start
+        self._plan = spec.plan
+        self.last_step = self._plan.steps
+        self.step = self._saved_step = start.step
+        self.clock = Clock(job.launched_at, start.progress.train_seconds if start.progress else 0.0)
         self.watchdog = Watchdog(spec.config.layout.timeout_seconds)
-        self._epoch_sums = np.array(earlier.epoch_sums if earlier else [0.0] * 3)
-        self._evaluation: dict[str, Any] = {}
-        self._saved_step, self._saved_at = start.step, time.monotonic()
+        self._epoch_sums = np.array(start.progress.epoch_sums if start.progress else [0.0] * 3)
+        self._evaluation: Evaluation | None = None
+        self._saved_at = time.monotonic()
         self._tracing = ExitStack()
         self._metrics = None
         if group.rank == 0:
@@ -71,7 +87,7 @@ class Recorder:
         return seconds is not None and time.monotonic() - self._saved_at > seconds
 
     def before_step(self, taken: int) -> None:
-        """`taken` counts this worker's steps since its start."""
+        """Feeds the watchdog, and starts or ends the timeline after `taken` local steps."""
         if taken:
             self.watchdog.feed()
         else:
@@ -85,12 +101,13 @@ class Recorder:
                 self.clock.start()
 
     def record(
-        self, metrics: StepMetrics, samples: int, weights: Tensors | None = None, **more: Any
+        self, metrics: StepMetrics, samples: int, weights: Callable[[], Tensors], **extra: Any
     ) -> None:
-        """The next step."""
+        """Logs the next step. `extra` has an asynchronous step's further `StepRow` fields."""
         if self.ends_epoch(self.step):
             self._epoch_sums[:] = 0
-        self.step, loss = self.step + 1, metrics.loss + metrics.penalty
+        self.step += 1
+        loss = metrics.loss + metrics.penalty
         if not math.isfinite(loss):
             raise RunError(
                 f"The loss became {loss} at step {self.step}. "
@@ -99,15 +116,15 @@ class Recorder:
         self.clock.step_done(samples, metrics)
         sums = loss * samples, metrics.correct, samples
         self._epoch_sums += sums
-        if weights is not None:
-            more["weights"] = {
-                name: value.item() for name, value in weights.items() if value.size == 1
-            }
-        self._write(**self._figures(*sums), lr=metrics.rate, **more)
+        if self.logs_weights_at(self.step):
+            extra["weights"] = {name: w.item() for name, w in weights().items() if w.size == 1}
+        self._write(StepRow, **vars(self._scores(*sums)), lr=metrics.rate, **extra)
 
     def evaluate(self) -> None:
-        """Batches are cut the same way in every layout, and dealt out to the workers."""
-        config, data, group = self._spec.config, self._spec.data, self._group
+        """Evaluates and logs. The batches are the same in every layout; the workers take turns."""
+        config = self._spec.config
+        data = self._spec.data
+        group = self._group
         count = min(len(data.eval), config.eval.max_samples or len(data.eval))
         sums = np.zeros(5)
         self.watchdog.allow_set_up()
@@ -121,11 +138,15 @@ class Recorder:
         loss, penalty, squares, correct, samples = np.sum(group.gather(sums.tolist()), axis=0)
         if not math.isfinite(loss):
             raise RunError(f"The evaluation loss is {loss} after step {self.step}. Lower the rate.")
-        self._evaluation = self._figures(loss, correct, samples) | {"samples": int(samples)}
-        if not data.classes:
-            self._evaluation |= {"penalty": penalty / samples, "squared_error": squares / samples}
+        self._evaluation = Evaluation(
+            **vars(self._scores(loss, correct, samples)),
+            samples=int(samples),
+            penalty=None if data.classes else float(penalty / samples),
+            squared_error=None if data.classes else float(squares / samples),
+        )
         epoch = math.ceil(self.step / self._plan.steps_per_epoch)
-        self._write(epoch=epoch, eval=self._evaluation, train=self._figures(*self._epoch_sums))
+        train = self._scores(*self._epoch_sums)
+        self._write(EvalRow, epoch=epoch, eval=self._evaluation, train=train)
 
     def checkpoint(self, state: Callable[[int], TrainingState]) -> None:
         if self.step == self._saved_step:
@@ -136,20 +157,21 @@ class Recorder:
             progress = Progress(
                 epoch_sums=self._epoch_sums.tolist(),
                 train_seconds=self.clock.train_seconds,
-                samples_per_second=self._rate(self.clock.window),
+                samples_per_second=self._throughput(self.clock.window),
                 data_sha256=self._spec.data.sha256,
                 code_sha256=self._spec.factories.hashes(),
             )
             Checkpoint(state(self.step), progress).save(self._job.folder)
         self._group.gather(None)  # Else the others' next step would include the wait.
-        self._saved_step, self._saved_at = self.step, time.monotonic()
+        self._saved_step = self.step
+        self._saved_at = time.monotonic()
 
     def end_loop(self) -> None:
         self.watchdog.rest()
         self._tracing.close()
 
-    def finish(self) -> dict[str, Any]:
-        """The replica holds the final weights."""
+    def finish(self) -> TrainReply:
+        """Saves the replica's weights as the final ones, or raises if the run was stopped."""
         if self.step == self.last_step and not self.clock.steps:
             self.evaluate()
         if self._metrics:
@@ -159,47 +181,41 @@ class Recorder:
         if self._group.rank == 0:
             weights = self._replica.weights()
             run_folder.save_tensors(self._job.folder / run_folder.WEIGHTS, weights, step=self.step)
-        return self.measured() | {
-            "steps": self.step,
-            "resumed_from_step": self._start.step or None,
-            "eval": self._evaluation,
-            "train_seconds": self.clock.train_seconds,
-            "initializers": self._start.own_spreads,
-            "notes": self._replica.info().notes,
-        }
+        assert self._evaluation
+        return TrainReply(
+            **vars(self.performance(self.step)),
+            resumed_from_step=self._start.step or None,
+            eval=self._evaluation,
+            train_seconds=self.clock.train_seconds,
+            initializers=self._start.native_spreads,
+            notes=self._replica.info().notes,
+        )
 
-    def measured(self) -> dict[str, Any]:
-        own = {
-            "window": vars(self.clock.window),
-            "memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
-            "device": self._replica.peak_device_bytes() or 0,
-        }
-        every = self._group.gather(own)
-        windows = [Window(**each["window"]) for each in every]
+    def performance(self, steps: int) -> Performance:
+        """Combines all workers' timings and memory peaks, so every worker must call it."""
+        memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        local = self.clock.window, memory, self._replica.peak_device_bytes() or 0
+        windows, memories, device_memories = zip(*self._group.gather(local), strict=True)
+        seconds = sum(window.seconds for window in windows) or math.inf
+        return Performance(
+            workers=self._group.size,
+            transport=self._group.transport,
+            parameters=self._replica.description.values,
+            samples_per_second=min(map(self._throughput, windows)),
+            input_share=sum(window.input_seconds for window in windows) / seconds,
+            communication_share=sum(window.communication_seconds for window in windows) / seconds,
+            startup_seconds=self.clock.startup_seconds,
+            first_step_seconds=self.clock.first_step_seconds,
+            peak_memory_bytes=max(memories),
+            peak_device_bytes=max(device_memories) or None,
+            batches_made_on="device" if self._replica.data_on_device else "host",
+            code_sha256=self._spec.factories.hashes(),
+            steps=steps,
+        )
 
-        def share(part: str) -> float:
-            seconds = sum(window.seconds for window in windows)
-            return sum(getattr(window, part) for window in windows) / seconds if seconds else 0.0
-
-        return {
-            "workers": self._group.size,
-            "transport": self._group.transport,
-            "parameters": self._replica.description.values,
-            "samples_per_second": min(map(self._rate, windows)),
-            "input_share": share("input_seconds"),
-            "communication_share": share("communication_seconds"),
-            "startup_seconds": self.clock.startup_seconds,
-            "first_step_seconds": self.clock.first_step_seconds,
-            "peak_memory_bytes": max(each["memory"] for each in every),
-            "peak_device_bytes": max(each["device"] for each in every) or None,
-            "batches_made_on": "device" if self._replica.data_on_device else "host",
-            "code_sha256": self._spec.factories.hashes(),
-        }
-
-    def _rate(self, window: Window) -> float:
-        earlier = self._start.progress
+    def _throughput(self, window: Window) -> float:
         if not window.steps:
-            return earlier.samples_per_second if earlier else 0.0
+            return self._start.progress.samples_per_second if self._start.progress else 0.0
         return window.samples / window.seconds
 
     def _start_trace(self) -> None:
@@ -210,10 +226,11 @@ class Recorder:
             self._tracing.enter_context(self._replica.profiled(trace))
         self.clock.start()
 
-    def _figures(self, loss_sum: float, correct: float, samples: float) -> dict[str, Any]:
+    def _scores(self, loss_sum: float, correct: float, samples: float) -> Scores:
         accuracy = float(correct / samples) if self._spec.data.classes else None
-        return {"loss": float(loss_sum / samples), "accuracy": accuracy}
+        return Scores(loss=float(loss_sum / samples), accuracy=accuracy)
 
-    def _write(self, **line: Any) -> None:
+    def _write(self, kind: type[Row], **fields: Any) -> None:
         if self._metrics:
-            self._metrics.write(step=self.step, **line, seconds=round(self.clock.train_seconds, 4))
+            seconds = round(self.clock.train_seconds, 4)
+            self._metrics.write(kind(step=self.step, seconds=seconds, **fields))

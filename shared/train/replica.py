@@ -1,4 +1,4 @@
-"""What a framework gives the shared code, and what the shared code gives it in return."""
+"""A replica is one worker's model, loss and optimizer. This is its interface to shared code."""
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -33,7 +33,7 @@ class ReplicaSpec:
     defer_gradient_hooks: bool = False
     """Take gradient hooks out of the backward pass, for the check to apply them itself."""
     keras_recipe: Recipe | None = None
-    """For a PyTorch model that declares no optimizer or loss of its own."""
+    """The Keras model's optimizer and loss, for a PyTorch model that declares none."""
     factories: Factories = field(default_factory=Factories)
 
     @property
@@ -45,6 +45,7 @@ class ReplicaSpec:
         return self.on_gpu and self.data.train.inputs.nbytes <= _MOST_BYTES_ON_DEVICE
 
     def probe(self) -> tuple[np.ndarray, np.ndarray]:
+        """A small batch of inputs and targets, for tracing the model."""
         rows = np.arange(PROBE_SAMPLES) % len(self.data.train)
         return self.data.take(self.data.train, rows, self.config.dtype)
 
@@ -55,7 +56,8 @@ class ReplicaSpec:
         outputs = int(np.prod(output_shape))
         if classes is None:
             wanted = int(np.prod(self.data.train.targets.shape[1:]))
-            fits, kind = outputs == wanted, f"{wanted} target value(s) a sample"
+            fits = outputs == wanted
+            kind = f"{wanted} target value(s) a sample"
         else:
             fits = len(output_shape) <= 1 and (outputs >= classes or (outputs, classes) == (1, 2))
             kind = f"labels 0 to {classes - 1}"
@@ -82,13 +84,13 @@ class ReplicaSpec:
 
 
 class EvalMetrics(NamedTuple):
-    """The figures of one batch in evaluation mode."""
+    """The metrics of one batch in evaluation mode."""
 
     loss: float
     penalty: float
     correct: float
     squared_error: float
-    """The mean of a regression's, whatever its loss; 0 for a classifier."""
+    """A regression's mean squared error, whatever its loss; 0 for a classifier."""
 
 
 class Trainable(Protocol):
@@ -102,7 +104,7 @@ class Trainable(Protocol):
         """Whether it holds the training set on its device, and cuts batches and masks there."""
 
     def info(self, *, with_spec: bool = False) -> ModelInfo:
-        """`with_spec` adds `Recipe.optimizer_spec`, for which a whole schedule is computed."""
+        """Describes the model. `with_spec` adds `Recipe.optimizer_spec`, which is slow to make."""
 
     def weights(self) -> Tensors: ...
 
@@ -115,7 +117,7 @@ class Trainable(Protocol):
     def evaluate(self, inputs: np.ndarray, targets: np.ndarray) -> EvalMetrics: ...
 
     def profiled(self, trace: Path) -> AbstractContextManager[None]:
-        """The framework's profiler, which writes a trace in Chrome's format."""
+        """Runs the block under the framework's profiler, and writes a Chrome trace."""
 
     def peak_device_bytes(self) -> int | None: ...
 

@@ -1,5 +1,6 @@
-"""What workers reply to a command, and a run's `result.json`. See docs/run-folders.md."""
+"""Workers' replies, and a run's metrics and result. docs/run-folders.md explains the fields."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, TypeVar
 
@@ -27,6 +28,33 @@ class Evaluation(Scores):
     samples: int
     penalty: Omittable[float] = None
     squared_error: Omittable[float] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """A line of `metrics.jsonl`. `seconds` is the training time so far."""
+
+    step: int
+    seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepRow(Scores, Row):
+    """The line of a training step. Only an asynchronous one has `worker` and `staleness`."""
+
+    lr: float
+    worker: Omittable[int] = None
+    staleness: Omittable[int] = None
+    weights: Omittable[dict[str, float]] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalRow(Row):
+    """The line of an evaluation. `train` has the means of the epoch so far."""
+
+    epoch: int
+    eval: Evaluation
+    train: Scores
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +94,7 @@ class TrainReply(Performance):
     resumed_from_step: int | None
     eval: Evaluation
     train_seconds: float
-    initializers: dict[str, list[int | float | None]]
+    initializers: Mapping[str, Sequence[int | float | None]]
     notes: list[str]
     asynchronous: Omittable[AsyncStats] = None
 

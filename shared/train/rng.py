@@ -19,7 +19,7 @@ def stream(seed: int, *purpose: object) -> np.random.PCG64:
 
 
 def uniform(bits: np.random.PCG64, shape: tuple[int, ...]) -> np.ndarray:
-    """In -1..1. Made from raw bits, the one thing that NumPy keeps the same in every release."""
+    """Uniform in -1..1. Made from raw bits, which NumPy keeps the same in every release."""
     values = (bits.random_raw(math.prod(shape)) >> 11) * 2.0**-52
     values -= 1
     return values.reshape(shape)
@@ -32,9 +32,9 @@ def sample_order(seed: int, samples: int, data_pass: int) -> np.ndarray:
 
 @lru_cache(maxsize=256)
 def mask_pool(seed: int, site: str, rate: float, size: int) -> np.ndarray:
-    """A sample's dropout mask is a window of `size` into this, so drawing one is a copy.
+    """Random keep flags for one dropout site. A sample's mask is a slice of `size` of them.
 
-    That costs next to nothing, and a GPU can cut the very same masks from its own pool.
+    Slicing is cheap, and a GPU can cut the same masks from its copy of the pool.
     """
     words = stream(seed, "dropout", site).random_raw(math.ceil((_MASK_WINDOWS + size) / 4))
     return words.view(np.uint16) >= round(rate * _MASK_LEVELS)
@@ -62,23 +62,23 @@ def varied(seed: int, weights: Tensors) -> Tensors:
     return moved
 
 
-def normal_weights(seed: int, own: Tensors) -> Tensors:
-    """Standard normal, by Box and Muller. BatchNorm's statistics stay as they are."""
-    weights = dict(own)
-    for name in (name for name in own if not name.endswith(STATISTICS)):
-        first, second = uniform(stream(seed, "normal", name), (2, *own[name].shape))
+def normal_weights(seed: int, native: Tensors) -> Tensors:
+    """Standard normal weights (Box-Muller). BatchNorm's statistics stay as they are."""
+    weights = dict(native)
+    for name in (name for name in native if not name.endswith(STATISTICS)):
+        first, second = uniform(stream(seed, "normal", name), (2, *native[name].shape))
         value = np.sqrt(-2 * np.log((1 - first) / 2)) * np.cos(np.pi * second)
-        weights[name] = np.asarray(value, own[name].dtype)
+        weights[name] = np.asarray(value, native[name].dtype)
     return weights
 
 
 def native_seed(seed: int, step: int, rank: int) -> int:
-    """For what a framework draws by itself. Set anew at each step, it needs no checkpoint."""
+    """A seed for the framework's generator. It is set at each step, so it needs no checkpoint."""
     return int.from_bytes(hashlib.sha256(f"{seed}/{step}/{rank}".encode()).digest()[:4]) >> 2
 
 
-def initial_weights(seed: int, description: Description, own: Tensors) -> Tensors:
-    """Keras's default initializers, but that a recurrent kernel is Glorot uniform too."""
+def initial_weights(seed: int, description: Description, native: Tensors) -> Tensors:
+    """Weights from Keras's default initializers, except that recurrent kernels are Glorot too."""
     weights = {}
     for layer in description.layers:
         for role, shape in layer.shapes.items():
@@ -87,13 +87,13 @@ def initial_weights(seed: int, description: Description, own: Tensors) -> Tensor
             if role.endswith("kernel"):
                 fans = math.prod(shape[:-2]) * (shape[-2] + shape[-1])
                 value = uniform(bits, shape) * math.sqrt(6 / fans)
-            elif role == "embeddings" or (role == "value" and np.ptp(own[name]) > 0):
+            elif role == "embeddings" or (role == "value" and np.ptp(native[name]) > 0):
                 value = uniform(bits, shape) * 0.05
             elif role == "value":
-                value = own[name]  # A constant, such as a gate's 1 or a slope's 0.25, has a reason.
+                value = native[name]  # Keep a constant, such as PReLU's slope of 0.25.
             else:
                 value = np.full(shape, float(role in ("gamma", "moving_variance")))
                 if layer.kind == "lstm":
                     value.reshape(4, -1)[1] = 1  # The forget gate starts open.
-            weights[name] = value.astype(own[name].dtype, copy=False)
+            weights[name] = value.astype(native[name].dtype, copy=False)
     return weights

@@ -13,7 +13,7 @@ Intercept = Callable[[StepGradients], StepGradients]
 
 @dataclass(frozen=True)
 class StepMetrics:
-    """A step's figures for the global batch."""
+    """The loss, correct predictions and votes of a step's global batch, and its learning rate."""
 
     loss: float
     penalty: float
@@ -23,12 +23,12 @@ class StepMetrics:
     checkpoint_votes: float
     rate: float
     communication_seconds: float = 0.0
+    """Measured on this worker only, as is `input_seconds`."""
     input_seconds: float = 0.0
-    """These two are this worker's own."""
 
 
 PendingMetrics = Callable[[], StepMetrics]
-"""Asking for them makes a GPU finish the step."""
+"""Returns a step's metrics. On a GPU, the call blocks until the step has finished."""
 
 
 class StepLoop(Protocol):
@@ -38,15 +38,15 @@ class StepLoop(Protocol):
     intercept: Intercept | None
 
     def batch(self, step: int) -> Batch:
-        """What `begin` will give, for an input pipeline that runs ahead."""
+        """The batch that `begin` will return, for an input pipeline that prefetches."""
 
     def begin(self, step: int) -> Batch: ...
 
     def end(self, batch: Batch, metrics: PendingMetrics) -> bool:
-        """Whether to go on. Every worker gets the same answer."""
+        """Returns whether to take another step. Every worker gets the same answer."""
 
     def finish(self) -> object:
-        """What the worker hands back to the command."""
+        """Returns the worker's reply to the command."""
 
 
 def take_steps(loop: StepLoop, step: Callable[[Batch, Intercept | None], PendingMetrics]) -> None:

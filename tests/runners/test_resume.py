@@ -123,7 +123,7 @@ def test_another_worker_count_keeps_the_batch_and_the_schedule(run, trained):
     alone = run("alone", f"resume={half}", "layout.workers=1", "train.max_steps=null")
     whole = trained("torch_ddp", *keys)
     assert_same_losses(alone, whole)
-    assert [x["lr"] for x in Run.open(alone).steps] == [x["lr"] for x in Run.open(whole).steps]
+    assert [x.lr for x in Run.open(alone).steps] == [x.lr for x in Run.open(whole).steps]
 
 
 def test_batchnorm_on_another_worker_count_is_said_not_to_be_exact(run, trained):
@@ -219,7 +219,7 @@ def test_a_newer_format_is_refused(warm, begun):
 @pytest.mark.parametrize("framework", ["tf", "torch"])
 def test_a_folder_of_format_1_opens_and_resumes(run, framework):
     """The fixture is never made anew. Its `expected.json` has the losses of the whole run."""
-    assert Run.open(FIXTURE / "run").result["steps"] == 4
+    assert Run.open(FIXTURE / "run").result.steps == 4
     keys = f"resume={FIXTURE / 'run'}", f"framework={framework}", "train.max_steps=8"
     expected = json.loads((FIXTURE / "expected.json").read_text())
     assert losses_in(run("resumed", *keys)) == pytest.approx(expected, rel=1e-9)

@@ -37,10 +37,10 @@ def test_three_asynchronous_workers_fit_the_line(forked, tmp_path, framework):
     weights, run = load_tensors(tmp_path / "weights.safetensors"), Run.open(tmp_path)
     assert weights["dense_1/kernel"].item() == pytest.approx(2, abs=0.05)
     assert weights["dense_1/bias"].item() == pytest.approx(10, abs=0.05)
-    assert min(run.result["asynchronous"]["shares"]) > 0.05
-    assert {line["worker"] for line in run.steps} == {0, 1, 2}
-    assert run.result["asynchronous"]["max_staleness"] > 0
-    assert [line["step"] for line in run.steps if "weights" in line] == [1000, 2000, 3000, 4000]
+    assert min(run.result.asynchronous.shares) > 0.05
+    assert {line.worker for line in run.steps} == {0, 1, 2}
+    assert run.result.asynchronous.max_staleness > 0
+    assert [line.step for line in run.steps if line.weights] == [1000, 2000, 3000, 4000]
 
 
 @pytest.mark.parametrize("framework", SERVERS)

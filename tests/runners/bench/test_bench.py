@@ -11,9 +11,11 @@ import pytest
 from runners.bench import summary
 from runners.bench.estimates import Estimate
 from runners.bench.sweep import Case, cases_of, in_order
+from runners.launch.launcher import JobResult
 from tests.support import TINY, factory, losses_in, result_in
 from twinrun.shared.config.loading import load
 from twinrun.shared.errors import ExitStatus, RunError
+from twinrun.shared.train.results import Layout, Performance
 
 QUICK = *TINY, "bench.seconds=0.05", "bench.warmup_seconds=0", "bench.repeats=2"
 
@@ -39,18 +41,16 @@ def test_frameworks_take_turns_and_strong_scaling_gets_its_base():
 
 def test_scaling_and_the_parts_of_a_step():
     def measured(rate):
-        figures = dict.fromkeys((*summary._MEDIANS, *summary._SETTINGS), 1)
-        return [
-            figures | {"samples_per_second": rate, "input_share": 0.1, "communication_share": 0.3}
-        ]
+        figures = dict.fromkeys(Performance.__annotations__, 1)
+        figures |= {"samples_per_second": rate, "input_share": 0.1, "communication_share": 0.3}
+        layout = Layout(threads=1, cores_bound=True, hosts=["a"], device="cpu", gpu=None)
+        return [JobResult(Performance(**figures), layout, [])]
 
     rates = {(1, 8): 100, (1, 32): 200, (4, 8): 320}
     found = {(Case(*key, "float32"), "tf"): measured(rate) for key, rate in rates.items()}
-    row = summary.rows_of(found, dict.fromkeys(found, "pass"), "tf", 1)[-1]
-    assert (row["weak_scaling"], row["strong_scaling"]) == pytest.approx((0.8, 0.4))
-    assert [row[f"{p}_ms"] for p in ("input", "compute", "communication")] == pytest.approx(
-        [10, 60, 30]
-    )
+    *_, row = summary.rows_of(found, dict.fromkeys(found, "pass"), "tf", 1)
+    assert (row.weak_scaling, row.strong_scaling) == pytest.approx((0.8, 0.4))
+    assert [row.input_ms, row.compute_ms, row.communication_ms] == pytest.approx([10, 60, 30])
 
 
 def test_a_sweep_over_workers(warm, tmp_path):

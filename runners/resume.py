@@ -1,4 +1,4 @@
-"""Going on from a run folder: what may change, and from which checkpoint."""
+"""Resuming a run: which checkpoint to use, and which settings may change."""
 
 import os
 import shutil
@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from runners import console
-from runners.compare.comparable import changed_files, first_difference
+from runners.compare.compatibility import changed_files, first_difference
 from twinrun.shared.config.loading import FACTORIES
 from twinrun.shared.config.schema import Config, is_asynchronous, side_of
 from twinrun.shared.data.dataset import Dataset
@@ -15,8 +15,9 @@ from twinrun.shared.errors import InputError
 from twinrun.shared.files import replacing
 from twinrun.shared.train import checkpoints, run_folder
 from twinrun.shared.train.checkpoints import Checkpoint
-from twinrun.shared.train.metrics import lines_of
+from twinrun.shared.train.metrics import read_rows
 from twinrun.shared.train.plan import Plan
+from twinrun.shared.train.results import RunResult
 
 _MAY_CHANGE = (
     *("train.max_steps", "train.epochs", "eval.max_samples", "compile", "data.path"),
@@ -26,7 +27,7 @@ _MAY_CHANGE = (
 
 
 def newest_checkpoint(folder: Path, *, set_damaged_aside: bool) -> Path | None:
-    """None if the run has yet to write one."""
+    """The newest undamaged checkpoint, or None if the run has written none."""
     found = checkpoints.in_folder(folder)
     for index, path in reversed(list(enumerate(found))):
         try:
@@ -42,30 +43,31 @@ def newest_checkpoint(folder: Path, *, set_damaged_aside: bool) -> Path | None:
     return None
 
 
-def unspoilt_checkpoint(folder: Path, data: Dataset) -> Path | None:
-    """The newest, unless the data or the model's code has changed since."""
+def reusable_checkpoint(folder: Path, data: Dataset) -> Path | None:
+    """The newest checkpoint, unless the data or the model's code has changed since."""
     with suppress(InputError):
         if checkpoint := newest_checkpoint(folder, set_damaged_aside=True):
-            then = Checkpoint.open(checkpoint).progress
-            if then.data_sha256 == data.sha256 and not changed_files(then.code_sha256):
+            progress = Checkpoint.open(checkpoint).progress
+            if progress.data_sha256 == data.sha256 and not changed_files(progress.code_sha256):
                 return checkpoint
     return None
 
 
 @dataclass(frozen=True)
-class Earlier:
+class PreviousRun:
     """The run that `resume` names."""
 
     folder: Path
     config: Config
 
     @classmethod
-    def open(cls, folder: Path) -> "Earlier":
+    def open(cls, folder: Path) -> "PreviousRun":
         finished = (folder / run_folder.RESULT).exists()
-        if (finished and run_folder.read_result(folder).get("command") != "run") or any(
-            folder.glob(f"*/{run_folder.CONFIG}")
-        ):
+        has_inner_runs = any(folder.glob(f"*/{run_folder.CONFIG}"))
+        if (finished and run_folder.command_of(folder) != "run") or has_inner_runs:
             raise InputError(f"{folder} is not a single run. Name a run folder inside it.")
+        if finished:
+            run_folder.read_result(folder, RunResult)  # Raises if it is damaged.
         return cls(folder, run_folder.read_config(folder))
 
     def continued(self, config: Config) -> Config:
@@ -78,13 +80,14 @@ class Earlier:
                 f"{changed[0]}={changed[2]} would change the experiment, which has {changed[1]}. "
                 "Leave it out, or start a new run."
             )
-        for key, own in (("optimizer", config.optimizer), ("loss", config.loss)):
-            if own.on(side) and not own.on(other := side_of(config.framework)):
+        for key, section in (("optimizer", config.optimizer), ("loss", config.loss)):
+            if section.on(side) and not section.on(other := side_of(config.framework)):
                 raise InputError(
                     f"The run was trained with {key}.{side}, which {config.framework} cannot use. "
                     f"Give its port as {key}.{other}=file.py:function."
                 )
-        before, now, train = Plan(self.config, 0), Plan(config, 0), config.train
+        before, now = Plan(self.config, 0), Plan(config, 0)
+        train = config.train
         if train.batch_size == self.config.train.batch_size:
             size = before.global_batch // (now.workers * train.backward_passes)
             train = replace(train, batch_size=max(size, 1))
@@ -99,9 +102,10 @@ class Earlier:
             )
         return config
 
-    def vet(self, checkpoint: Path, config: Config, data: Dataset) -> list[str]:
-        """Raises unless the run can go on from there. Gives warnings."""
-        saved, plan, warnings = Checkpoint.open(checkpoint), Plan(config, len(data.train)), []
+    def validate(self, checkpoint: Path, config: Config, data: Dataset) -> list[str]:
+        """Raises unless the run can resume from `checkpoint`. Returns warnings."""
+        saved = Checkpoint.open(checkpoint)
+        plan = Plan(config, len(data.train))
         if saved.progress.data_sha256 != data.sha256:
             raise InputError("The data is not what the run was trained on. Check data.path.")
         if saved.state.step > plan.steps:
@@ -109,11 +113,9 @@ class Earlier:
                 f"The run is at step {saved.state.step:,}, beyond the {plan.steps:,} that "
                 "train.max_steps and train.epochs allow. Raise them."
             )
-        for name in filter(os.path.exists, changed_files(saved.progress.code_sha256)):
-            warnings.append(f"{name} has changed since the checkpoint.")
-        with run_folder.reading(metrics := self.folder / run_folder.METRICS):
-            for _, line in lines_of(metrics):
-                run_folder.require_metrics_line(line)
+        changed = filter(os.path.exists, changed_files(saved.progress.code_sha256))
+        warnings = [f"{name} has changed since the checkpoint." for name in changed]
+        list(read_rows(self.folder / run_folder.METRICS))  # Raises if a line is damaged.
         layers = run_folder.read_description(self.folder).layers
         batches = config.train.batch_size, self.config.train.batch_size
         if len(set(batches)) > 1 and any(layer.kind == "batch_norm" for layer in layers):
@@ -126,10 +128,8 @@ class Earlier:
         return warnings
 
     def copy_to(self, folder: Path, checkpoint: Path) -> Path:
-        for file in (
-            checkpoint,
-            *(self.folder / n for n in (run_folder.METRICS, run_folder.MODEL)),
-        ):
+        """Copies what a run in `folder` needs to resume. Returns the checkpoint's copy."""
+        for file in (checkpoint, self.folder / run_folder.METRICS, self.folder / run_folder.MODEL):
             if not file.is_file():
                 raise InputError(f"{file} is missing. Put it back.")
             with replacing(folder / file.relative_to(self.folder)) as scratch:

@@ -1,0 +1,128 @@
+"""What a worker does for each kind of job, once its process is set up."""
+
+import dataclasses
+import signal
+from typing import Any, cast
+
+from runners.launch import horovodrun
+from twinrun.shared.config.schema import is_asynchronous, uses_horovod
+from twinrun.shared.data.dataset import Dataset
+from twinrun.shared.distributed.group import Group
+from twinrun.shared.distributed.job import Job
+from twinrun.shared.distributed.rank import RankInfo
+from twinrun.shared.distributed.replica_threads import ReplicaThreads
+from twinrun.shared.distributed.watchdog import Watchdog
+from twinrun.shared.errors import InputError, RunError
+from twinrun.shared.model.info import ModelInfo
+from twinrun.shared.model.recipe import Recipe
+from twinrun.shared.parity.recording import Recording
+from twinrun.shared.parity.replay import Replay
+from twinrun.shared.records import from_json
+from twinrun.shared.train import run_folder
+from twinrun.shared.train.asynchronous import Chief, Worker
+from twinrun.shared.train.checkpoints import Checkpoint
+from twinrun.shared.train.initial_state import initialize
+from twinrun.shared.train.loop import TimingLoop, TrainingLoop
+from twinrun.shared.train.replica import ReplicaSpec
+from twinrun.shared.train.results import AllreduceReply
+from twinrun.shared.train.step import StepLoop
+from twinrun.shared.train.strategy import AsyncStrategy, Replica, Strategy
+
+AnyStrategy = Strategy[Any, Any] | AsyncStrategy
+
+
+def run_task(job: Job, rank_info: RankInfo, strategy: AnyStrategy, watchdog: Watchdog) -> object:
+    """Returns this rank's reply to the command."""
+    config = job.config
+    rank = rank_info.rank
+    if is_asynchronous(config.framework):
+        strategy = cast(AsyncStrategy, strategy)
+        if rank >= config.layout.workers:
+            watchdog.rest()
+            # Slurm signals every process, and the chief needs the servers for its checkpoint.
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            strategy.serve(job, rank, _spec(job, rank))
+            return None
+        spec = _spec(job, rank)
+        replica, servers = strategy.connect(job, rank, spec)
+        settings = replica.observer.optimizer_settings().values()
+        if config.layout.servers > 1 and any(
+            each.options.get("global_clipnorm") for each in settings
+        ):
+            raise InputError(
+                "Each parameter server updates its own tensors, which would change what the "
+                "global_clipnorm of the model's own optimizer does. Set layout.servers=1."
+            )
+        return (Worker if rank else Chief)(job, spec, replica, servers, rank).run()
+    if uses_horovod(config.framework, config.layout.workers) and rank_info.launcher == "twinrun":
+        horovodrun.meet(job, rank)
+    synchronous = cast(Strategy[Any, Any], strategy)
+    group = synchronous.join(job, rank)
+    if isinstance(group, ReplicaThreads):
+        return group.run(lambda member: _in_group(job, synchronous, member, member.rank))
+    return _in_group(job, synchronous, group, rank)
+
+
+def _spec(job: Job, rank: int) -> ReplicaSpec:
+    assert job.data
+    checking = job.task in ("record", "replay")
+    recipe = from_json(Recipe, job.keras_recipe) if job.keras_recipe else None
+    return ReplicaSpec(
+        config=job.config,
+        data=Dataset.open(job.data),
+        on_gpu=bool(job.place(rank).gpus),
+        disable_fused_dropout=checking,
+        defer_gradient_hooks=checking,
+        keras_recipe=recipe,
+    )
+
+
+def _in_group(job: Job, strategy: Strategy[Any, Any], group: Group, rank: int) -> object:
+    reply: object
+    if (group.rank, group.size) != (rank, job.config.layout.workers):
+        raise RunError(
+            f"Worker {rank} of {job.config.layout.workers} found itself rank {group.rank} "
+            f"in a group of {group.size}. `twinrun doctor` tests the transports."
+        )
+    if job.task == "allreduce":
+        reply = AllreduceReply(group.sum(rank + 1.0), group.transport)
+    else:
+        spec = _spec(job, rank)
+        replica = strategy.build(spec, group)
+        if job.task == "describe":
+            reply = _describe(job, replica)
+        elif job.task == "export":
+            reply = _export(job, spec, replica, group)
+        else:
+            loop = _loop(job, spec, replica, group)
+            if loop.steps:
+                strategy.fit(replica, group, loop)
+            reply = loop.finish()
+    group.gather(None)  # Under Horovod, the first to leave ends the others' collectives.
+    group.leave()
+    return reply
+
+
+def _describe(job: Job, replica: Replica) -> ModelInfo:
+    if job.start_from:
+        run_folder.save_tensors(job.start_from, replica.weights())
+    return replica.info(with_spec=True)
+
+
+def _export(job: Job, spec: ReplicaSpec, replica: Replica, group: Group) -> list[str]:
+    """Saves the model. Returns the names of the tensors that the run has no values for."""
+    initialize(dataclasses.replace(job, checkpoint=None), spec, replica, group)
+    unset = replica.set_unnamed(Checkpoint.open(job.checkpoint).state.own if job.checkpoint else {})
+    replica.export(job.folder)
+    return unset
+
+
+def _loop(job: Job, spec: ReplicaSpec, replica: Replica, group: Group) -> StepLoop:
+    if job.task == "replay":
+        return Replay(job, spec, replica, group)
+    native = replica.weights() if job.task == "record" else {}
+    start = initialize(job, spec, replica, group)
+    if job.task == "record":
+        return Recording(job, spec, replica, group, native)
+    loop = TimingLoop if job.task == "time" else TrainingLoop
+    return loop(job, spec, replica, group, start)
