@@ -31,7 +31,7 @@ _SILENCE_SECONDS = 30
 _UNPACKING = ".unpacking-"
 
 
-class _ToMirror(urllib.request.BaseHandler):
+class _MirrorHandler(urllib.request.BaseHandler):
     """Sends every request to the mirror, wherever a torchvision class keeps its addresses."""
 
     handler_order = 100  # Before the handler that writes the Host header.
@@ -53,7 +53,7 @@ def download(name: str, folder: Path) -> None:
     if mirror := os.environ.get(MIRROR_VARIABLE):
         if not mirror.startswith(("http://", "https://")):
             raise InputError(f"{MIRROR_VARIABLE}={mirror} is not an http or https address")
-        handler = _ToMirror(mirror.replace("{name}", name))
+        handler = _MirrorHandler(mirror.replace("{name}", name))
         urllib.request.install_opener(urllib.request.build_opener(handler))
     entry = ENTRIES[name]
     {"idx": _fetch_idx, "cifar": _fetch_cifar, "export": _export}[entry.format](entry, folder)
@@ -88,18 +88,18 @@ def _fetch_verified(entry: Entry, url: str, archive_md5: str, target: Path) -> N
 
 
 @contextmanager
-def _aside(folder: Path) -> Iterator[Path]:
-    """An empty folder to unpack in, since torchvision takes whatever it finds for the whole set."""
-    for left_by_a_kill in folder.glob(f"{_UNPACKING}*"):
-        shutil.rmtree(left_by_a_kill, ignore_errors=True)
+def _unpacking_folder(folder: Path) -> Iterator[Path]:
+    """Makes an empty folder, since torchvision takes whatever it finds for the whole set."""
+    for leftover in folder.glob(f"{_UNPACKING}*"):
+        shutil.rmtree(leftover, ignore_errors=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=_UNPACKING) as scratch:
         yield Path(scratch)
 
 
 def _fetch_cifar(entry: Entry, folder: Path) -> None:
-    """Not through the class's constructor, which would unpickle the batches."""
+    """Fetches CIFAR without the class's constructor, which would unpickle the batches."""
     cifar = getattr(datasets, entry.torchvision_class)
-    with _aside(folder) as scratch:
+    with _unpacking_folder(folder) as scratch:
         datasets.utils.download_and_extract_archive(
             cifar.url, folder, scratch, filename=cifar.filename, md5=cifar.tgz_md5
         )
@@ -111,7 +111,7 @@ def _fetch_cifar(entry: Entry, folder: Path) -> None:
 def _export(entry: Entry, folder: Path) -> None:
     dataset_class = getattr(datasets, entry.torchvision_class)
     arrays = {}
-    with _aside(folder) as root:
+    with _unpacking_folder(folder) as root:
         for name in entry.downloads:
             if (folder / name).is_file():
                 (root / name).parent.mkdir(parents=True, exist_ok=True)
@@ -126,7 +126,7 @@ def _export(entry: Entry, folder: Path) -> None:
 
 
 def _keep_downloads(entry: Entry, root: Path, folder: Path) -> None:
-    """Only once they have been read: USPS never verifies a file that is already there."""
+    """Keeps the downloads that were read well. USPS never verifies a file that is there."""
     for name in entry.downloads:
         if (root / name).is_file() and not (root / name).is_symlink():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -33,7 +33,9 @@ class BatchNorm(nn.Module):
         scale: bool = True,
     ) -> None:
         super().__init__()
-        self.num_features, self.momentum, self.eps = num_features, momentum, epsilon
+        self.num_features = num_features
+        self.momentum = momentum
+        self.eps = epsilon
         self.weight = nn.Parameter(torch.ones(num_features)) if scale else None
         self.bias = nn.Parameter(torch.zeros(num_features)) if center else None
         self.register_buffer("running_mean", torch.zeros(num_features))
@@ -51,7 +53,7 @@ class BatchNorm(nn.Module):
         return outputs
 
     def _normalize(self, inputs: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-        """In training, a momentum of 1 leaves the batch's own statistics in the two tensors."""
+        """Normalizes. In training it writes the batch's statistics to `mean` and `variance`."""
         cudnn = torch.backends.cudnn.enabled
         return torch.batch_norm(
             inputs, self.weight, self.bias, mean, variance, self.training, 1.0, self.eps, cudnn

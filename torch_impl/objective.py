@@ -1,89 +1,77 @@
-"""What a pass over a batch computes, as one module that DDP can wrap and that can be compiled."""
+"""The forward pass and the loss as one module, for DDP to wrap and PyTorch to compile."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
 
-from torch_impl.building import Loss
-from torch_impl.inspect.describe import Traced
-from torch_impl.inspect.dropout import Masks
-from torch_impl.inspect.recomputation import on_each_block
-from twinrun.shared.train.replica import ReplicaSpec
-
-
-def model_input(inputs: Tensor, images: bool, channels_last: bool) -> Tensor:
-    """A copy, since a model may change its input in place."""
-    if not images:
-        return inputs.clone()
-    layout = torch.channels_last if channels_last else torch.contiguous_format
-    return inputs.movedim(-1, 1).clone(memory_format=layout)
+from torch_impl.build import Loss
+from torch_impl.compat import ContextFactory, on_checkpoint
+from torch_impl.inspect.dropout import SharedDropout
+from torch_impl.inspect.traced_model import TracedModel
 
 
 class Objective(nn.Module):
+    """Calls a model with the shared dropout masks, and computes its loss and metrics."""
+
     def __init__(
-        self,
-        spec: ReplicaSpec,
-        model: nn.Module,
-        adapted: Callable[[], AbstractContextManager[Any]] | None,
-        loss: Loss,
-        traced: Traced,
-        channels_last: bool,
-        device: torch.device,
+        self, traced: TracedModel, loss: Loss, device: torch.device, classifies: bool = False
     ) -> None:
         super().__init__()
-        description = traced.description
-        self.model, self.loss, self._adapted = model, loss, adapted
-        self._images, self._channels_last = spec.data.kind == "image", channels_last
-        self._arrangements = [arrangement.on(device) for arrangement in traced.masks]
-        self._mixed = spec.config.precision == "bfloat16"
-        self._classifies, self._binary = (
-            bool(spec.data.classes),
-            description.output_shape in ((), (1,)),
-        )
+        self.model = traced.model
+        self.traced = traced
+        self.loss = loss
+        self.device = device
+        self._classifies = classifies
+        needs_overrides = traced.options.disable_fused_dropout or traced.half.computes_in
+        self._overrides: ContextFactory = traced.overrides if needs_overrides else nullcontext
+        self._mask_orders = [order.on(device) for order in traced.trace.masks]
+        description = traced.trace.description
+        self._binary = description.output_shape in ((), (1,))
         self._threshold = 0.5 if description.output.ends_in("sigmoid") else 0.0
-        self._checkpoints = traced.checkpoints
         self._zero = torch.zeros((), device=device)
 
     def forward(
         self, inputs: Tensor, targets: Tensor, masks: list[Tensor]
     ) -> tuple[Tensor, Tensor]:
-        """What is minimized; and apart from it the loss, penalty and correct answers."""
-        return self.figures(self.outputs(inputs, masks), targets)
+        return self.total_and_metrics(self.outputs(inputs, masks), targets)
 
-    def figures(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        loss, penalty = self.loss(outputs, targets), self.penalty()
-        figures = [loss.detach(), penalty.detach(), self._correct(outputs.detach(), targets)]
-        return loss if penalty is self._zero else loss + penalty, torch.stack(figures)
+    def total_and_metrics(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns what is minimized, and a vector of the loss, penalty and correct answers."""
+        loss = self.loss(outputs, targets)
+        penalty = self.penalty()
+        metrics = [loss.detach(), penalty.detach(), self._correct(outputs.detach(), targets)]
+        return loss if penalty is self._zero else loss + penalty, torch.stack(metrics)
 
     def outputs(self, inputs: Tensor, masks: list[Tensor]) -> Tensor:
-        inputs = model_input(inputs, self._images, self._channels_last)
-        shared = Masks(masks, self._arrangements) if masks else None
+        inputs = self.traced.model_input(inputs)
+        dropout = SharedDropout(zip(masks, self._mask_orders, strict=False)) if masks else None
+        mixed = self.traced.options.autocast
+        checkpoints = self.traced.trace.checkpoints
         with (
-            torch.autocast(inputs.device.type, torch.bfloat16) if self._mixed else nullcontext(),
-            on_each_block(lambda: self._again(shared)) if self._checkpoints else nullcontext(),
-            shared or nullcontext(),
-            self._adapted() if self._adapted else nullcontext(),
+            torch.autocast(inputs.device.type, torch.bfloat16) if mixed else nullcontext(),
+            on_checkpoint(lambda: self._recompute(dropout)) if checkpoints else nullcontext(),
+            dropout or nullcontext(),
+            self._overrides(),
         ):
             outputs: Tensor = self.model(inputs)
-        return outputs.float() if self._mixed else outputs
-
-    def _again(self, masks: Masks | None) -> Callable[[], AbstractContextManager[None]]:
-        """The context in which a checkpointed block that starts now computes the same again."""
-        left = masks.remaining() if masks else None
-
-        @contextmanager
-        def context() -> Iterator[None]:
-            with left.remaining() if left else nullcontext(), (self._adapted or nullcontext)():
-                yield
-
-        return context
+        return outputs.float() if mixed else outputs
 
     def penalty(self) -> Tensor:
         penalty = getattr(self.model, "penalty", None)
         return penalty() if callable(penalty) else self._zero
+
+    def _recompute(self, dropout: SharedDropout | None) -> ContextFactory:
+        """Returns the context in which a checkpointed block that starts now gets the same masks."""
+        at_start = dropout.remaining() if dropout else None
+
+        @contextmanager
+        def context() -> Iterator[None]:
+            with at_start.remaining() if at_start else nullcontext(), self._overrides():
+                yield
+
+        return context
 
     def _correct(self, outputs: Tensor, targets: Tensor) -> Tensor:
         if not self._classifies:

@@ -19,17 +19,18 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from torch_impl._sparse import average_squares, products, sparse_apart, summed, values_to_clip
+from torch_impl.compat import foreach, fused_adam_
+from torch_impl.sparse import average_squares, products, split_by_sparsity, to_dense, values_to_clip
 
 __all__ = ["SGD", "Adadelta", "Adam", "AdamW", "RMSprop"]
 
 Group = dict[str, Any]
 Tensors = list[Tensor]
 _CHUNK_VALUES = 2**16
-"""For each thread. The few tensors of an update then stay in its core's cache."""
+"""The values that each thread updates at a time, few enough to stay in its core's cache."""
 
 
-def as_it_lies(tensor: Tensor) -> Tensor:
+def flat_view(tensor: Tensor) -> Tensor:
     """A flat view of a dense tensor, in the order of its memory. Channels-last has one too."""
     return tensor.as_strided((tensor.numel(),), (1,))
 
@@ -40,6 +41,8 @@ def _as_keras_rounds(constant: float) -> float:
 
 
 class KerasOptimizer(Optimizer):
+    """Applies Keras's common arguments, then the formula in a subclass's `_update`."""
+
     # PyTorch wraps this to hide it from its compiler, whose import takes as long as PyTorch's own.
     add_param_group = inspect.unwrap(Optimizer.add_param_group)
 
@@ -70,29 +73,29 @@ class KerasOptimizer(Optimizer):
             for group, parameters in groups:
                 if group["l2"]:
                     for parameter in parameters:  # The penalty's gradient is dense, so the sum is.
-                        parameter.grad = summed(parameter.grad, parameter)
-                    torch._foreach_add_(_gradients(parameters), parameters, alpha=2 * group["l2"])
+                        parameter.grad = to_dense(parameter.grad, parameter)
+                    foreach.add_(_gradients(parameters), parameters, alpha=2 * group["l2"])
             if (limit := self.defaults["global_clipnorm"]) and groups:
                 _limit_norm([each.grad for _, parameters in groups for each in parameters], limit)
             for group, parameters in groups:
                 self._step_group(group, parameters)
         return loss
 
-    def _clipped_together(self, parameters: Tensors) -> Iterator[Tensors]:
-        """The gradients that `clipnorm` takes for one tensor."""
+    def clipped_together(self, parameters: Tensors) -> Iterator[Tensors]:
+        """Yields the groups of gradients that `clipnorm` treats as one tensor."""
         return ([gradient] for gradient in _gradients(parameters))
 
     def _step_group(self, group: Group, parameters: Tensors) -> None:
         gradients = _gradients(parameters)
-        for together in self._clipped_together(parameters) if group["clipnorm"] else ():
+        for together in self.clipped_together(parameters) if group["clipnorm"] else ():
             _limit_norm(together, group["clipnorm"])
         for gradient in gradients if group["clipvalue"] else ():
             values_to_clip(gradient).clamp_(-group["clipvalue"], group["clipvalue"])
         if self.defaults["global_clipnorm"]:
             # Of Keras's three clips this one makes a sparse gradient dense, even within the limit.
-            gradients = list(map(summed, gradients, parameters))
+            gradients = list(map(to_dense, gradients, parameters))
         if decay := group["weight_decay"]:
-            torch._foreach_mul_(parameters, 1 - group["lr"] * _as_keras_rounds(decay))
+            foreach.mul_(parameters, 1 - group["lr"] * _as_keras_rounds(decay))
         self._update(group, parameters, gradients)
 
     def _update(self, group: Group, parameters: Tensors, gradients: Tensors) -> None:
@@ -106,7 +109,7 @@ class KerasOptimizer(Optimizer):
 
 
 def _gradients(parameters: Tensors) -> Tensors:
-    """Dense ones are laid out as their parameters are, since updates walk memory as it lies."""
+    """Returns the gradients, dense ones with their parameters' strides, as the kernels need."""
     found = []
     for parameter in parameters:
         gradient: Any = parameter.grad
@@ -117,26 +120,27 @@ def _gradients(parameters: Tensors) -> Tensors:
 
 
 def _in_chunks(*lists: Tensors) -> Iterator[tuple[Tensors, ...]]:
-    """On the CPU a formula of many operations is limited by memory, so it goes chunk by chunk."""
-    size, small = _CHUNK_VALUES * torch.get_num_threads(), []
+    """Splits large CPU tensors, on which a formula of many operations is limited by memory."""
+    size = _CHUNK_VALUES * torch.get_num_threads()
+    small = []
     for tensors in zip(*lists, strict=True):
         first = tensors[0]
-        if first.is_cpu and first.numel() > size and _lie_alike(tensors):
-            for chunks in zip(*(as_it_lies(tensor).split(size) for tensor in tensors), strict=True):
+        if first.is_cpu and first.numel() > size and _same_strides(tensors):
+            for chunks in zip(*(flat_view(tensor).split(size) for tensor in tensors), strict=True):
                 yield tuple([chunk] for chunk in chunks)
         else:
             small.append(tensors)
     if small:
-        yield from sparse_apart(*map(list, zip(*small, strict=True)))
+        yield from split_by_sparsity(*map(list, zip(*small, strict=True)))
 
 
-def _lie_alike(tensors: tuple[Tensor, ...]) -> bool:
+def _same_strides(tensors: tuple[Tensor, ...]) -> bool:
     return all(not each.is_sparse and each.stride() == tensors[0].stride() for each in tensors)
 
 
 def _average(averages: Tensors, gradients: Tensors, rho: float) -> None:
-    torch._foreach_mul_(averages, rho)
-    torch._foreach_add_(averages, gradients, alpha=1 - rho)
+    foreach.mul_(averages, rho)
+    foreach.add_(averages, gradients, alpha=1 - rho)
 
 
 def _limit_norm(gradients: list[Tensor], limit: float) -> None:
@@ -147,7 +151,7 @@ def _limit_norm(gradients: list[Tensor], limit: float) -> None:
 
 
 class SGD(KerasOptimizer):
-    """The rate is inside the velocity, so a new rate leaves past gradients' weight as it was."""
+    """Keras's SGD. The rate is inside the velocity, so a new rate affects new gradients only."""
 
     def __init__(
         self,
@@ -160,18 +164,19 @@ class SGD(KerasOptimizer):
         super().__init__(params, {"lr": lr, "momentum": momentum, "nesterov": nesterov}, **common)
 
     def _update(self, group: Group, parameters: Tensors, gradients: Tensors) -> None:
-        rate, momentum = group["lr"], _as_keras_rounds(group["momentum"])
+        rate = group["lr"]
+        momentum = _as_keras_rounds(group["momentum"])
         if momentum:
             velocities = self._slots(parameters, "momentum")
-            torch._foreach_mul_(velocities, momentum)
-            torch._foreach_sub_(velocities, gradients, alpha=rate)
-            torch._foreach_add_(parameters, velocities, alpha=momentum if group["nesterov"] else 1)
+            foreach.mul_(velocities, momentum)
+            foreach.sub_(velocities, gradients, alpha=rate)
+            foreach.add_(parameters, velocities, alpha=momentum if group["nesterov"] else 1)
         if group["nesterov"] or not momentum:
-            torch._foreach_sub_(parameters, gradients, alpha=rate)
+            foreach.sub_(parameters, gradients, alpha=rate)
 
 
 class Adam(KerasOptimizer):
-    """Epsilon is added before the bias correction."""
+    """Keras's Adam. Epsilon is added before the bias correction."""
 
     def __init__(
         self,
@@ -196,59 +201,39 @@ class Adam(KerasOptimizer):
         if group.get("amsgrad"):  # An older state_dict lacks the key.
             names.append("max_velocity")
         slots = (self._slots(parameters, name) for name in names)
-        for weights, grads, *held in sparse_apart(parameters, gradients, *slots):
-            update = _sparse_adam if grads[0].is_sparse else _fused_adam
-            update(group, group["lr"] * correction, weights, grads, *held)
+        for lists in split_by_sparsity(parameters, gradients, *slots):
+            _adam(group, group["lr"] * correction, *lists)
 
 
-def _fused_adam(
-    group: Group,
-    rate: float,
-    weights: Tensors,
-    gradients: Tensors,
-    momenta: Tensors,
-    velocities: Tensors,
-    max_velocities: Tensors | None = None,
-) -> None:
-    # At an endless step count PyTorch's own bias correction is 1, which leaves room for ours.
-    endless = torch.full((), 1e30, dtype=torch.float32, device=weights[0].device)
-    torch._fused_adam_(
-        weights,
-        gradients,
-        momenta,
-        velocities,
-        max_velocities or [],
-        [endless] * len(weights),
+def _adam(group: Group, rate: float, *lists: Tensors) -> None:
+    weights, gradients, momenta, velocities, *amsgrad = lists
+    max_velocities = amsgrad[0] if amsgrad else []
+    if gradients[0].is_sparse:  # The fused kernel could only square a token's summed gradient.
+        _average(momenta, gradients, group["beta_1"])
+        average_squares(velocities, gradients, group["beta_2"])
+        if amsgrad:
+            foreach.maximum_(max_velocities, velocities)
+        roots = foreach.sqrt(max_velocities or velocities)
+        foreach.add_(roots, group["epsilon"])
+        foreach.addcdiv_(weights, momenta, roots, -rate)
+        return
+    # At a huge step count the kernel's bias correction is 1. Keras's is in `rate` already.
+    steps = [torch.full((), 1e30, dtype=torch.float32, device=weights[0].device)] * len(weights)
+    fused_adam_(
+        *(weights, gradients, momenta, velocities, max_velocities, steps),
         lr=rate,
         beta1=group["beta_1"],
         beta2=group["beta_2"],
         weight_decay=0.0,
         eps=group["epsilon"],
-        amsgrad=bool(max_velocities),
+        amsgrad=bool(amsgrad),
         maximize=False,
     )
 
 
-def _sparse_adam(
-    group: Group,
-    rate: float,
-    weights: Tensors,
-    gradients: Tensors,
-    momenta: Tensors,
-    velocities: Tensors,
-    max_velocities: Tensors | None = None,
-) -> None:
-    """The fused kernel's formula. That kernel could only square a token's summed gradient."""
-    _average(momenta, gradients, group["beta_1"])
-    average_squares(velocities, gradients, group["beta_2"])
-    if max_velocities:
-        torch._foreach_maximum_(max_velocities, velocities)
-    roots = torch._foreach_sqrt(max_velocities or velocities)
-    torch._foreach_add_(roots, group["epsilon"])
-    torch._foreach_addcdiv_(weights, momenta, roots, -rate)
-
-
 class AdamW(Adam):
+    """Keras's AdamW: `Adam` with a weight decay by default."""
+
     def __init__(
         self, params: ParamsT, lr: float = 0.001, weight_decay: float = 0.004, **settings: Any
     ) -> None:
@@ -256,6 +241,8 @@ class AdamW(Adam):
 
 
 class Adadelta(KerasOptimizer):
+    """Keras's Adadelta."""
+
     def __init__(
         self,
         params: ParamsT,
@@ -267,20 +254,21 @@ class Adadelta(KerasOptimizer):
         super().__init__(params, {"lr": lr, "rho": rho, "epsilon": epsilon}, **common)
 
     def _update(self, group: Group, parameters: Tensors, gradients: Tensors) -> None:
-        rho, epsilon = group["rho"], group["epsilon"]
+        rho = group["rho"]
+        epsilon = group["epsilon"]
         slots = (self._slots(parameters, f"accumulated_{name}") for name in ("grad", "delta"))
         for weights, grads, squares, deltas in _in_chunks(parameters, gradients, *slots):
             average_squares(squares, grads, rho)
-            factors = list(torch._foreach_add(deltas, epsilon))
-            torch._foreach_div_(factors, torch._foreach_add(squares, epsilon))
-            torch._foreach_sqrt_(factors)
+            factors = list(foreach.add(deltas, epsilon))
+            foreach.div_(factors, foreach.add(squares, epsilon))
+            foreach.sqrt_(factors)
             changes = products(factors, grads)
             average_squares(deltas, changes, rho)
-            torch._foreach_sub_(weights, changes, alpha=group["lr"])
+            foreach.sub_(weights, changes, alpha=group["lr"])
 
 
 class RMSprop(KerasOptimizer):
-    """Epsilon is inside the root, and the rate inside the momentum."""
+    """Keras's RMSprop. Epsilon is inside the root, and the rate inside the momentum."""
 
     def __init__(
         self,
@@ -306,12 +294,12 @@ class RMSprop(KerasOptimizer):
             average_squares(squares, grads, group["rho"])
             if means := held.get("average_gradient"):
                 _average(means, grads, group["rho"])
-                squares = list(torch._foreach_addcmul(squares, means, means, -1))
-            factors = list(torch._foreach_add(squares, group["epsilon"]))
-            torch._foreach_rsqrt_(factors)
+                squares = list(foreach.addcmul(squares, means, means, -1))
+            factors = list(foreach.add(squares, group["epsilon"]))
+            foreach.rsqrt_(factors)
             changes = products(factors, grads)
-            torch._foreach_mul_(changes, group["lr"])
+            foreach.mul_(changes, group["lr"])
             if momenta := held.get("momentum"):
-                torch._foreach_mul_(momenta, group["momentum"])
-                torch._foreach_add_(momenta, changes)
-            torch._foreach_sub_(weights, momenta or changes)
+                foreach.mul_(momenta, group["momentum"])
+                foreach.add_(momenta, changes)
+            foreach.sub_(weights, momenta or changes)

@@ -1,20 +1,21 @@
-"""The optimizer and loss of a PyTorch model: a factory's, its own, Keras's, or the config's."""
+"""Chooses the optimizer and loss: a factory's, the model's, the Keras model's or the config's."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
-from torch_impl.building import Loss, specified_loss, users_loss
-from torch_impl.inspect.describe import Traced
-from torch_impl.inspect.layout import Arrangement
-from torch_impl.updater import Updater, configs_updater, matching_updater, users_updater
+from torch_impl.build import Loss, specified_loss, user_loss
+from torch_impl.inspect.describe import ModelTrace
+from torch_impl.inspect.layout import Permutation
+from torch_impl.updater import Updater, config_updater, matching_updater, user_updater
 from twinrun.shared.errors import InputError
 from twinrun.shared.model.factories import users_traceback
 from twinrun.shared.model.recipe import (
     OVERRIDE_ADVICE,
     Part,
     Recipe,
+    Source,
     Unexecuted,
     explicit_options,
     rate_is_explicit,
@@ -30,29 +31,33 @@ _HOOK_PREFIXES = ("on_train_", "on_before_", "on_after_", "on_validation_model_"
 
 
 def lightning_base(model: nn.Module) -> type | None:
-    """By name, since either of Lightning's packages may be the user's, or neither be installed."""
+    """Finds a `LightningModule` base by name, since it may come from either of two packages."""
     return next((each for each in type(model).__mro__ if each.__name__ == "LightningModule"), None)
 
 
 class RecipeBuilder:
-    """Makes each choice once, and notes it in `recipe`."""
+    """Builds a replica's optimizer and loss, and records in `recipe` where each came from."""
 
-    def __init__(self, spec: ReplicaSpec, model: nn.Module, traced: Traced) -> None:
-        self._spec, self._config, self._model, self._traced = spec, spec.config, model, traced
+    def __init__(self, spec: ReplicaSpec, model: nn.Module, trace: ModelTrace) -> None:
+        self._spec = spec
+        self._config = spec.config
+        self._model = model
+        self._trace = trace
         self.recipe = Recipe()
         self._owner = "the LightningModule's" if lightning_base(model) else "the PyTorch model's"
         for name, parts in self._overrides():
             self.recipe.skip(self._config, f"{self._owner} {name}", parts, OVERRIDE_ADVICE)
-        self.updater, self.another_updater = self._updater()
+        self.updater, self.new_updater = self._updater()
 
-    def loss(self, outputs: Tensor, output: Arrangement) -> Loss:
-        """`outputs` are the model's for a few samples."""
-        spec, description = self._spec, self._traced.description
+    def loss(self, outputs: Tensor, output: Permutation) -> Loss:
+        """Builds the loss. `outputs` are the model's for a few samples."""
+        spec = self._spec
+        description = self._trace.description
         loss_spec = spec.loss_spec(description.output_shape)
         if factory := self._config.loss.torch:
             self.recipe.chose("loss", "factory", "loss.torch")
-            return users_loss(spec, spec.factories.call("loss.torch", factory), outputs, output)
-        keras = self._to_match("loss")
+            return user_loss(spec, spec.factories.call("loss.torch", factory), outputs, output)
+        keras = self._keras_recipe_for("loss")
         if keras and keras.loss_spec:
             self.recipe.chose("loss", "keras", keras.titles["loss"])
             return specified_loss(keras.loss_spec, description, output)
@@ -74,47 +79,49 @@ class RecipeBuilder:
         return name in vars(self._model) or getattr(type(self._model), name, None) is not inherited
 
     def _updater(self) -> tuple[Updater, Callable[[], Updater]]:
-        """With the way to make another like it."""
-        config, recipe = self._config, self.recipe
+        """Returns the updater, and a function that makes another like it."""
+        recipe = self.recipe
         declared = f"{self._owner} configure_optimizers"
-        if self._defines("configure_optimizers") and self._takes_own(declared):
+        if self._defines("configure_optimizers") and self._uses_declared(declared):
             try:
-                updater = self._own_updater()
+                updater = self._declared_updater()
             except Exception as error:
                 cause = str(error) if isinstance(error, InputError) else users_traceback(error)
                 advice = f"It failed ({cause.splitlines()[-1]}). Give it as optimizer.torch."
                 recipe.unexecuted.append(Unexecuted(declared, advice, ["optimizer"]))
             else:
                 recipe.chose("optimizer", "model", type(updater.optimizer).__name__)
-                recipe.follows_plan = rate_is_explicit(config)
+                recipe.follows_plan = rate_is_explicit(self._config)
                 if recipe.follows_plan and len(set(updater.rates())) > 1:
                     what = f"the groups' own rates in {declared}"
-                    recipe.unexecuted.append(
-                        Unexecuted(what, "Leave optimizer.lr unset.", ["optimizer"])
-                    )
-                return updater, self._own_updater
-        make, keras = self._configs_updater, self._to_match("optimizer")
-        recipe.sources["optimizer"] = "config"
-        if config.optimizer.torch:
-            make, recipe.sources["optimizer"] = self._factorys_updater, "factory"
+                    advice = "Leave optimizer.lr unset."
+                    recipe.unexecuted.append(Unexecuted(what, advice, ["optimizer"]))
+                return updater, self._declared_updater
+        keras = self._keras_recipe_for("optimizer")
+        make = self._config_updater
+        source: Source = "config"
+        if self._config.optimizer.torch:
+            make = self._factory_updater
+            source = "factory"
             recipe.follows_plan = False
         elif keras and keras.optimizer_spec:
-            make, recipe.sources["optimizer"] = self._matching_updater, "keras"
+            make = self._matching_updater
+            source = "keras"
             recipe.follows_plan = keras.follows_plan
         elif keras:
             self._cannot_match("optimizer", keras)
         updater = make()
-        recipe.titles["optimizer"] = type(updater.optimizer).__name__
+        recipe.chose("optimizer", source, type(updater.optimizer).__name__)
         return updater, make
 
-    def _takes_own(self, declared: str) -> bool:
-        """The config's settings have Keras's names, and mean nothing to PyTorch's own classes."""
+    def _uses_declared(self, declared: str) -> bool:
+        # The config's settings have Keras's names, which PyTorch's classes do not take.
         if self._config.model.recipe == "own" and explicit_options(self._config):
             self.recipe.set_aside.append(declared)
             return False
         return self.recipe.takes_own(self._config, "torch", "optimizer", declared)
 
-    def _to_match(self, part: Part) -> Recipe | None:
+    def _keras_recipe_for(self, part: Part) -> Recipe | None:
         keras = self._spec.keras_recipe
         native = self._config.semantics == "native" and part == "optimizer"
         return keras if keras and keras.sources[part] == "model" and not native else None
@@ -128,41 +135,40 @@ class RecipeBuilder:
     def _parameters(self) -> list[Tensor]:
         return [parameter for parameter in self._model.parameters() if parameter.requires_grad]
 
-    def _own_updater(self) -> Updater:
+    def _declared_updater(self) -> Updater:
         model: Any = self._model
-        made, steps = model.configure_optimizers(), self._spec.plan.steps_per_epoch
-        updater = users_updater("configure_optimizers", made, steps)
+        made = model.configure_optimizers()
+        updater = user_updater("configure_optimizers", made, self._spec.plan.steps_per_epoch)
         return Updater(updater.optimizer) if rate_is_explicit(self._config) else updater
 
-    def _factorys_updater(self) -> Updater:
+    def _factory_updater(self) -> Updater:
         factory = str(self._config.optimizer.torch)
         made = self._spec.factories.call("optimizer.torch", factory, self._model)
-        return users_updater("optimizer.torch", made, self._spec.plan.steps_per_epoch)
+        return user_updater("optimizer.torch", made, self._spec.plan.steps_per_epoch)
 
     def _matching_updater(self) -> Updater:
-        keras, weights = self._spec.keras_recipe, self._traced.weights
+        keras = self._spec.keras_recipe
+        weights = self._trace.weights
         assert keras and keras.optimizer_spec
         names = [name for name in keras.optimizer_spec.undecayed if name in weights]
         undecayed = {tensor for name in names for tensor in weights[name].tensors}
         updater = matching_updater(keras.optimizer_spec, self._parameters, undecayed)
-        return self._clipping_as_keras(
-            Updater(updater.optimizer) if keras.follows_plan else updater
-        )
+        return self._clip_as_keras(Updater(updater.optimizer) if keras.follows_plan else updater)
 
-    def _configs_updater(self) -> Updater:
-        return self._clipping_as_keras(configs_updater(self._config, self._parameters))
+    def _config_updater(self) -> Updater:
+        return self._clip_as_keras(config_updater(self._config, self._parameters))
 
-    def _clipping_as_keras(self, updater: Updater) -> Updater:
-        """Keras's attention has three kernels where PyTorch's has one, and its GRU one bias."""
+    def _clip_as_keras(self, updater: Updater) -> Updater:
+        """Makes `clipnorm` clip Keras's tensors: three kernels of attention, one GRU bias."""
 
         def clipped_together(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
             given = set(parameters)
-            for weight in self._traced.weights.values():
+            for weight in self._trace.weights.values():
                 grads: list[Any] = [each.grad for each in weight.tensors if each in given]
                 if grads and weight.join == "stack":
                     yield grads
                 else:
                     yield from ([each if each.is_sparse else weight.view(each)] for each in grads)
 
-        vars(updater.optimizer)["_clipped_together"] = clipped_together
+        vars(updater.optimizer)["clipped_together"] = clipped_together
         return updater

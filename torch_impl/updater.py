@@ -1,4 +1,4 @@
-"""An optimizer with its scheduler: a user's, the config's, or the match of a Keras one."""
+"""Builds an optimizer with its scheduler: a user's, the config's, or a Keras one's match."""
 
 from typing import Any
 
@@ -20,27 +20,35 @@ OPTIMIZERS: dict[str, tuple[Any, Any]] = {
     "rmsprop": (optimizers.RMSprop, torch.optim.RMSprop),
     "sgd": (optimizers.SGD, torch.optim.SGD),
 }
-"""The Keras-exact class and PyTorch's own."""
+"""For each name, the class that follows Keras and PyTorch's native one."""
 
 
 class Updater:
+    """Steps an optimizer, and its scheduler after each `every` steps."""
+
     def __init__(self, optimizer: Optimizer, scheduler: Any = None, every: int = 1) -> None:
-        self.optimizer, self.scheduler, self.scheduler_every = optimizer, scheduler, every
+        self.optimizer = optimizer
+        self.scheduler = scheduler
+        self.scheduler_every = every
+        self.record_rates()
+
+    def record_rates(self) -> None:
+        """Remembers a step's learning rates, which the scheduler changes after it."""
         self.last_rates = self.rates()
 
     def rates(self) -> list[float]:
         return [float(group["lr"]) for group in self.optimizer.param_groups]
 
     def update(self, step: int) -> float:
-        self.last_rates = self.rates()
+        self.record_rates()
         self.optimizer.step()
         self.advance_schedule(step)
         return self.last_rates[0]
 
     def skip_to(self, finished_step: int, planned_rate: float | None) -> None:
-        """A scheduler is replayed, since nothing of a checkpoint is unpickled."""
+        """Replays the scheduler up to a checkpoint's step, since nothing is unpickled."""
         for step in range(1, finished_step + 1) if self.scheduler else ():
-            self.last_rates = self.rates()
+            self.record_rates()
             self.advance_schedule(step)
         if planned_rate is not None:
             self.last_rates = [planned_rate]
@@ -50,23 +58,24 @@ class Updater:
             self.scheduler.step()
 
 
-class _Table:
+class _ListScheduler:
     """A scheduler that reads each step's rate from a list."""
 
     def __init__(self, optimizer: Optimizer, rates: list[float]) -> None:
-        self._optimizer, self._rates, self._step = optimizer, rates, 0
-        self.steps = len(rates)
+        self._optimizer = optimizer
+        self._rates = rates
+        self._step = 0
 
     def step(self) -> None:
-        self._step = min(self._step + 1, self.steps - 1)
+        self._step = min(self._step + 1, len(self._rates) - 1)
         for group in self._optimizer.param_groups:
             group["lr"] = self._rates[self._step]
 
     def state_dict(self) -> dict[str, int]:
-        return {"steps": self.steps}
+        return {"steps": len(self._rates)}
 
 
-def configs_updater(config: Config, parameters: list[Tensor]) -> Updater:
+def config_updater(config: Config, parameters: list[Tensor]) -> Updater:
     settings = config.optimizer
     if config.semantics == "native":
         return Updater(_native_optimizer(settings, parameters))
@@ -82,11 +91,13 @@ def matching_updater(
     ]
     groups = [group for group in groups if group["params"]]
     optimizer = OPTIMIZERS[spec.name][0](groups, spec.rates[0], **spec.options)
-    return Updater(optimizer, _Table(optimizer, spec.rates) if len(spec.rates) > 1 else None)
+    return Updater(
+        optimizer, _ListScheduler(optimizer, spec.rates) if len(spec.rates) > 1 else None
+    )
 
 
 def _native_optimizer(settings: OptimizerConfig, parameters: list[Tensor]) -> Optimizer:
-    """What a naive port does: the same numbers, under the nearest names that PyTorch has."""
+    """Builds a naive port's optimizer: Keras's numbers under PyTorch's nearest names."""
     options = settings.options
     norm = options.pop("clipnorm", None) or options.pop("global_clipnorm", None)
     value = options.pop("clipvalue", None)
@@ -106,18 +117,23 @@ def _native_optimizer(settings: OptimizerConfig, parameters: list[Tensor]) -> Op
     return optimizer
 
 
-def users_updater(key: str, made: Any, steps_per_epoch: int) -> Updater:
+def user_updater(key: str, made: Any, steps_per_epoch: int) -> Updater:
     """Takes `optimizer`, `(optimizer, scheduler)`, and what `configure_optimizers` returns."""
-    optimizer, scheduler, interval = made, None, "step"
+    optimizer: Any = made
+    scheduler: Any = None
+    interval = "step"
     if isinstance(made, dict):
-        optimizer, scheduler, interval = made.get("optimizer"), made.get("lr_scheduler"), "epoch"
+        optimizer, scheduler = made.get("optimizer"), made.get("lr_scheduler")
+        interval = "epoch"
     elif isinstance(made, list | tuple) and len(made) in (1, 2):
         optimizer, scheduler = (*made, None)[:2]
         if all(isinstance(part, list) and len(part) == 1 for part in made):
-            optimizer, scheduler, interval = made[0][0], scheduler and scheduler[0], "epoch"
+            optimizer, scheduler = optimizer[0], scheduler and scheduler[0]
+            interval = "epoch"
     frequency = 1
     if isinstance(scheduler, dict):
-        interval, frequency = scheduler.get("interval", "epoch"), scheduler.get("frequency", 1)
+        interval = scheduler.get("interval", "epoch")
+        frequency = scheduler.get("frequency", 1)
         scheduler = scheduler["scheduler"]
     refuse_horovod_wrapper(key, optimizer)
     if not isinstance(optimizer, Optimizer) or isinstance(scheduler, Optimizer | list):

@@ -1,4 +1,4 @@
-"""The PyTorch modules that we know: their weights in the neutral form, and their settings."""
+"""The PyTorch modules that twinrun knows: their weights in the neutral form, and their settings."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,30 +8,31 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torch_impl.compat import conv_padding
 from torch_impl.inspect.layout import feature_order
 from torch_impl.layers import BatchNorm
 
-CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED)
 RECURRENT = (nn.LSTM, nn.GRU)
 
-Pick = Callable[[Tensor], Tensor]
-"""From a parameter to a tensor of its shape: its gradient, or a slot of the optimizer."""
+Selector = Callable[[Tensor], Tensor]
+"""Maps a parameter to a tensor of its shape, such as its gradient or an optimizer's slot."""
 
 
-def _itself(tensor: Tensor) -> Tensor:
+def _identity(tensor: Tensor) -> Tensor:
     return tensor
 
 
 @dataclass(frozen=True)
 class Weight:
-    """One neutral tensor, and the way between it and the module's own."""
+    """Maps one tensor of the neutral form to the parameters or buffers that hold it."""
 
     tensors: tuple[Tensor, ...]
-    view: Callable[[Tensor], Tensor] = _itself
+    view: Callable[[Tensor], Tensor] = _identity
     """A writable view with Keras's axes."""
     orders: dict[int, Tensor | None] = field(default_factory=dict)
-    """By axis of the view: for each of Keras's positions, the module's."""
+    """For an axis of the view, the index in PyTorch of each position in Keras."""
     join: Literal["stack", "sum"] = "sum"
     flat: bool = False
 
@@ -39,12 +40,12 @@ class Weight:
     def trained(self) -> list[Tensor]:
         return [tensor for tensor in self.tensors if tensor.requires_grad]
 
-    def read(self, pick: Pick | None = None) -> np.ndarray:
-        """The weight itself, or what `pick` finds. The terms of a sum share one gradient."""
+    def read(self, select: Selector | None = None) -> np.ndarray:
+        """Copies the weight, or what `select` maps it to. A sum's terms share one gradient."""
         if self.join == "stack":
-            value = torch.stack([(pick or _itself)(tensor).detach() for tensor in self.tensors])
-        elif pick:
-            value = self.view(pick(self.trained[0]).detach())
+            value = torch.stack([(select or _identity)(tensor).detach() for tensor in self.tensors])
+        elif select:
+            value = self.view(select(self.trained[0]).detach())
         else:
             first, *others = (self.view(tensor.detach()) for tensor in self.tensors)
             value = sum(others, first)
@@ -53,25 +54,25 @@ class Weight:
             value = value if order is None else value.cpu().index_select(axis, order)
         return value.to("cpu", copy=True, memory_format=torch.contiguous_format).numpy()
 
-    def write(self, array: np.ndarray, pick: Pick | None = None) -> None:
+    def write(self, array: np.ndarray, select: Selector | None = None) -> None:
         value = torch.from_numpy(np.require(array, requirements="W"))
         for axis, order in self.orders.items():
             value = value if order is None else value.index_select(axis, order.argsort())
         if self.join == "stack":
             shares = list(zip(self.tensors, value, strict=True))
-        elif pick:
+        elif select:
             shares = [(tensor, value) for tensor in self.trained]
         else:
-            keeper = (self.trained or self.tensors)[0]
-            shares = [(t, value if t is keeper else torch.zeros_like(value)) for t in self.tensors]
+            first = (self.trained or self.tensors)[0]
+            shares = [(t, value if t is first else torch.zeros_like(value)) for t in self.tensors]
         for tensor, share in shares:
-            target = self.view((pick or _itself)(tensor).detach())
+            target = self.view((select or _identity)(tensor).detach())
             target.copy_(share.reshape(target.shape))
 
 
 @dataclass(frozen=True)
 class Part:
-    """One neutral layer. A recurrent module has one for each of its layers and directions."""
+    """The part of a module that is one Keras layer. An RNN has one per layer and direction."""
 
     kind: str
     weights: dict[str, Weight]
@@ -81,21 +82,21 @@ class Part:
     """Parts of one level feed those of the next."""
 
 
-def has_parts(module: nn.Module) -> bool:
+def is_known(module: nn.Module) -> bool:
     if isinstance(module, RECURRENT):
         return not module.proj_size
     if isinstance(module, nn.LayerNorm | nn.GroupNorm):
         return module.weight is not None
     others = (nn.Linear, nn.Embedding, nn.MultiheadAttention)
-    return _is_batch_norm(module) or isinstance(module, CONVOLUTIONS + TRANSPOSED + others)
+    return _is_batch_norm(module) or isinstance(module, CONVOLUTIONS + others)
 
 
 def parts_of(module: Any, keys: Tensor) -> list[Part]:
-    """`keys` are those of the module's input."""
+    """Splits a known module into Keras layers. `keys` are the sort keys of its input."""
     if isinstance(module, nn.Linear):
         kernel = Weight((module.weight,), torch.t, {0: feature_order(keys, module.in_features)})
         return [Part("dense", {"kernel": kernel} | _vectors(module, bias="bias"))]
-    if isinstance(module, CONVOLUTIONS + TRANSPOSED):
+    if isinstance(module, CONVOLUTIONS):
         return [_convolution(module)]
     if _is_batch_norm(module):
         return [_batch_norm(module, keys)]
@@ -107,12 +108,12 @@ def parts_of(module: Any, keys: Tensor) -> list[Part]:
         settings = {"epsilon": module.eps, "groups": module.num_groups}
         return [Part("group_norm", _vectors(module, gamma="weight", beta="bias"), settings)]
     if isinstance(module, nn.Embedding):
-        padding = {
+        lookup = {
             "masks zero": False,
             "padding_idx": module.padding_idx,
             "max_norm": module.max_norm,
         }
-        return [Part("embedding", {"embeddings": Weight((module.weight,))}, padding)]
+        return [Part("embedding", {"embeddings": Weight((module.weight,))}, lookup)]
     if isinstance(module, nn.MultiheadAttention):
         return [_attention(module)]
     return [
@@ -123,7 +124,7 @@ def parts_of(module: Any, keys: Tensor) -> list[Part]:
 
 
 def _is_batch_norm(module: nn.Module) -> bool:
-    """By its buffers, so that a user's own counts too."""
+    """Recognizes BatchNorm by its buffers, so that a user's class counts too."""
     return all(torch.is_tensor(getattr(module, n, None)) for n in ("running_mean", "running_var"))
 
 
@@ -142,11 +143,10 @@ def _convolution(module: Any) -> Part:
 
     weights = {"kernel": Weight((module.weight,), window_first)} | _vectors(module, bias="bias")
     settings: dict[str, Any] = {"strides": list(module.stride), "dilation": list(module.dilation)}
-    if isinstance(module, TRANSPOSED):
+    if isinstance(module, _TRANSPOSED):
         return Part("conv_transpose", weights, settings)
-    sides = list(module._reversed_padding_repeated_twice)
     settings["groups"] = module.groups
-    settings["padding"] = [sides[start : start + 2] for start in range(0, len(sides), 2)][::-1]
+    settings["padding"] = conv_padding(module)
     if module.padding_mode != "zeros":
         settings["padding mode"] = module.padding_mode
     return Part("conv", weights, settings)
@@ -172,17 +172,16 @@ def _recurrent(module: Any, level: int, backwards: bool, keys: Tensor) -> Part:
         gates = torch.arange(3 * module.hidden_size).reshape(3, -1)[[1, 0, 2]].flatten()
     rows = None if level else feature_order(keys, module.input_size)
 
-    def own(name: str) -> Tensor:
-        tensor: Tensor = getattr(module, f"{name}_{suffix}")
-        return tensor
+    def parameter(name: str) -> Any:
+        return getattr(module, f"{name}_{suffix}")
 
     weights = {
-        "kernel": Weight((own("weight_ih"),), torch.t, {0: rows, 1: gates}),
-        "recurrent_kernel": Weight((own("weight_hh"),), torch.t, {1: gates}),
+        "kernel": Weight((parameter("weight_ih"),), torch.t, {0: rows, 1: gates}),
+        "recurrent_kernel": Weight((parameter("weight_hh"),), torch.t, {1: gates}),
     }
     settings = {"backwards": backwards, "activation": "tanh", "recurrent activation": "sigmoid"}
     if module.bias:
-        biases = own("bias_ih"), own("bias_hh")
+        biases = parameter("bias_ih"), parameter("bias_hh")
         stacked = gates is not None
         weights["bias"] = Weight(biases, orders={-1: gates}, join="stack" if stacked else "sum")
         settings |= {} if stacked else {"trained biases": len(weights["bias"].trained)}
@@ -198,11 +197,10 @@ def _attention(module: nn.MultiheadAttention) -> Part:
     weights = {}
     for index, name in enumerate(("query", "key", "value")):
         if module.in_proj_weight is None:
-            weights[f"{name}_kernel"] = Weight(
-                (getattr(module, f"{name[0]}_proj_weight"),), torch.t
-            )
+            kernel = Weight((getattr(module, f"{name[0]}_proj_weight"),), torch.t)
         else:
-            weights[f"{name}_kernel"] = Weight((module.in_proj_weight,), third(index))
+            kernel = Weight((module.in_proj_weight,), third(index))
+        weights[f"{name}_kernel"] = kernel
         if module.in_proj_bias is not None:
             weights[f"{name}_bias"] = Weight((module.in_proj_bias,), third(index))
     weights["output_kernel"] = Weight((module.out_proj.weight,), torch.t)

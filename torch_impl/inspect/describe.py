@@ -1,20 +1,20 @@
-"""Describes a PyTorch model from one forward pass."""
+"""Describes a PyTorch model by tracing a forward pass."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torch_impl.compat import ContextFactory, disable_torch_function, on_checkpoint
 from torch_impl.inspect import catalog
-from torch_impl.inspect.layout import Arrangement, axes_of, channels_first, keys_for, with_features
-from torch_impl.inspect.layout_tracking import Dropped, Follower, tensors_in
-from torch_impl.inspect.modes import Modes
-from torch_impl.inspect.recomputation import on_each_block
+from torch_impl.inspect.layout import Permutation, axes_of, channels_first, keys_for, with_features
+from torch_impl.inspect.layout_tracking import TensorTracker, TrackedDropout, graph_of, tensors_in
 from twinrun.shared.errors import Float64UnavailableError, InputError
 from twinrun.shared.model.description import (
     STATISTICS,
@@ -22,66 +22,97 @@ from twinrun.shared.model.description import (
     DropoutSite,
     Flow,
     Layer,
+    Tensors,
     broadcast_shape,
     with_neutral_names,
 )
-from twinrun.shared.train.replica import ReplicaSpec
 
-OnCall = Callable[[nn.Module, list[Tensor], list[Tensor]], None]
-Adapted = Callable[[], AbstractContextManager[Any]]
+if TYPE_CHECKING:
+    from torch_impl.inspect.traced_model import TracedModel
 
 
-@dataclass(frozen=True)
-class Tap:
-    """Where a call's input or output belongs among the values that a check compares."""
+class HookPoint(NamedTuple):
+    """The layer under which a module's input or output is compared, and its order in Keras."""
 
     layer: str
-    arrangement: Arrangement
+    order: Permutation
 
 
-@dataclass(frozen=True)
-class Traced:
+@dataclass(frozen=True, kw_only=True)
+class ModelTrace:
+    """A model's description, and the mapping between its tensors and the neutral form."""
+
     description: Description
     weights: dict[str, catalog.Weight]
-    """By neutral name."""
-    taps: dict[nn.Module, list[tuple[Tap, Tap | None]]]
-    """For each call of a module, its input's and its output's."""
-    masks: list[Arrangement]
-    output: Arrangement
+    trained: dict[str, catalog.Weight]
+    """The weights that require a gradient."""
+    hook_points: dict[nn.Module, list[dict[str, HookPoint]]]
+    """For each call of a module, its `input`, and its `output` if one layer makes it."""
+    masks: list[Permutation]
+    output: Permutation
     unreached: list[str]
     """The weights that require a gradient and get none, as behind `no_grad` or `detach`."""
     checkpoints: bool
     """The model uses activation checkpointing."""
 
+    def read_trained(self, select: catalog.Selector) -> Tensors:
+        return {name: weight.read(select) for name, weight in self.trained.items()}
+
+    def keras_outputs(self, outputs: Tensor) -> np.ndarray:
+        """The model's outputs in Keras's order, with a row for each sample."""
+        return self.output.to_keras(outputs).reshape(len(outputs), -1).numpy()
+
 
 @contextmanager
-def watching(model: nn.Module, on_call: OnCall) -> Iterator[None]:
+def forward_hooks(
+    model: nn.Module, on_call: Callable[[nn.Module, list[Tensor], list[Tensor]], None]
+) -> Iterator[None]:
+    """Calls `on_call` with each known module that runs, its inputs and its outputs."""
+
     def hook(module: nn.Module, arguments: Any, keywords: dict[str, Any], outputs: Any) -> None:
         data = [value for key, value in keywords.items() if "mask" not in key]
         on_call(module, tensors_in(arguments, data), tensors_in(outputs))
 
     with ExitStack() as stack:
-        for module in filter(catalog.has_parts, model.modules()):
+        for module in filter(catalog.is_known, model.modules()):
             stack.enter_context(module.register_forward_hook(hook, with_kwargs=True))
         yield
 
 
-class _Tracer:
-    def __init__(
-        self, model: nn.Module, inputs: Tensor, dtype: torch.dtype, keep_order: tuple[str, ...]
-    ) -> None:
+class _TracedPass:
+    """Runs one pass in training mode and records its layers. The buffers are put back."""
+
+    def __init__(self, traced: "TracedModel", inputs: Tensor) -> None:
+        model = traced.model
         self._paths = {module: path or "model" for path, module in model.named_modules()}
-        self._samples, self._dtype = len(inputs), dtype
-        self._keep_order = keep_order
-        if unknown := set(keep_order) - set(self._paths.values()):
+        self._samples = len(inputs)
+        self._dtype = torch.get_default_dtype()
+        self._keep_order = traced.options.keep_order
+        if unknown := set(self._keep_order) - set(self._paths.values()):
             raise InputError(f"model.keep_order names {min(unknown)}, which is no PyTorch module.")
-        self.follower = Follower()
+        self._buffers = {buffer: buffer.clone() for buffer in model.buffers()}
+        self.tracker = tracker = TensorTracker()
         self.parts: dict[str, catalog.Part] = {}
         self.layers: list[Layer] = []
-        self.taps: dict[nn.Module, list[tuple[Tap, Tap | None]]] = defaultdict(list)
+        self.hook_points: dict[nn.Module, list[dict[str, HookPoint]]] = defaultdict(list)
         self.fused_dropout: dict[str, float] = {}
         self.checkpoints = False
-        self.buffers = {buffer: buffer.clone() for buffer in model.buffers()}
+
+        def begin_block() -> ContextFactory:
+            self.checkpoints = True
+            return traced.overrides
+
+        inputs = inputs.clone()
+        input_keys = channels_first if traced.options.images else keys_for
+        tracker.track(inputs, Flow(), input_keys(inputs.shape))
+        hooks = forward_hooks(model, self._on_call)
+        with hooks, on_checkpoint(begin_block), tracker, traced.overrides():
+            self.output: Tensor = model(inputs)
+        if not isinstance(self.output, Tensor):
+            raise InputError("The PyTorch model must give one tensor, not several. Wrap it.")
+        tracker.require_tracked(self.output)
+        for buffer, before in zip(model.buffers(), self._buffers.values(), strict=True):
+            buffer.detach().copy_(before)
 
     def add(self, name: str, part: catalog.Part, flow: Flow) -> None:
         if name in self.parts:
@@ -89,7 +120,7 @@ class _Tracer:
         self.parts[name] = part
         frozen = [role for role, weight in part.weights.items() if not weight.trained]
         statistics = [part.weights[role].tensors[0] for role in STATISTICS if role in part.weights]
-        if not all(torch.equal(each, self.buffers.get(each, each)) for each in statistics):
+        if not all(torch.equal(each, self._buffers.get(each, each)) for each in statistics):
             frozen = [role for role in frozen if role not in STATISTICS]
         layer = Layer(
             own_name=name,
@@ -102,30 +133,34 @@ class _Tracer:
         )
         self.layers.append(layer)
 
-    def on_call(self, module: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        with torch._C.DisableTorchFunction():  # Our own tensor work is not the model's.
-            self.follower.require_mark(inputs[0])
-            path, keys = self._paths[module], self.follower.mark_of(inputs[0]).keys
+    def _on_call(self, module: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        with disable_torch_function():  # The tracker must see the model's operations only.
+            self.tracker.require_tracked(inputs[0])
+            path = self._paths[module]
+            keys = self.tracker.keys_of(inputs[0])
             if outputs[0].dtype != self._dtype:
                 error = Float64UnavailableError if self._dtype == torch.float64 else InputError
                 raise error(f"The PyTorch model's {path} gives {outputs[0].dtype}. Drop the cast.")
-            if isinstance(module, catalog.CONVOLUTIONS + catalog.TRANSPOSED):
+            if isinstance(module, catalog.CONVOLUTIONS):
                 keys = channels_first(keys.shape)  # As the module reads them, right or wrong.
             elif path in self._keep_order:
                 keys = keys_for(keys.shape)
             parts = catalog.parts_of(module, keys)
-            flow = self.follower.flow_of(inputs)
+            flow = self.tracker.flow_of(inputs)
             for level in sorted({part.level for part in parts}):
                 names = {path + part.suffix: part for part in parts if part.level == level}
                 for name, part in names.items():
                     self.add(name, part, flow)
                 flow = Flow(tuple(names))
             for index, output in enumerate(outputs):
-                self.follower.mark(output, flow, _output_keys(module, keys, output, index))
-            output_keys = self.follower.mark_of(outputs[0]).keys
-            first = Tap(path + parts[0].suffix, Arrangement.of(keys, self._samples))
-            last = Tap(flow.sources[0], Arrangement.of(output_keys, self._samples))
-            self.taps[module].append((first, last if len(flow.sources) == 1 else None))
+                self.tracker.track(output, flow, _output_keys(module, keys, output, index))
+            points = {
+                "input": HookPoint(path + parts[0].suffix, Permutation.of(keys, self._samples))
+            }
+            if len(flow.sources) == 1:
+                order = Permutation.of(self.tracker.keys_of(outputs[0]), self._samples)
+                points["output"] = HookPoint(flow.sources[0], order)
+            self.hook_points[module].append(points)
             if fuses_dropout(module) and module.dropout and module.training:
                 dropped = [part for part in parts if part.level or part.kind == "attention"]
                 self.fused_dropout |= {path + part.suffix: module.dropout for part in dropped}
@@ -136,90 +171,67 @@ def fuses_dropout(module: nn.Module) -> bool:
     return stacked or isinstance(module, nn.MultiheadAttention)
 
 
-def _follow(
-    model: nn.Module, adapted: Adapted, inputs: Tensor, spec: ReplicaSpec
-) -> tuple[_Tracer, Tensor]:
-    """One pass in training mode, after which the buffers are put back."""
-    inputs, images = inputs.clone(), spec.data.kind == "image"
-    tracer = _Tracer(model, inputs, torch.get_default_dtype(), spec.config.model.keep_order)
-    tracer.follower.mark(inputs, Flow(), (channels_first if images else keys_for)(inputs.shape))
-
-    def on_block() -> Adapted:
-        tracer.checkpoints = True
-        return adapted
-
-    with watching(model, tracer.on_call), on_each_block(on_block), tracer.follower, adapted():
-        output = model(inputs)
-    if not isinstance(output, Tensor):
-        raise InputError("The PyTorch model must give one tensor, not several. Wrap it.")
-    tracer.follower.require_mark(output)
-    for buffer, before in zip(model.buffers(), tracer.buffers.values(), strict=True):
-        buffer.detach().copy_(before)
-    return tracer, output
-
-
-def trace(
-    model: nn.Module, modes: Modes, adapted: Adapted, inputs: Tensor, spec: ReplicaSpec
-) -> Traced:
-    """`adapted` gives the context in which the model is always called."""
-    samples, config, in_evaluation = len(inputs), spec.config.model, Follower()
-    with modes.evaluating(), in_evaluation, adapted():
+def trace(traced: "TracedModel", inputs: Tensor) -> ModelTrace:
+    model = traced.model
+    samples = len(inputs)
+    with traced.evaluating(), TensorTracker() as in_evaluation, traced.overrides():
         model(inputs.clone())
     with torch.no_grad():
-        tracer, output = _follow(model, adapted, inputs, spec)
+        seen = _TracedPass(traced, inputs)
     reached: set[Tensor] = set(model.parameters())
-    if tracer.follower.needs_autograd:  # Only then: a model may count such a pass as a step.
-        tracer, output = _follow(model, adapted, inputs, spec)
+    if seen.tracker.needs_autograd:  # Only then: a model may count such a pass as a step.
+        seen = _TracedPass(traced, inputs)
         # A checkpointed block may make its graph only in the backward pass.
-        reached = reached if tracer.checkpoints else _reached_from(output, model)
-    follower, drawn, fixed_seed = tracer.follower, torch.get_rng_state(), False
-    if spec.disable_fused_dropout and follower.dropouts:
+        reached = reached if seen.checkpoints else _reached_from(seen.output, model)
+    tracker = seen.tracker
+    fixed_seed = False
+    if traced.options.disable_fused_dropout and tracker.dropouts:
+        rng_state = torch.get_rng_state()
         with torch.no_grad():
-            _follow(model, adapted, inputs, spec)
-        fixed_seed = torch.equal(drawn, torch.get_rng_state())
+            _TracedPass(traced, inputs)
+        fixed_seed = torch.equal(rng_state, torch.get_rng_state())
 
-    claimed = {id(t) for p in tracer.parts.values() for w in p.weights.values() for t in w.tensors}
-    loose = {n: p for n, p in model.named_parameters() if p.requires_grad and id(p) not in claimed}
+    claimed = {t for part in seen.parts.values() for w in part.weights.values() for t in w.tensors}
+    loose = {n: p for n, p in model.named_parameters() if p.requires_grad and p not in claimed}
     for name, parameter in loose.items():
-        if id(parameter) in follower.touched:
+        if id(parameter) in tracker.used:
             weight = catalog.Weight((parameter,), torch.squeeze)
-            tracer.add(name, catalog.Part("weight", {"value": weight}), Flow())
-    for each in follower.dropouts:
-        if math.prod(each.call.mask_shape) % samples:
-            raise InputError("A PyTorch dropout acts on something other than a batch of samples.")
+            seen.add(name, catalog.Part("weight", {"value": weight}), Flow())
+    if any(math.prod(each.call.mask_shape) % samples for each in tracker.dropouts):
+        raise InputError("A PyTorch dropout acts on something other than a batch of samples.")
+    if tracker.attention_dropout:
+        seen.fused_dropout["attention"] = tracker.attention_dropout
 
-    traced = Description(
-        layers=tracer.layers,
-        dropouts=[
-            _site(each, samples, {*follower.touched, id(output)}, fixed_seed)
-            for each in follower.dropouts
-        ],
-        output=follower.mark_of(output).flow,
-        output_shape=tuple(output.shape[1:]),
+    used = {*tracker.used, id(seen.output)}
+    description = Description(
+        layers=seen.layers,
+        dropouts=[_site(each, samples, used, fixed_seed) for each in tracker.dropouts],
+        output=tracker.provenance_of(seen.output).flow,
+        output_shape=tuple(seen.output.shape[1:]),
         dropout_in_evaluation=[f"rate {each.call.rate:g}" for each in in_evaluation.dropouts],
-        fused_dropout=tracer.fused_dropout
-        | ({"attention": rate} if (rate := follower.attention_dropout) else {}),
-        unused=[name for name, parameter in loose.items() if id(parameter) not in follower.touched],
+        fused_dropout=seen.fused_dropout,
+        unused=[name for name, parameter in loose.items() if id(parameter) not in tracker.used],
     )
-    description = with_neutral_names(traced, {own: name for name, own in config.pairs.items()})
+    paired = {path: name for name, path in traced.options.pairs.items()}
+    description = with_neutral_names(description, paired)
     names = {layer.own_name: layer.name for layer in description.layers}
     weights = {
-        f"{layer.name}/{role}": weight
-        for layer in description.layers
-        for role, weight in tracer.parts[layer.own_name].weights.items()
+        f"{name}/{role}": weight
+        for path, name in names.items()
+        for role, weight in seen.parts[path].weights.items()
     }
-
-    def named(tap: Tap) -> Tap:
-        return replace(tap, layer=names[tap.layer])
-
-    return Traced(
-        replace(description, notes=_flatten_notes(weights)),
-        weights,
-        {m: [(named(a), b and named(b)) for a, b in taps] for m, taps in tracer.taps.items()},
-        [Arrangement.of(_mask_keys(each), samples) for each in follower.dropouts],
-        Arrangement.of(follower.mark_of(output).keys, samples),
-        [name for name, w in weights.items() if w.trained and reached.isdisjoint(w.trained)],
-        tracer.checkpoints,
+    trained = {name: weight for name, weight in weights.items() if weight.trained}
+    for points in (points for calls in seen.hook_points.values() for points in calls):
+        points |= {end: HookPoint(names[path], order) for end, (path, order) in points.items()}
+    return ModelTrace(
+        description=replace(description, notes=_flatten_notes(weights)),
+        weights=weights,
+        trained=trained,
+        hook_points=seen.hook_points,
+        masks=[Permutation.of(_mask_keys(each), samples) for each in tracker.dropouts],
+        output=Permutation.of(tracker.keys_of(seen.output), samples),
+        unreached=[name for name, weight in trained.items() if reached.isdisjoint(weight.trained)],
+        checkpoints=seen.checkpoints,
     )
 
 
@@ -227,31 +239,26 @@ def _reached_from(output: Tensor, model: nn.Module) -> set[Tensor]:
     """The parameters in the autograd graph of the output and the model's penalty."""
     penalty = getattr(model, "penalty", None)
     ends = tensors_in(output, penalty() if callable(penalty) else ())
-    nodes: set[Any] = set()
-    waiting: list[Any] = [end.grad_fn for end in ends]
-    while waiting:
-        if (node := waiting.pop()) and node not in nodes:
-            nodes.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    return {node.variable for node in nodes if hasattr(node, "variable")}
+    return {node.variable for node in graph_of(ends) if hasattr(node, "variable")}
 
 
-def _site(dropped: Dropped, samples: int, used: set[int], fixed_seed: bool) -> DropoutSite:
-    call, axes = dropped.call, axes_of(dropped.input.keys)
+def _site(dropout: TrackedDropout, samples: int, used: set[int], fixed_seed: bool) -> DropoutSite:
+    call = dropout.call
+    axes = axes_of(dropout.input.keys)
     shapes = ([shape[axis] for axis in axes] for shape in (call.mask_shape, call.inputs.shape))
     return DropoutSite(
         rate=call.rate,
         size=math.prod(call.mask_shape) // samples,
-        input=dropped.input.flow,
+        input=dropout.input.flow,
         broadcast=broadcast_shape(*shapes),
-        discarded=id(dropped.output) not in used,
+        discarded=id(dropout.output) not in used,
         fixed_seed=fixed_seed,
     )
 
 
-def _mask_keys(dropped: Dropped) -> Tensor:
-    keys = dropped.input.keys
-    shared = list(range(dropped.call.drawn_axes, keys.ndim))
+def _mask_keys(dropout: TrackedDropout) -> Tensor:
+    keys = dropout.input.keys
+    shared = list(range(dropout.call.drawn_axes, keys.ndim))
     return keys.amin(shared, keepdim=True) if shared else keys
 
 
@@ -259,7 +266,7 @@ def _output_keys(module: Any, keys: Tensor, output: Tensor, index: int) -> Tenso
     if isinstance(module, catalog.RECURRENT):
         batch_first = index == 0 and module.batch_first
         return keys_for(output.shape, (1, 0, 2) if output.ndim == 3 and not batch_first else None)
-    if isinstance(module, catalog.CONVOLUTIONS + catalog.TRANSPOSED):
+    if isinstance(module, catalog.CONVOLUTIONS):
         return channels_first(output.shape)
     if isinstance(module, nn.Embedding):
         return with_features(keys, output.shape[-1])

@@ -1,6 +1,6 @@
-"""Gives a PyTorch model our dropout masks, at the functional call that every dropout makes."""
+"""Gives a model the dropout masks that both frameworks share, at each functional call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from torch_impl.inspect.layout import Arrangement
+from torch_impl.inspect.layout import Permutation
 from twinrun.shared.errors import InputError
 
 _BY_VALUE = (functional.dropout, torch.dropout, torch.dropout_)
@@ -20,6 +20,8 @@ _ATTENTION = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 @dataclass(frozen=True)
 class DropoutCall:
+    """The arguments of a call of one of PyTorch's dropout functions."""
+
     inputs: Tensor
     rate: float
     drawn_axes: int
@@ -30,7 +32,7 @@ class DropoutCall:
     def of(
         cls, function: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any]
     ) -> "DropoutCall | None":
-        """None unless the call drops something."""
+        """Parses a call. Returns None unless it drops something."""
         if function not in _BY_VALUE + _BY_CHANNEL:
             return None
         given = dict(zip(("input", "p", "train"), arguments, strict=False)) | keywords
@@ -47,7 +49,7 @@ class DropoutCall:
 
 
 def _drawn_axes(function: Callable[..., Any], rank: int) -> int:
-    """Given too few axes, two of these take the batch for channels, and drop whole samples."""
+    """Counts the axes drawn. Given too few, `dropout1d` and `dropout3d` drop whole samples."""
     if function in _BY_VALUE:
         return rank
     unbatched = {functional.dropout1d: rank < 3, functional.dropout3d: rank < 5}
@@ -77,28 +79,28 @@ class UnfusedAttention(TorchFunctionMode):
         return func(**given) + (functional.dropout(weights, rate) - weights) @ value
 
 
-class Masks(TorchFunctionMode):
-    def __init__(self, masks: list[Tensor], arrangements: list[Arrangement]) -> None:
-        super().__init__()
-        self._masks, self._arrangements = masks, arrangements
-        self._used = 0
+class SharedDropout(TorchFunctionMode):
+    """Replaces each call of dropout with the next of the given masks."""
 
-    def remaining(self) -> "Masks":
-        return Masks(self._masks[self._used :], self._arrangements[self._used :])
+    def __init__(self, masks: Iterable[tuple[Tensor, Permutation]]) -> None:
+        super().__init__()
+        self._pending = list(masks)
+
+    def remaining(self) -> "SharedDropout":
+        return SharedDropout(self._pending)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not (call := DropoutCall.of(func, args, kwargs)):
             return func(*args, **kwargs)
-        if self._used == len(self._masks):
+        if not self._pending:
             raise InputError(
                 "The PyTorch model calls dropout more often for some batches than for others, "
                 "so its masks cannot be shared. Train it with dropout=native."
             )
-        mask, arrangement = self._masks[self._used], self._arrangements[self._used]
-        self._used += 1
+        mask, permutation = self._pending.pop(0)
         if not mask.numel():
             return call.inputs
-        keep = arrangement.from_keras(mask, call.mask_shape)
+        keep = permutation.from_keras(mask, call.mask_shape)
         factor = keep.to(call.inputs.dtype).mul_(1 / (1 - call.rate))
         return call.inputs.mul_(factor) if call.in_place else call.inputs * factor

@@ -1,6 +1,6 @@
 """Where each value of a PyTorch tensor would stand in Keras.
 
-While a model is traced, every tensor has a shadow of the same shape that holds sort keys: sorted
+While a model is traced, every tensor has a second one of its shape that holds sort keys: sorted
 by key, the values are in Keras's order. Whatever only moves values moves the keys too. That is how
 a flatten in C, H, W order, or a sequence-first LSTM, is matched with its Keras original.
 """
@@ -14,7 +14,7 @@ from torch import Tensor
 
 
 def keys_for(shape: Sequence[int], axes: Sequence[int] | None = None) -> Tensor:
-    """The keys of a tensor whose `axes`, slowest first, are Keras's."""
+    """The sort keys of a tensor whose `axes`, outermost first, are in Keras's order."""
     axes = list(range(len(shape)) if axes is None else axes)
     counted = torch.arange(math.prod(shape)).reshape([shape[axis] for axis in axes])
     return counted.permute(_inverse(axes))
@@ -25,7 +25,7 @@ def channels_first(shape: Sequence[int]) -> Tensor:
 
 
 def axes_of(keys: Tensor) -> list[int]:
-    """Slowest first. An axis of length 1 counts as the fastest."""
+    """The axes in Keras's order, outermost first. An axis of length 1 counts as innermost."""
 
     def stride(axis: int) -> int:
         line = keys.movedim(axis, -1).reshape(-1, keys.shape[axis])[0]
@@ -50,15 +50,15 @@ def feature_order(keys: Tensor, features: int) -> Tensor | None:
 
 
 @dataclass(frozen=True)
-class Arrangement:
-    """The way between a tensor and Keras's order, for any batch size."""
+class Permutation:
+    """Reorders a tensor to Keras's layout and back, for any batch size."""
 
     axes: list[int]
     order: Tensor | None = None
-    """Within a sample, where moving axes is not enough."""
+    """The order of a sample's values, where permuting the axes is not enough."""
 
     @classmethod
-    def of(cls, keys: Tensor, samples: int) -> "Arrangement":
+    def of(cls, keys: Tensor, samples: int) -> "Permutation":
         axes = axes_of(keys)
         in_order = ranks(keys).permute(axes).flatten()
         if torch.equal(in_order, torch.arange(keys.numel())) or keys.numel() % samples:
@@ -66,22 +66,21 @@ class Arrangement:
         return cls(axes, in_order.reshape(samples, -1)[0].argsort())
 
     @property
-    def is_plain(self) -> bool:
-        """The tensor is in Keras's order as it is."""
+    def is_identity(self) -> bool:
         return self.order is None and self.axes == sorted(self.axes)
 
-    def on(self, device: torch.device) -> "Arrangement":
-        return self if self.order is None else Arrangement(self.axes, self.order.to(device))
+    def on(self, device: torch.device) -> "Permutation":
+        return self if self.order is None else Permutation(self.axes, self.order.to(device))
 
     def to_keras(self, tensor: Tensor) -> Tensor:
-        """A flat copy, on the CPU."""
+        """Returns a flat copy in Keras's order, on the CPU."""
         moved = tensor.detach().cpu().permute(self.axes)
         if self.order is not None:
             moved = moved.reshape(-1, len(self.order))[:, self.order]
         return moved.clone(memory_format=torch.contiguous_format).flatten()
 
     def from_keras(self, rows: Tensor, shape: Sequence[int]) -> Tensor:
-        """`rows` has a row for each sample."""
+        """Turns a row for each sample, in Keras's order, into a tensor of PyTorch's `shape`."""
         if self.order is not None:
             rows = torch.empty_like(rows).index_copy_(1, self.order, rows)
         return rows.reshape([shape[axis] for axis in self.axes]).permute(_inverse(self.axes))

@@ -1,14 +1,13 @@
-"""Follows every tensor of a forward pass: which layers it came from, and its Keras order."""
+"""Tracks every tensor of a forward pass: which layers it came from, and its order in Keras."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Container, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from torch_impl.compat import SET_GRAD_ENABLED, tree_leaves
 from torch_impl.inspect.dropout import DropoutCall, attention_rate
 from torch_impl.inspect.layout import axes_of, channels_first, keys_for, ranks
 from twinrun.shared.model.description import Flow, pooling
@@ -25,20 +24,22 @@ _ACTIVATIONS = {
     *("relu", "relu6", "elu", "selu", "silu", "mish", "softplus"),
     *("tanh", "sigmoid", "softmax", "log_softmax"),
 }
-_STOP_GRADIENTS = {"detach", "detach_", "data", "_set_grad_enabled"}
+_STOP_GRADIENTS = {"detach", "detach_", "data", SET_GRAD_ENABLED}
 _CARRY_NO_DATA = {"zeros_like", "ones_like", "empty_like", "new_zeros", "new_ones", "new_full"}
 
 
-@dataclass(frozen=True)
-class Mark:
+class Provenance(NamedTuple):
+    """The layers and operations that a tensor came from, and its sort keys (see `layout.py`)."""
+
     flow: Flow
     keys: Tensor
 
 
-@dataclass(frozen=True)
-class Dropped:
+class TrackedDropout(NamedTuple):
+    """A call of dropout in a tracked pass."""
+
     call: DropoutCall
-    input: Mark
+    input: Provenance
     output: Tensor
 
 
@@ -46,48 +47,57 @@ def tensors_in(*values: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
-class Follower(TorchFunctionMode):
+def graph_of(tensors: list[Tensor], stop_at: Container[Any] = ()) -> Iterator[Any]:
+    """Yields the autograd nodes behind the tensors, and goes no further back than `stop_at`."""
+    waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen = set()
+    while waiting:
+        if (node := waiting.pop()) and node not in seen:
+            seen.add(node)
+            yield node
+            if node not in stop_at:
+                waiting += [earlier for earlier, _ in node.next_functions]
+
+
+class TensorTracker(TorchFunctionMode):
+    """Gives the result of each operation a `Provenance`, from those of its arguments."""
+
     def __init__(self) -> None:
         super().__init__()
-        self._marks: dict[int, tuple[Tensor, Mark]] = {}  # The tensor is kept, and so its id.
+        self._provenance: dict[int, Provenance] = {}
+        self._kept: list[Tensor] = []  # So that no id is reused.
         self._by_node: dict[Any, Tensor] = {}
-        self.touched: dict[int, Tensor] = {}
-        self.dropouts: list[Dropped] = []
+        self.used: dict[int, Tensor] = {}
+        self.dropouts: list[TrackedDropout] = []
         self.attention_dropout = 0.0
         self.needs_autograd = False
-        """The model stops gradients, or a tensor came out of code that cannot be seen into."""
+        """The model stops gradients, or a tensor came out of opaque code such as TorchScript."""
 
-    def mark(self, tensor: Tensor, flow: Flow, keys: Tensor) -> None:
-        self._marks[id(tensor)] = tensor, Mark(flow, keys)
+    def track(self, tensor: Tensor, flow: Flow, keys: Tensor) -> None:
+        self._provenance[id(tensor)] = Provenance(flow, keys)
+        self._kept.append(tensor)
         self._by_node[tensor.grad_fn] = tensor
 
-    def require_mark(self, tensor: Tensor) -> None:
-        self._adopt([tensor])
-        self.needs_autograd |= id(tensor) not in self._marks
+    def require_tracked(self, tensor: Tensor) -> None:
+        self._track_by_autograd([tensor])
+        self.needs_autograd |= id(tensor) not in self._provenance
 
-    def _adopt(self, tensors: list[Tensor]) -> None:
-        """Marks what came out of code that cannot be seen into, such as TorchScript's, by
-        following the autograd graph back to tensors that have marks."""
-        for tensor in (each for each in tensors if id(each) not in self._marks):
-            waiting: list[Any] = [tensor.grad_fn]
-            seen, sources = set(), []
-            while waiting:
-                if (node := waiting.pop()) and node not in seen:
-                    seen.add(node)
-                    if node in self._by_node:
-                        sources.append(self._by_node[node])
-                    else:
-                        waiting += [following for following, _ in node.next_functions]
-            if sources:
-                self.touched |= {id(source): source for source in sources}
-                self.mark(tensor, self.flow_of(sources), self._keys("", tensor, sources, (), {}))
+    def _track_by_autograd(self, tensors: list[Tensor]) -> None:
+        """Tracks what came out of opaque code, by walking its graph back to tracked tensors."""
+        for tensor in (each for each in tensors if id(each) not in self._provenance):
+            nodes = graph_of([tensor], stop_at=self._by_node)
+            if sources := [self._by_node[node] for node in nodes if node in self._by_node]:
+                self.used |= {id(source): source for source in sources}
+                self.track(tensor, self.flow_of(sources), self._keys("", tensor, sources, (), {}))
 
-    def mark_of(self, tensor: Tensor) -> Mark:
-        known = self._marks.get(id(tensor))
-        return known[1] if known else Mark(Flow(), keys_for(tensor.shape))
+    def provenance_of(self, tensor: Tensor) -> Provenance:
+        return self._provenance.get(id(tensor)) or Provenance(Flow(), keys_for(tensor.shape))
+
+    def keys_of(self, tensor: Tensor) -> Tensor:
+        return self.provenance_of(tensor).keys
 
     def flow_of(self, tensors: list[Tensor]) -> Flow:
-        flows = (self._marks[id(each)][1].flow for each in tensors if id(each) in self._marks)
+        flows = (self._provenance[id(t)].flow for t in tensors if id(t) in self._provenance)
         return Flow.merge([flow for flow in flows if flow != Flow()])
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -100,29 +110,30 @@ class Follower(TorchFunctionMode):
         given = tensors_in(args, kwargs)
         if not outputs or name in _CARRY_NO_DATA:
             return result
-        self.touched |= {id(tensor): tensor for tensor in given}
-        self._adopt(given)
+        self.used |= {id(tensor): tensor for tensor in given}
+        self._track_by_autograd(given)
         self.attention_dropout = attention_rate(func, args, kwargs) or self.attention_dropout
         if call := DropoutCall.of(func, args, kwargs):
-            self.dropouts.append(Dropped(call, self.mark_of(call.inputs), result))
-        if marked := [tensor for tensor in given if id(tensor) in self._marks]:
-            flow = self.flow_of(marked).then(_operation(name.rstrip("_"), args, kwargs))
-            moved = self._moved(func, name, args, kwargs) if name in _MOVES else None
+            self.dropouts.append(TrackedDropout(call, self.provenance_of(call.inputs), result))
+        if tracked := [tensor for tensor in given if id(tensor) in self._provenance]:
+            flow = self.flow_of(tracked).then(_operation(name.rstrip("_"), args, kwargs))
+            moved = self._moved_keys(func, name, args, kwargs) if name in _MOVES else None
             for index, output in enumerate(outputs):
-                keys = moved[index] if moved else self._keys(name, output, marked, args, kwargs)
-                self.mark(output, flow, keys)
+                keys = moved[index] if moved else self._keys(name, output, tracked, args, kwargs)
+                self.track(output, flow, keys)
         return result
 
-    def _moved(self, func: Any, name: str, args: Any, kwargs: Any) -> list[Tensor] | None:
-        if not args or id(args[0]) not in self._marks or tensors_in(args[1:], kwargs):
+    def _moved_keys(self, func: Any, name: str, args: Any, kwargs: Any) -> list[Tensor] | None:
+        if not args or id(args[0]) not in self._provenance or tensors_in(args[1:], kwargs):
             return None
-        keys = self.mark_of(args[0]).keys.contiguous()
+        keys = self.keys_of(args[0]).contiguous()
         return tensors_in(func(keys, *args[1:], **kwargs))
 
     def _keys(
         self, name: str, output: Tensor, given: list[Tensor], args: Any, kwargs: Any
     ) -> Tensor:
-        shape, every = output.shape, [self.mark_of(tensor).keys for tensor in given]
+        shape = output.shape
+        every = [self.keys_of(tensor) for tensor in given]
         first = every[0]
         if name in _PRODUCTS:
             return keys_for(shape)
@@ -131,7 +142,7 @@ class Follower(TorchFunctionMode):
         if same := [keys for keys in every if keys.shape == shape]:
             return same[0]
         if name in _JOINS and len(shape) == 2 and first.shape[0] == shape[0]:
-            return _side_by_side(tree_map_only(Tensor, lambda t: self.mark_of(t).keys, args[0]))
+            return _concatenated_keys([self.keys_of(part) for part in args[0]])
         if first.ndim == len(shape):
             return keys_for(shape, axes_of(first))
         if name in _REDUCTIONS and shape:
@@ -141,12 +152,11 @@ class Follower(TorchFunctionMode):
         return keys_for(shape)
 
 
-def _side_by_side(parts: Sequence[Tensor]) -> Tensor:
-    """Flat features joined: each part keeps its own order, and follows the one before."""
-    total, samples = sum(part.shape[1] for part in parts), len(parts[0])
+def _concatenated_keys(parts: Sequence[Tensor]) -> Tensor:
+    """The keys of flat features joined: each part keeps its order, and follows the one before."""
     starts = torch.tensor([0, *(part.shape[1] for part in parts)]).cumsum(0)
     row = torch.cat([ranks(part[0]) + start for part, start in zip(parts, starts, strict=False)])
-    return torch.arange(samples)[:, None] * total + row
+    return torch.arange(len(parts[0]))[:, None] * len(row) + row
 
 
 def _constant(arguments: Any) -> float | None:
@@ -155,7 +165,7 @@ def _constant(arguments: Any) -> float | None:
 
 
 def _operation(name: str, args: Any, kwargs: dict[str, Any]) -> str | None:
-    """What a function does, in the words that both sides use."""
+    """The name under which both frameworks record an activation or pooling; else None."""
 
     def given(*names: str) -> dict[str, Any]:
         return dict(zip(names, args[1:], strict=False)) | kwargs

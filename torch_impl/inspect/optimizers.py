@@ -1,15 +1,18 @@
 """A PyTorch optimizer's settings and state, in the neutral form."""
 
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
+from torch_impl.inspect.catalog import Selector, Weight
 from torch_impl.optimizers import KerasOptimizer
 from torch_impl.updater import OPTIMIZERS, Updater
+from twinrun.shared.model.description import Tensors
+from twinrun.shared.model.optimizer import OptimizerSettings
 from twinrun.shared.model.recipe import PAST_THE_END, horizon
 
 _SLOTS = {
@@ -23,7 +26,7 @@ _SLOTS = {
     "sgd": {"momentum_buffer": "momentum"},
 }
 _MOST_VALUES = 2 * 10**10
-"""Weights times steps: what can be afforded if a step without gradients touches them all."""
+"""Limits weights times steps, in case a step without gradients still touches every weight."""
 _KERAS_NAMES = {"eps": "epsilon", "alpha": "rho"}
 
 
@@ -32,56 +35,75 @@ def kind_of(optimizer: Optimizer) -> str | None:
     return next((name.replace("adamw", "adam") for name in kinds), None)
 
 
-def group_of(optimizer: Optimizer, parameter: Tensor) -> dict[str, Any] | None:
-    groups = optimizer.param_groups
-    return next((g for g in groups if any(each is parameter for each in g["params"])), None)
+def slots(
+    updater: Updater, weights: dict[str, Weight]
+) -> Iterator[tuple[str, Weight, Selector, float]]:
+    """Yields each slot's neutral name, its weight, its selector and its factor to Keras's scale."""
+    optimizer = updater.optimizer
+    if not (kind := kind_of(optimizer)):
+        return
+
+    def selector(key: str) -> Selector:
+        return lambda parameter: optimizer.state[parameter][key]
+
+    groups = zip(optimizer.param_groups, updater.last_rates, strict=True)
+    rates = {parameter: rate for group, rate in groups for parameter in group["params"]}
+    for name, weight in weights.items():
+        if not weight.trained or not all(tensor in rates for tensor in weight.trained):
+            continue
+        state = optimizer.state.get(weight.trained[0], {})
+        # Keras's momentum includes the last step's rate, and for SGD the sign too.
+        scales = {"momentum_buffer": rates[weight.trained[0]] * (-1 if kind == "sgd" else 1)}
+        exact = isinstance(optimizer, KerasOptimizer)
+        for key, slot in ({key: key for key in state} if exact else _SLOTS[kind]).items():
+            if torch.is_tensor(state.get(key)):
+                yield f"{name}/{slot}", weight, selector(key), 1 if exact else scales.get(key, 1)
 
 
-def slots(optimizer: Optimizer, parameter: Tensor, rate: float) -> list[tuple[str, str, float]]:
-    """Each slot's neutral name, its own, and the factor from its own scale to Keras's.
-
-    `rate` is the last step's. Keras's momentum includes it, and for SGD the sign too.
-    """
-    kind, state = kind_of(optimizer), optimizer.state.get(parameter, {})
-    held = [name for name, value in state.items() if torch.is_tensor(value)]
-    if not kind:
-        return []
-    if isinstance(optimizer, KerasOptimizer):
-        return [(name, name, 1) for name in held]
-    scales = {"momentum_buffer": -rate if kind == "sgd" else rate}
-    return [(name, own, scales.get(own, 1)) for own, name in _SLOTS[kind].items() if own in held]
-
-
-def settings(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
-    plain = {k: v for k, v in group.items() if isinstance(v, bool | int | float)}
-    declared = {_KERAS_NAMES.get(name, name): value for name, value in plain.items()}
-    if "betas" in group:
-        declared["beta_1"], declared["beta_2"] = map(float, group["betas"][:2])
-    exact = isinstance(optimizer, KerasOptimizer)
-    if exact and group["l2"]:
-        declared["weight_decay"] = 2 * group["l2"]
-    return declared | {
-        "kind": kind_of(optimizer) or type(optimizer).__name__.lower(),
-        "style": "keras" if exact else "torch" if kind_of(optimizer) else None,
-        "lr": float(group["lr"]),
-        "decoupled": not group["l2"] if exact else bool(group.get("decoupled_weight_decay")),
+def neutral_state(updater: Updater, weights: dict[str, Weight]) -> Tensors:
+    return {
+        name: weight.read(select) if scale == 1 else weight.read(select) * scale
+        for name, weight, select, scale in slots(updater, weights)
     }
 
 
+def settings(optimizer: Optimizer, group: dict[str, Any]) -> OptimizerSettings:
+    options: dict[str, bool | int | float | None] = {
+        _KERAS_NAMES.get(name, name): value
+        for name, value in group.items()
+        if isinstance(value, bool | int | float)
+        and name not in ("kind", "style", "lr", "decoupled")
+    }
+    if "betas" in group:
+        options["beta_1"], options["beta_2"] = map(float, group["betas"][:2])
+    exact = isinstance(optimizer, KerasOptimizer)
+    if exact and group["l2"]:
+        options["weight_decay"] = 2 * group["l2"]
+    return OptimizerSettings(
+        kind=kind_of(optimizer) or type(optimizer).__name__.lower(),
+        style="keras" if exact else "torch" if kind_of(optimizer) else None,
+        lr=float(group["lr"]),
+        decoupled=not group["l2"] if exact else bool(group.get("decoupled_weight_decay")),
+        options=options,
+    )
+
+
 def planned_rates(fresh: Updater, steps: int) -> np.ndarray:
-    with warnings.catch_warnings(action="ignore"):  # That the optimizer has taken no step.
-        own_steps = _steps_to_take(fresh.optimizer)
-        if not (fresh.scheduler or own_steps):
+    """Steps an unused optimizer's schedule. Returns the rates, a row for each parameter group."""
+    with warnings.catch_warnings(action="ignore"):  # A scheduler warns if it steps first.
+        user_steps = _steps_to_take(fresh.optimizer)
+        if not (fresh.scheduler or user_steps):
             return np.array([fresh.rates()] * (steps + 1)).T
         declared: Any = getattr(fresh.scheduler, "state_dict", dict)()
-        rates, sets_its_rate = [], False
+        rates = []
+        sets_its_rate = False
         for step in range(1, max(steps, horizon(declared, fresh.scheduler_every)) + 1):
             planned = fresh.rates()
-            if step <= own_steps:
+            if step <= user_steps:
                 try:
                     fresh.optimizer.step()
                 except (TypeError, AttributeError):  # It cannot do without gradients.
-                    own_steps = 0
+                    user_steps = 0
             elif sets_its_rate:
                 break
             rates.append(fresh.rates())
@@ -94,7 +116,7 @@ def planned_rates(fresh: Updater, steps: int) -> np.ndarray:
 
 
 def _steps_to_take(optimizer: Optimizer) -> int:
-    """A `step` of the user's own may set the rate, so it is called, with no gradients."""
+    """How often to call `step` without gradients: a user's `step` may set the rate itself."""
     if type(optimizer).step.__module__.startswith(("torch.", "torch_impl.")):
         return 0
     optimizer.zero_grad()

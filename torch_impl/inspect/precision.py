@@ -1,4 +1,4 @@
-"""Finds the half precision that a model asks for, and gives it the config's precision instead."""
+"""Detects where a model uses half precision, and where it would overflow in float32."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -16,46 +16,40 @@ _UNBOUNDED = ("exp", "expm1", "sinh", "cosh", "log", "log2", "log10", "log1p")
 _CASTS = (Tensor.to, Tensor.type, Tensor.half, Tensor.bfloat16, Tensor.float)
 
 
-class Widening(TorchFunctionMode):
-    """While it is entered, autocast is off and casts to half precision do nothing."""
+class HalfPrecisionOverride(TorchFunctionMode):
+    """Switches off autocast and casts to half precision while entered, and records them."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._weights: set[str] = set()
+        self._weight_dtypes: set[str] = set()
         self._autocasts: list[str | None] = []
         self.computes_in: set[str] = set()
-        self.half_parameters: set[Tensor] = set()
-        """Those that are stored in half precision, cast to it, or used under autocast."""
+        self.parameters: set[Tensor] = set()
+        """The parameters that are stored in half precision, cast to it, or used under autocast."""
 
     @property
     def found(self) -> list[str]:
-        mixed = sorted(self.computes_in - self._weights)
-        return [
-            *(f"{each} weights" for each in sorted(self._weights)),
-            *map("mixed {}".format, mixed),
+        weights = [f"{dtype} weights" for dtype in sorted(self._weight_dtypes)]
+        return weights + [
+            f"mixed {each}" for each in sorted(self.computes_in - self._weight_dtypes)
         ]
 
-    def note_weights(self, model: nn.Module) -> None:
-        self.half_parameters = {each for each in model.parameters() if each.dtype in _HALF}
-        self._weights = {_HALF[each.dtype] for each in self.half_parameters}
+    def record_weights(self, model: nn.Module) -> None:
+        self.parameters = {each for each in model.parameters() if each.dtype in _HALF}
+        self._weight_dtypes = {_HALF[each.dtype] for each in self.parameters}
 
     @contextmanager
-    def noting_autocast(self) -> Iterator[None]:
-        """By what was asked for, since autocast for a GPU switches itself off without one."""
-        create, enter = torch.autocast.__init__, torch.autocast.__enter__
+    def watch_autocast(self) -> Iterator[None]:
+        """Records the dtype asked for, since autocast for a GPU disables itself without one."""
+        create = torch.autocast.__init__
+        enter = torch.autocast.__enter__
         leave = torch.autocast.__exit__
 
-        def created(
-            autocast: Any,
-            device_type: str,
-            dtype: Any = None,
-            enabled: bool = True,
-            *a: Any,
-            **k: Any,
-        ) -> None:
-            create(autocast, device_type, dtype, enabled, *a, **k)
-            autocast.asked_for = enabled and _HALF.get(
-                dtype or torch.get_autocast_dtype(device_type)
+        def created(autocast: Any, *args: Any, **kwargs: Any) -> None:
+            create(autocast, *args, **kwargs)
+            given = dict(zip(("device_type", "dtype", "enabled"), args, strict=False)) | kwargs
+            autocast.asked_for = given.get("enabled", True) and _HALF.get(
+                given.get("dtype") or torch.get_autocast_dtype(given["device_type"])
             )
 
         def entered(autocast: Any) -> Any:
@@ -74,7 +68,7 @@ class Widening(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tensors = tensors_in(args, kwargs)
         parameters = [each for each in tensors if isinstance(each, nn.Parameter)]
-        self.half_parameters.update(parameters if any(self._autocasts[-1:]) else ())
+        self.parameters.update(parameters if any(self._autocasts[-1:]) else ())
         device = next((each.device.type for each in tensors), None)
         casting = device and torch.is_autocast_enabled(device)
         with torch.autocast(str(device), enabled=False) if casting else nullcontext():
@@ -83,23 +77,23 @@ class Widening(TorchFunctionMode):
             return result
         if result.dtype in _HALF:
             self.computes_in.add(_HALF[result.dtype])
-            self.half_parameters.update(parameters)
+            self.parameters.update(parameters)
         elif not (self.computes_in and result.dtype == torch.float32):  # The cast back.
             return result
         return args[0].to(result.device, torch.get_default_dtype())
 
 
-class Float32Range(TorchFunctionMode):
-    """Notes the functions that would give an infinity in float32, where float64 still has room."""
+class Float32OverflowDetector(TorchFunctionMode):
+    """Records the functions that are finite in float64 and would give an infinity in float32."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.exceeded: set[str] = set()
+        self.functions: set[str] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name in _UNBOUNDED and args and args[0].dtype == torch.float64:
             given = args[0].detach()
             if (func(given).isfinite() & ~func(given.float()).isfinite()).any():
-                self.exceeded.add(name)
+                self.functions.add(name)
         return func(*args, **kwargs or {})

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from torch_impl.gradients import gathered
 from torch_impl.replica import TorchReplica
-from torch_impl.stepping import Exchange, Stepper
+from torch_impl.step import Reducer, TrainStep
 from torch_impl.strategies import process, rendezvous
 from torch_impl.strategies.horovod import build
 from twinrun.shared.distributed.group import Group, SingleWorker
@@ -24,9 +24,12 @@ DDP_OPTIONS: dict[str, Any] = {"broadcast_buffers": False, "gradient_as_bucket_v
 
 
 class TorchGroup:
+    """A process group on `torch.distributed`."""
+
     def __init__(self, job: Job, rank: int) -> None:
         self.backend = "nccl" if job.on_gpu and not job.gpus_shared else "gloo"
-        self.transport, self._device = f"ddp-{self.backend}", "cuda" if job.on_gpu else "cpu"
+        self.transport = f"ddp-{self.backend}"
+        self._device = "cuda" if job.on_gpu else "cpu"
         distributed.init_process_group(
             "cpu:gloo,cuda:nccl" if self.backend == "nccl" else "gloo",
             store=rendezvous.store(job, rank),
@@ -49,39 +52,40 @@ class TorchGroup:
         distributed.destroy_process_group()
 
 
-class DdpExchange(Exchange):
+class DdpReducer(Reducer):
+    """Has DDP sum each bucket of gradients during the backward pass."""
+
     def __init__(self, replica: TorchReplica, ddp: DistributedDataParallel, group: Group) -> None:
         super().__init__(replica)
         self._group = group
-        self._ddp, self._compresses = ddp, replica.spec.config.layout.compression == "fp16"
-        ddp.register_comm_hook(self, _sum_bucket)
+        self._ddp = ddp
+        self._compresses = replica.spec.config.layout.compression == "fp16"
+        ddp.register_comm_hook(None, self._sum_bucket)
 
     def without_communication(self) -> AbstractContextManager[Any]:
         return self._ddp.no_sync()
 
-    def last_backward(self, total: Tensor, others: Tensor) -> None:
-        summing = distributed.all_reduce(others, async_op=True)
+    def last_backward(self, total: Tensor, extras: Tensor) -> None:
+        summing = distributed.all_reduce(extras, async_op=True)
         self.backward(total)
         summing.wait()
 
+    def _sum_bucket(self, _: None, bucket: distributed.GradBucket) -> Future[Tensor]:
+        """Sums where DDP would average: each worker's gradients are weighted by its share."""
+        if bucket.is_last():
+            self.stopwatch.start()
+        gradients = bucket.buffer()
+        if gradients.is_sparse:
+            joined: Future[Tensor] = Future()
+            joined.set_result(gathered(gradients, self._group.gather))
+            return joined
+        sent = gradients.half() if self._compresses else gradients
 
-def _sum_bucket(exchange: DdpExchange, bucket: distributed.GradBucket) -> Future[Tensor]:
-    """DDP would average, but each worker's gradients are weighted by its share already."""
-    if bucket.is_last():
-        exchange.stopwatch.start()
-    gradients = bucket.buffer()
-    if gradients.is_sparse:
-        joined: Future[Tensor] = Future()
-        joined.set_result(gathered(gradients, exchange._group.gather))
-        return joined
-    sent = gradients.half() if exchange._compresses else gradients
+        def received(summing: Future[Any]) -> Tensor:
+            summing.wait()  # Raises if a peer was lost.
+            return gradients.copy_(sent)
 
-    def received(summing: Future[Any]) -> Tensor:
-        summing.wait()  # Raises if a peer was lost.
-        return gradients.copy_(sent)
-
-    summed: Future[Tensor] = distributed.all_reduce(sent, async_op=True).get_future().then(received)
-    return summed
+        return distributed.all_reduce(sent, async_op=True).get_future().then(received)
 
 
 def join(job: Job, rank: int) -> Group:
@@ -90,9 +94,9 @@ def join(job: Job, rank: int) -> Group:
 
 
 def fit(replica: TorchReplica, group: Group, loop: StepLoop) -> None:
-    exchange = Exchange(replica)
+    reducer = Reducer(replica)
     if group.size > 1:
         ddp = DistributedDataParallel(replica.objective, **DDP_OPTIONS)
-        exchange = DdpExchange(replica, ddp, group)
-        exchange.objective = ddp
-    take_steps(loop, Stepper(replica, exchange).step)
+        reducer = DdpReducer(replica, ddp, group)
+        reducer.objective = ddp
+    take_steps(loop, TrainStep(replica, reducer).step)

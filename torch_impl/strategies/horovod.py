@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
+from torch_impl.compat import foreach
 from torch_impl.gradients import gathered, gradient_of
-from torch_impl.optimizers import as_it_lies
+from torch_impl.optimizers import flat_view
 from torch_impl.replica import TorchReplica
-from torch_impl.stepping import Exchange, Stepper
+from torch_impl.step import Reducer, TrainStep
 from torch_impl.strategies import process
 from twinrun.shared.distributed.group import Group, HorovodGroup, SingleWorker
 from twinrun.shared.distributed.job import Job
@@ -15,11 +16,13 @@ from twinrun.shared.train.step import StepLoop, take_steps
 
 
 class TorchHorovodGroup(HorovodGroup):
+    """A process group on `horovod.torch`."""
+
     def allreduce(self, tensors: list[Tensor], name: str) -> None:
         sent = [tensor.cpu() for tensor in tensors] if self.through_host else tensors
         self.hvd.grouped_allreduce_(sent, name=name, op=self.hvd.Sum)
         if self.through_host:
-            torch._foreach_copy_(tensors, sent)
+            foreach.copy_(tensors, sent)
 
     def sum(self, value: float) -> float:
         device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -27,13 +30,16 @@ class TorchHorovodGroup(HorovodGroup):
         return total.item()
 
 
-class HorovodExchange(Exchange):
+class HorovodReducer(Reducer):
+    """Sums the gradients in one grouped allreduce after the backward pass."""
+
     def __init__(self, replica: TorchReplica, group: TorchHorovodGroup) -> None:
         super().__init__(replica)
-        self._parameters, self._group = replica.parameters, group
+        self._parameters = replica.parameters
+        self._group = group
         self._compresses = replica.spec.config.layout.compression == "fp16"
 
-    def last_backward(self, total: Tensor, others: Tensor) -> None:
+    def last_backward(self, total: Tensor, extras: Tensor) -> None:
         self.backward(total)
         self.stopwatch.start()
         gradients = []
@@ -41,11 +47,11 @@ class HorovodExchange(Exchange):
             if (gradient := gradient_of(parameter)).is_sparse:
                 parameter.grad = gathered(gradient, self._group.gather)
             else:
-                gradients.append(as_it_lies(gradient))
+                gradients.append(flat_view(gradient))
         sent = [each.half() for each in gradients] if self._compresses else gradients
-        self._group.allreduce([*sent, others], "step")
+        self._group.allreduce([*sent, extras], "step")
         if self._compresses:
-            torch._foreach_copy_(gradients, sent)
+            foreach.copy_(gradients, sent)
 
 
 def join(job: Job, rank: int) -> Group:
@@ -62,7 +68,7 @@ def build(spec: ReplicaSpec, group: Group) -> TorchReplica:
 
 
 def fit(replica: TorchReplica, group: Group, loop: StepLoop) -> None:
-    exchange = Exchange(replica)
+    reducer = Reducer(replica)
     if isinstance(group, TorchHorovodGroup):
-        exchange = HorovodExchange(replica, group)
-    take_steps(loop, Stepper(replica, exchange).step)
+        reducer = HorovodReducer(replica, group)
+    take_steps(loop, TrainStep(replica, reducer).step)

@@ -1,7 +1,5 @@
 """`framework=lightning`: a real `Trainer`, with the gradients combined by DDP."""
 
-from typing import Any
-
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
@@ -9,15 +7,15 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.optim import Optimizer
 
 from torch_impl.replica import TorchReplica
-from torch_impl.stepping import Exchange, Stepper
-from torch_impl.strategies.ddp import DDP_OPTIONS, DdpExchange, build, join
+from torch_impl.step import Reducer, TrainStep
+from torch_impl.strategies.ddp import DDP_OPTIONS, DdpReducer, build, join
 from twinrun.shared.distributed.group import Group
 from twinrun.shared.train.step import StepLoop
 
 __all__ = ["build", "fit", "join"]
 
 
-class _StartedAlready(LightningEnvironment):
+class _ExistingGroup(LightningEnvironment):
     """Tells Lightning of the group that exists, or each process would start one of its own.
 
     A worker sees one device only, so to Lightning each is a node.
@@ -39,32 +37,36 @@ class _StartedAlready(LightningEnvironment):
 
 
 class _Module(LightningModule):
+    """Takes the replica's steps inside the `Trainer`, whose batches are step numbers."""
+
     def __init__(self, replica: TorchReplica, group: Group, loop: StepLoop) -> None:
         super().__init__()
         # With automatic optimization the backward pass runs inside `optimizer.step`, too late
         # for a user's optimizer that clips the gradients first.
         self.automatic_optimization = False
         self.model = replica.model
-        self._replica, self._group, self._loop = replica, group, loop
+        self._replica = replica
+        self._group = group
+        self._loop = loop
 
     def configure_optimizers(self) -> Optimizer:
         return self._replica.updater.optimizer
 
     def on_train_start(self) -> None:
-        replica, wrapped = self._replica, self.trainer.strategy.model
-        exchange: Any = Exchange(replica)
+        wrapped = self.trainer.strategy.model
+        reducer = Reducer(self._replica)
         if isinstance(wrapped, torch.nn.parallel.DistributedDataParallel):
-            exchange = DdpExchange(replica, wrapped, self._group)
-        exchange.backward = self.manual_backward
-        self._stepper = Stepper(replica, exchange)
+            reducer = DdpReducer(self._replica, wrapped, self._group)
+        reducer.backward = self.manual_backward
+        self._train_step = TrainStep(self._replica, reducer)
 
     def training_step(self, step: int) -> None:
         batch = self._loop.begin(step)
-        metrics = self._stepper.step(batch, self._loop.intercept)
+        metrics = self._train_step.step(batch, self._loop.intercept)
         self.trainer.should_stop = not self._loop.end(batch, metrics)
 
     def cpu(self) -> "_Module":
-        """Lightning calls this after training, but the replica goes on using its tensors."""
+        """Stays on the device: Lightning calls this after `fit`, while the replica is in use."""
         return self
 
 
@@ -75,7 +77,7 @@ def fit(replica: TorchReplica, group: Group, loop: StepLoop) -> None:
         devices=1,
         num_nodes=group.size,
         strategy=ddp if group.size > 1 else "auto",
-        plugins=[_StartedAlready(group)],
+        plugins=[_ExistingGroup(group)],
         precision="64-true" if torch.get_default_dtype() == torch.float64 else "32-true",
         max_epochs=1,
         use_distributed_sampler=False,

@@ -12,8 +12,9 @@ from typing import Any
 
 from torch.distributed import register_rendezvous_handler, rpc
 
+from torch_impl.compat import tcp_only
 from torch_impl.replica import TorchReplica
-from torch_impl.stepping import Exchange, Stepper
+from torch_impl.step import Reducer, TrainStep
 from torch_impl.strategies import process, rendezvous
 from twinrun.shared.distributed.job import Job
 from twinrun.shared.model.description import STATISTICS, Tensors
@@ -26,15 +27,17 @@ from twinrun.shared.train.step import StepMetrics
 
 
 class _Server:
-    """Server 0 also keeps the counts."""
+    """One server's shard of the weights. Server 0 also keeps the job's counters."""
 
-    here: "_Server"
+    instance: "_Server"
 
     def __init__(self, replica: TorchReplica, names: list[str]) -> None:
-        self._replica, self._names = replica, names
+        self._replica = replica
+        self._names = names
         self._counts = Counter[str]()
         self._updates: list[list[float]] = []
-        self.lock, self.ended = threading.Lock(), threading.Event()
+        self.lock = threading.Lock()
+        self.ended = threading.Event()
 
     def initialize(self, state: TrainingState) -> None:
         if state.step:
@@ -64,7 +67,8 @@ class _Server:
             self._updates.append([*astuple(replace(noted, staleness=step - 1 - update.staleness))])
 
     def updates(self) -> list[list[float]]:
-        taken, self._updates = self._updates, []
+        taken = self._updates
+        self._updates = []
         return taken
 
     def state(self, step: int) -> TrainingState:
@@ -77,40 +81,43 @@ class _Server:
 
 
 def _on_server(method: str, *arguments: Any) -> Any:
-    with _Server.here.lock:
-        return getattr(_Server.here, method)(*arguments)
+    with _Server.instance.lock:
+        return getattr(_Server.instance, method)(*arguments)
 
 
 def _join(job: Job, rank: int) -> None:
-    def meet(*_: Any, **__: Any) -> Iterator[tuple[Any, int, int]]:
+    def handler(*_: Any, **__: Any) -> Iterator[tuple[Any, int, int]]:
         yield rendezvous.store(job, rank), rank, len(job.places)
 
-    register_rendezvous_handler("twinrun", meet)
+    register_rendezvous_handler("twinrun", handler)
     options = rpc.TensorPipeRpcBackendOptions(
         init_method="twinrun://",
         rpc_timeout=rendezvous.NEVER.total_seconds(),
         num_worker_threads=4,
-        _transports=["uv"],
-        _channels=["basic"],
+        **tcp_only(rpc.TensorPipeRpcBackendOptions),
     )
     rpc.init_rpc(f"task-{rank}", rank=rank, world_size=len(job.places), rpc_backend_options=options)
 
 
 def serve(job: Job, rank: int, spec: ReplicaSpec) -> None:
     process.configure(job, rank)
-    replica, layout = TorchReplica(spec), job.config.layout
+    replica = TorchReplica(spec)
+    layout = job.config.layout
     names = shards(replica.description, layout.servers)[rank - layout.workers]
-    _Server.here = _Server(replica, names)
+    _Server.instance = _Server(replica, names)
     _join(job, rank)
-    _Server.here.ended.wait()
+    _Server.instance.ended.wait()
     time.sleep(1)  # For the chief to get its answer.
 
 
 class TorchServers:
+    """A worker's client of the parameter servers."""
+
     transport = "torch-rpc"
 
     def __init__(self, job: Job, replica: TorchReplica) -> None:
-        self._replica, self._stepper = replica, Stepper(replica, Exchange(replica))
+        self._replica = replica
+        self._train_step = TrainStep(replica, Reducer(replica))
         self._first = job.config.layout.workers
         self._shards = shards(replica.description, job.config.layout.servers)
         self._statistics = [
@@ -119,9 +126,9 @@ class TorchServers:
         self._ready = False
 
     def step_alone(self, batch: Batch) -> tuple[Tensors, StepMetrics]:
-        figures, _ = self._stepper.backward(batch)
+        metrics, _ = self._train_step.backward(batch)
         changes = self._replica.gradients().dense | self._replica.weights(self._statistics)
-        return changes, StepMetrics(*[*figures.tolist(), batch.rate])
+        return changes, StepMetrics(*[*metrics.tolist(), batch.rate])
 
     def initialize(self, state: TrainingState) -> None:
         for server in reversed(range(len(self._shards))):
@@ -143,8 +150,8 @@ class TorchServers:
 
     def push(self, changes: Tensors, update: list[float]) -> None:
         for server, names in reversed(list(enumerate(self._shards))):
-            own = {name: changes[name] for name in names if name in changes}
-            self._call(server, "push", own, Update(*update), server == 0)
+            shard = {name: changes[name] for name in names if name in changes}
+            self._call(server, "push", shard, Update(*update), server == 0)
 
     def updates(self) -> list[list[float]]:
         return list(self._call(0, "updates"))

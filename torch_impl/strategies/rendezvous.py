@@ -1,4 +1,4 @@
-"""Where the processes of a job meet: a store that rank 0 serves at its own place."""
+"""The `TCPStore` through which a job's processes find each other. Rank 0 serves it."""
 
 import socket
 from datetime import timedelta
@@ -8,7 +8,7 @@ from torch.distributed import TCPStore
 from twinrun.shared.distributed.job import Job
 
 NEVER = timedelta(days=20)
-"""Our own watchdog ends a stalled job, and knows a long evaluation from a stall."""
+"""A timeout that never fires. twinrun's watchdog ends a stalled job instead."""
 
 
 def store(job: Job, rank: int) -> TCPStore:

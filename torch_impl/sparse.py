@@ -9,11 +9,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from torch_impl.compat import foreach, sparse_indices, sparse_values
 
-def sparse_apart(
+
+def split_by_sparsity(
     parameters: list[Tensor], gradients: list[Tensor], *slots: list[Tensor]
 ) -> Iterator[tuple[list[Tensor], ...]]:
-    """The same lists in up to two parts: where the gradients are dense, and where sparse."""
+    """Yields the lists in up to two parts: those with dense gradients, and those with sparse."""
     lists = parameters, gradients, *slots
     sparse = [gradient.is_sparse for gradient in gradients]
     if not any(sparse):
@@ -23,8 +25,8 @@ def sparse_apart(
         yield tuple([t for t, s in zip(each, sparse, strict=True) if s == wanted] for each in lists)
 
 
-def summed(gradient: Tensor, parameter: Tensor) -> Tensor:
-    """The gradient as a dense tensor. One that is made here is laid out as the parameter is."""
+def to_dense(gradient: Tensor, parameter: Tensor) -> Tensor:
+    """Sums a sparse gradient's rows into a dense tensor with the parameter's strides."""
     return torch.zeros_like(parameter).add_(gradient) if gradient.is_sparse else gradient
 
 
@@ -34,30 +36,32 @@ def values_to_clip(gradient: Tensor) -> Tensor:
         return gradient
     # Tables whose outputs are added share their values, which would then be clipped twice.
     gradient.data = gradient.clone()
-    return gradient._values()
+    return sparse_values(gradient)
 
 
 def average_squares(averages: list[Tensor], gradients: list[Tensor], rho: float) -> None:
     """Updates moving averages of squares. The gradients are all dense or all sparse."""
-    torch._foreach_mul_(averages, rho)
+    foreach.mul_(averages, rho)
     if gradients[0].is_sparse:
-        squares = [_with_values(each, each._values().square()) for each in gradients]
-        torch._foreach_add_(averages, squares, alpha=1 - rho)
+        squares = [_with_values(each, sparse_values(each).square()) for each in gradients]
+        foreach.add_(averages, squares, alpha=1 - rho)
     else:
-        torch._foreach_addcmul_(averages, gradients, gradients, 1 - rho)
+        foreach.addcmul_(averages, gradients, gradients, 1 - rho)
 
 
 def products(factors: list[Tensor], gradients: list[Tensor]) -> list[Tensor]:
     """Dense factors times gradients, all dense or all sparse. It may overwrite the factors."""
     if gradients[0].is_sparse:
         return [
-            _with_values(gradient, factor[tuple(gradient._indices())] * gradient._values())
+            _with_values(
+                gradient, factor[tuple(sparse_indices(gradient))] * sparse_values(gradient)
+            )
             for factor, gradient in zip(factors, gradients, strict=True)
         ]
-    torch._foreach_mul_(factors, gradients)
+    foreach.mul_(factors, gradients)
     return factors
 
 
 def _with_values(gradient: Tensor, values: Tensor) -> Tensor:
-    indices = gradient._indices()
+    indices = sparse_indices(gradient)
     return torch.sparse_coo_tensor(indices, values, gradient.shape, check_invariants=False)

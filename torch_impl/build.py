@@ -1,4 +1,4 @@
-"""The PyTorch model that a config asks for, and the losses that it may be trained with."""
+"""Builds the PyTorch model and the loss that a config asks for."""
 
 import math
 import random
@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from torch_impl.inspect.layout import Arrangement
+from torch_impl.compat import AnyRankBatchNorm
+from torch_impl.inspect.layout import Permutation
 from torch_impl.layers import BatchNorm
 from twinrun.shared.errors import InputError
 from twinrun.shared.model.description import Description
@@ -20,7 +21,7 @@ from twinrun.shared.model.recipe import LossSpec
 from twinrun.shared.train.replica import ReplicaSpec
 
 Loss = Callable[[Tensor, Tensor], Tensor]
-"""From outputs and targets, which are in Keras's order, to a scalar."""
+"""Maps the model's outputs, and targets in Keras's order, to a scalar."""
 
 
 def build_model(spec: ReplicaSpec) -> nn.Module:
@@ -36,14 +37,14 @@ def build_model(spec: ReplicaSpec) -> nn.Module:
         for parent in list(model.modules()):
             for name, child in parent.named_children():
                 if isinstance(child, BatchNorm):
-                    setattr(
-                        parent, name, _NativeBatchNorm(child.num_features).train(child.training)
-                    )
+                    native = AnyRankBatchNorm(child.num_features).train(child.training)
+                    setattr(parent, name, native)
     return model
 
 
-def specified_loss(loss_spec: LossSpec, description: Description, output: Arrangement) -> Loss:
-    smoothing, ends_in_sigmoid = loss_spec.label_smoothing, description.output.ends_in("sigmoid")
+def specified_loss(loss_spec: LossSpec, description: Description, output: Permutation) -> Loss:
+    smoothing = loss_spec.label_smoothing
+    ends_in_sigmoid = description.output.ends_in("sigmoid")
 
     def loss(outputs: Tensor, targets: Tensor) -> Tensor:
         if loss_spec.name == "cross_entropy":
@@ -62,8 +63,8 @@ def specified_loss(loss_spec: LossSpec, description: Description, output: Arrang
     return loss
 
 
-def users_loss(spec: ReplicaSpec, function: Loss, outputs: Tensor, output: Arrangement) -> Loss:
-    """`outputs` are the model's for a few samples."""
+def user_loss(spec: ReplicaSpec, function: Loss, outputs: Tensor, output: Permutation) -> Loss:
+    """Gives a user's loss its targets in the layout it expects, judged on sample `outputs`."""
 
     def as_stored(outputs: Tensor, targets: Tensor) -> Tensor:
         return torch.mean(function(outputs, targets))
@@ -73,7 +74,7 @@ def users_loss(spec: ReplicaSpec, function: Loss, outputs: Tensor, output: Arran
 
     if spec.data.classes:
         return laid_out if outputs[0].numel() == 1 else as_stored
-    if output.is_plain:
+    if output.is_identity:
         return as_stored
     # A loss may move the target's axes itself. It is lowest where output and target are aligned.
     shape = len(outputs), *spec.data.train.targets.shape[1:]
@@ -83,7 +84,7 @@ def users_loss(spec: ReplicaSpec, function: Loss, outputs: Tensor, output: Arran
 
 
 def _misfit(loss: Loss, outputs: Tensor, targets: Tensor) -> tuple[float, float]:
-    """First the largest tensor on the way, since a broadcast can give any value at all."""
+    """Ranks a loss by its largest tensor, which betrays a broadcast, and then by its value."""
     try:
         with warnings.catch_warnings(action="ignore"), _LargestTensor() as largest:
             value = float(loss(outputs, targets))
@@ -93,6 +94,8 @@ def _misfit(loss: Loss, outputs: Tensor, targets: Tensor) -> tuple[float, float]
 
 
 class _LargestTensor(TorchFunctionMode):
+    """Records the number of values in the largest result of any operation."""
+
     values = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -101,12 +104,5 @@ class _LargestTensor(TorchFunctionMode):
         return result
 
 
-def _laid_out_like(outputs: Tensor, targets: Tensor, output: Arrangement) -> Tensor:
+def _laid_out_like(outputs: Tensor, targets: Tensor, output: Permutation) -> Tensor:
     return output.from_keras(targets.to(outputs.dtype).reshape(len(targets), -1), outputs.shape)
-
-
-class _NativeBatchNorm(nn.BatchNorm1d):
-    """PyTorch's own, for an input of any rank."""
-
-    def _check_input_dim(self, input: Tensor) -> None:
-        pass

@@ -1,0 +1,100 @@
+"""Every private name of PyTorch that twinrun uses. A missing one raises `ImportError`.
+
+The public `torch_impl.optimizers` imports this file, so it imports only PyTorch, and a name that
+may well go is looked up when it is used.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from inspect import signature
+from operator import attrgetter
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from torch.utils import checkpoint
+
+ContextFactory = Callable[[], AbstractContextManager[Any]]
+
+
+def _require(owner: object, path: str) -> Any:
+    try:
+        return attrgetter(path)(owner)
+    except AttributeError:
+        raise ImportError(
+            f"twinrun needs PyTorch's private `{path}`, which PyTorch {torch.__version__} lacks. "
+            "Install the version of PyTorch that twinrun requires."
+        ) from None
+
+
+_FOREACH = (
+    *("add", "add_", "sub_", "mul_", "div_", "addcmul", "addcmul_", "addcdiv_"),
+    *("maximum_", "sqrt", "sqrt_", "rsqrt_", "copy_"),
+)
+foreach = SimpleNamespace(**{name: _require(torch, f"_foreach_{name}") for name in _FOREACH})
+fused_adam_ = _require(torch, "_fused_adam_")
+# The public `indices` and `values` refuse an uncoalesced tensor.
+sparse_indices: Callable[[Tensor], Tensor] = _require(Tensor, "_indices")
+sparse_values: Callable[[Tensor], Tensor] = _require(Tensor, "_values")
+tree_leaves: Callable[[Any], list[Any]] = _require(torch, "utils._pytree.tree_leaves")
+disable_torch_function: ContextFactory = _require(torch, "_C.DisableTorchFunction")
+SET_GRAD_ENABLED: str = _require(torch, "_C._set_grad_enabled").__name__
+"""The function that a `TorchFunctionMode` sees called by `torch.no_grad`."""
+
+
+def gradient_hooks(parameter: Tensor) -> list[dict[int, Callable[[Tensor], Any]]]:
+    """The live dictionaries of `register_hook` and of `register_post_accumulate_grad_hook`."""
+    names = "_backward_hooks", "_post_accumulate_grad_hooks"
+    return [_require(parameter, name) or {} for name in names]
+
+
+def conv_padding(module: nn.Module) -> list[list[int]]:
+    """A convolution's padding before and after each axis, with `same` resolved."""
+    sides = list(_require(module, "_reversed_padding_repeated_twice"))
+    return [sides[start : start + 2] for start in range(0, len(sides), 2)][::-1]
+
+
+def tcp_only(rpc_options: type) -> dict[str, Any]:
+    """The arguments that limit a `TensorPipeRpcBackendOptions` to plain TCP."""
+    accepted = SimpleNamespace(**signature(rpc_options).parameters)
+    return {
+        _require(accepted, "_transports").name: ["uv"],
+        _require(accepted, "_channels").name: ["basic"],
+    }
+
+
+class AnyRankBatchNorm(nn.BatchNorm1d):
+    """PyTorch's BatchNorm, for an input of any rank."""
+
+    def __init__(self, num_features: int) -> None:
+        _require(nn.BatchNorm1d, "_check_input_dim")
+        super().__init__(num_features)
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        pass
+
+
+@contextmanager
+def on_checkpoint(begin: Callable[[], ContextFactory]) -> Iterator[None]:
+    """Calls `begin` as each block of activation checkpointing starts.
+
+    The backward pass recomputes the block in the context that `begin` returned.
+    """
+    original = _require(checkpoint, "_checkpoint_impl")
+
+    def replacement(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        context = begin()
+        has_run = False
+
+        def block(*inputs: Any, **keywords: Any) -> Any:
+            nonlocal has_run
+            with context() if has_run else nullcontext():
+                has_run = True
+                return function(*inputs, **keywords)
+
+        return original(block, *arguments, **options)
+
+    with patch.object(checkpoint, "_checkpoint_impl", replacement):
+        yield
