@@ -218,7 +218,8 @@ def test_no_other_file_uses_or_overrides_a_private_name(file):
         if isinstance(value, type) and value.__module__ == name:
             bases = [b for b in value.__mro__ if b.__module__.startswith(("torch.", "lightning."))]
             inherited = {each for base in bases for each in vars(base)}
-            assert not [each for each in vars(value) if is_private(each) and each in inherited]
+            overridden = (inherited & set(vars(value))) - {"_abc_impl"}  # Python's own.
+            assert not list(filter(is_private, overridden))
 
 
 def test_the_public_layers_and_optimizers_import_nothing_of_twinrun():
