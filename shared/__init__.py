@@ -1,1 +1,1 @@
-"""All that makes two runs identical. No framework and no Horovod is imported here."""
+"""The code that both sides and the commands use. It imports no framework and no Horovod."""

@@ -4,6 +4,8 @@ from enum import IntEnum
 
 
 class ExitStatus(IntEnum):
+    """The exit statuses of every command."""
+
     OK = 0
     PARITY_FAILED = 1
     BAD_INPUT = 2
@@ -12,7 +14,7 @@ class ExitStatus(IntEnum):
 
 
 class TwinrunError(Exception):
-    """Its message is all that a user needs: the cause, then the fix."""
+    """An error shown without a traceback. Its message gives the cause, then the fix."""
 
     status = ExitStatus.RUN_FAILED
 

@@ -1,8 +1,7 @@
-"""Writing files whole or not at all, and where the cache lies."""
+"""Atomic file writes, JSON files, and the cache folder."""
 
 import hashlib
 import json
-import math
 import os
 import shutil
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ NAME_BYTES = 255
 
 
 def expanded(path: str) -> Path:
-    """As a shell expands `~`: one that names no user stays as it is."""
+    """Expands `~` as a shell does. `Path.expanduser` would raise for an unknown user."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
@@ -49,7 +48,9 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(_finite_or_null(value), indent=2) + "\n")
+    """Writes strict JSON, in which NaN and infinities become null."""
+    strict = json.loads(json.dumps(value), parse_constant=lambda _: None)
+    write_text(path, json.dumps(strict, indent=2) + "\n")
 
 
 def read_json(path: Path) -> Any:
@@ -59,12 +60,3 @@ def read_json(path: Path) -> Any:
 def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _finite_or_null(value: Any) -> Any:
-    """JSON has no NaN or infinity, and strict readers refuse Python's spelling of them."""
-    if isinstance(value, dict):
-        return {key: _finite_or_null(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite_or_null(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -15,7 +15,7 @@ _ENTRY = re.compile(
 
 
 def slots_by_host(hosts: str) -> dict[str, int]:
-    """From `a:2,b:2`, or a file with `a slots=2` or `a:2` on each line. A bare name is one slot."""
+    """Parses `a:2,b:2`, or a hostfile with `a slots=2` or `a:2` lines. A bare name is one slot."""
     entries = hosts.split(",")
     if Path(hosts).is_absolute():
         try:
@@ -48,7 +48,7 @@ def host_and_port(address: str) -> tuple[str, int]:
 
 def _require_host_name(key: str, host: str) -> None:
     try:
-        host.encode("idna")  # As the socket module will.
+        host.encode("idna")  # The socket module would fail on the same call.
     except UnicodeError:
         raise InputError(
             f"{host[:70]!r} in {key} is no host name. Write 1 to 63 characters between its dots."
@@ -57,17 +57,20 @@ def _require_host_name(key: str, host: str) -> None:
 
 def with_workers(config: Config, workers_given: bool, launched: int | None) -> Config:
     """Takes the worker count from the launcher, the tasks' addresses or the hosts."""
-    layout, source = config.layout, None
+    layout = config.layout
+    source = None
     if any(getattr(config, key) is not None for key in TASK_KEYS):
-        workers, servers = _tasks(config, launched)
-        layout, source = replace(layout, workers=workers, servers=servers), "worker_hosts names"
+        workers, servers = _task_counts(config, launched)
+        layout = replace(layout, workers=workers, servers=servers)
+        source = "worker_hosts names"
     elif launched is not None:
-        layout, source = replace(layout, workers=launched, hosts=None), "the launcher started"
+        layout = replace(layout, workers=launched, hosts=None)
+        source = "the launcher started"
     elif layout.hosts:
         slots = sum(slots_by_host(layout.hosts).values())
-        if not workers_given or layout.workers > slots:
-            layout, source = replace(layout, workers=slots), "layout.hosts has slots for"
-    if source and workers_given and layout.workers != config.layout.workers:
+        layout = replace(layout, workers=min(layout.workers, slots) if workers_given else slots)
+        source = "layout.hosts has slots for"
+    if workers_given and layout.workers != config.layout.workers:
         raise InputError(
             f"layout.workers={config.layout.workers}, but {source} {layout.workers}. "
             f"Set layout.workers={layout.workers}, or leave it out."
@@ -75,7 +78,8 @@ def with_workers(config: Config, workers_given: bool, launched: int | None) -> C
     return replace(config, layout=layout)
 
 
-def _tasks(config: Config, launched: int | None) -> tuple[int, int]:
+def _task_counts(config: Config, launched: int | None) -> tuple[int, int]:
+    """The numbers of workers and servers in a parameter-server job that is started by hand."""
     workers, servers = config.worker_hosts, config.ps_hosts
     if not workers or not servers or not config.job_name or config.task_index is None:
         raise InputError(f"A task started by hand needs all of {', '.join(TASK_KEYS)}.")

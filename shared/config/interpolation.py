@@ -1,7 +1,5 @@
 """Resolving OmegaConf's `${...}` in a config's values."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -10,14 +8,14 @@ from omegaconf.grammar_visitor import GrammarVisitor
 
 from twinrun.shared.errors import InputError
 
-MAX_LOOKUPS, MAX_CHARACTERS = 2_000, 250_000
+MAX_LOOKUPS = 2_000
+MAX_CHARACTERS = 250_000
 
 
 def resolve(tree: dict[str, Any]) -> Any:
     try:
         config = OmegaConf.create(tree)
-        with _limited():
-            _read_every_value(config)
+        _require_bounded(config)
         return OmegaConf.to_container(config, resolve=True)
     except OmegaConfBaseException as error:
         raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
@@ -26,16 +24,15 @@ def resolve(tree: dict[str, Any]) -> Any:
 
 
 def _read_every_value(node: Any) -> None:
-    """Unlike `to_container`, this looks a `${...}` up each time that its value is used."""
+    """Evaluates each `${...}` once for every use of its value, which `to_container` does not."""
     if OmegaConf.is_config(node):
         for key in node if isinstance(node, DictConfig) else range(len(node)):
             if not OmegaConf.is_missing(node, key):
                 _read_every_value(node[key])
 
 
-@contextmanager
-def _limited() -> Iterator[None]:
-    """OmegaConf limits YAML's aliases but not `${...}`, so we count where it evaluates each one."""
+def _require_bounded(config: DictConfig) -> None:
+    """Raises if `${...}` expands beyond the limits. OmegaConf only limits YAML's aliases."""
     evaluate = GrammarVisitor.visitInterpolation
     lookups = characters = 0
 
@@ -53,6 +50,6 @@ def _limited() -> Iterator[None]:
 
     GrammarVisitor.visitInterpolation = counted  # type: ignore[method-assign, assignment]
     try:
-        yield
+        _read_every_value(config)
     finally:
         GrammarVisitor.visitInterpolation = evaluate  # type: ignore[method-assign]

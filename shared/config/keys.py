@@ -3,8 +3,10 @@
 import dataclasses
 import difflib
 import math
+import operator
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from twinrun.shared.config.schema import Config
@@ -12,6 +14,7 @@ from twinrun.shared.errors import InputError
 
 Flat = dict[str, Any]
 """Values by dotted key."""
+_BOUNDS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
 
 
 def _leaves(section: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -27,9 +30,8 @@ _SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
 _MAPPINGS = [key for key, hint in KEYS.items() if get_origin(hint) is dict]
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
-    """ " Did you mean ...?", or nothing if no known word is near."""
-    known = list(known)
+def suggestion(word: str, known: Collection[str]) -> str:
+    """A "Did you mean ...?" to append to a message. Empty if no known word is near."""
     near = [each for each in known if each.endswith("." + word)]
     near = near or difflib.get_close_matches(word, known, n=1)
     if not near:
@@ -39,12 +41,8 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {' or '.join(near)}?" if near else ""
 
 
-def is_text(key: str) -> bool:
-    return KEYS.get(key) in (str, str | None)
-
-
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Flat:
-    """Keys in any case, nested or dotted, become the schema's keys."""
+    """Values by the schema's dotted keys, from keys that are nested or dotted, in any case."""
     flat: Flat = {}
     for name, value in tree.items():
         written = f"{prefix}{name}".strip()
@@ -57,7 +55,7 @@ def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Flat:
             raise InputError(f"{key} is a group of keys. Set one of them, such as {example}.")
         elif key in _MAPPINGS and isinstance(value, Mapping):
             found = {f"{key}.{entry}": item for entry, item in value.items()}
-        elif mapping := _mapping_of(key):
+        elif mapping := next((each for each in _MAPPINGS if key.startswith(f"{each}.")), None):
             found = {mapping + written[len(mapping) :]: value}
         elif key in KEYS:
             found = {key: value}
@@ -90,11 +88,8 @@ def as_flat(config: Config) -> Flat:
     return flatten(dataclasses.asdict(config))
 
 
-def _mapping_of(key: str) -> str | None:
-    return next((mapping for mapping in _MAPPINGS if key.startswith(f"{mapping}.")), None)
-
-
 def _convert(hint: Any, value: Any, key: str) -> Any:
+    """`value` as the type that `hint` names, or an error that says what `key` takes."""
     origin, arguments = get_origin(hint), get_args(hint)
 
     def wrong(wanted: str, advice: str = "") -> InputError:
@@ -108,8 +103,9 @@ def _convert(hint: Any, value: Any, key: str) -> Any:
         return None if value is None else _convert(arguments[0], value, key)
     if origin is Annotated:
         number = _convert(arguments[0], value, key)
-        if number not in arguments[1]:
-            raise wrong(str(arguments[1]))
+        limits = {op: at for op in _BOUNDS if (at := getattr(arguments[1], op)) is not None}
+        if not all(getattr(operator, op)(number, limit) for op, limit in limits.items()):
+            raise wrong(" and ".join(f"{_BOUNDS[op]} {limit}" for op, limit in limits.items()))
         return number
     if origin is Literal:
         word = str(value).lower()
@@ -133,16 +129,10 @@ def _convert(hint: Any, value: Any, key: str) -> Any:
             raise wrong("text")
         return str(value)
     if hint in (int, float):
-        number = _as_number(value)
-        if number is None or (hint is int and number != int(number)):
-            raise wrong("a whole number" if hint is int else "a number, such as 0.001 or 1e-3")
-        return hint(number)
+        with suppress(TypeError, ValueError, OverflowError):
+            number = value if type(value) is int else float(value)
+            fits = math.isfinite(number) and (hint is float or number == int(number))
+            if fits and not isinstance(value, bool):
+                return hint(number)
+        raise wrong("a whole number" if hint is int else "a number, such as 0.001 or 1e-3")
     return value
-
-
-def _as_number(value: Any) -> float | None:
-    try:
-        number = value if type(value) is int else float(value)
-        return number if math.isfinite(number) and not isinstance(value, bool) else None
-    except (TypeError, ValueError, OverflowError):
-        return None

@@ -1,11 +1,8 @@
 """From `key=value` arguments and YAML files to a `Config`, and back to YAML."""
 
-import codecs
-import io
 import os
 import re
 from collections.abc import Mapping, Sequence
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from twinrun.shared.config import hosts, interpolation
 from twinrun.shared.config.command_line import CommandLine
-from twinrun.shared.config.keys import Flat, as_flat, build, flatten, is_text, nest, suggestion
+from twinrun.shared.config.keys import KEYS, Flat, as_flat, build, flatten, nest, suggestion
 from twinrun.shared.config.schema import Config, is_built_in
 from twinrun.shared.errors import InputError
 from twinrun.shared.files import expanded
@@ -23,8 +20,9 @@ from twinrun.shared.model.factories import anchored, is_saved_model
 
 HEADER = "# Written by twinrun. To repeat the run, pass experiment=THIS_FILE.\n"
 
+_CONFIGS = Path(__file__).parents[2] / "configs"
 _PATHS = ("out", "resume", "data.path", "parity.baseline", "layout.ssh_config")
-_OF_ONE_COMMAND = ("out", "overwrite", "resume", *hosts.TASK_KEYS)
+_NOT_SAVED = ("out", "overwrite", "resume", *hosts.TASK_KEYS)
 _INTERPRETERS = ("python.tf", "python.torch")
 FACTORIES = tuple(f"{a}.{b}" for a in ("model", "optimizer", "loss") for b in ("tf", "torch"))
 _EXPLICIT = "model.explicit_keys"
@@ -39,11 +37,11 @@ def load_settings(settings: Mapping[str, str], launched_workers: int | None = No
     """The experiment, then the layout, then the other settings, each overriding the last."""
     given = dict(settings)
     resuming = given.get("resume", "null") != "null"
-    experiment = _resumed(given) if resuming else given.pop("experiment", "quickstart")
+    experiment = _saved_config(given) if resuming else given.pop("experiment", "quickstart")
     layout = _read(_find("layout", given.pop("layout"))) if "layout" in given else {}
     overrides: Flat = {}
     for key, text in given.items():
-        overrides |= _anchor(flatten({key: _parse(key, text)}), Path.cwd())
+        overrides |= _with_absolute_paths(flatten({key: _parse(key, text)}), Path.cwd())
     saved = _read(_find("experiment", experiment))
     if resuming and (launched_workers or (layout | overrides).get("layout.hosts")):
         saved.pop("layout.workers", None)
@@ -55,28 +53,28 @@ def load_settings(settings: Mapping[str, str], launched_workers: int | None = No
 
 
 def to_yaml(config: Config) -> str:
-    """Where a run went is left out, so that repeating it cannot overwrite it."""
+    """The config as YAML, without its output folder, so that a repeat cannot overwrite it."""
     values = {
-        key: _literal(value) if isinstance(value, str) else value
+        key: _escaped(value) if isinstance(value, str) else value
         for key, value in as_flat(config).items()
-        if key not in _OF_ONE_COMMAND
+        if key not in _NOT_SAVED
     }
     return HEADER + OmegaConf.to_yaml(nest(values))
 
 
 def built_in(group: str) -> dict[str, Path]:
-    folder = Path(str(resources.files("twinrun") / "configs" / group))
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    """The YAML files that ship with twinrun, by name. `group` is `experiment` or `layout`."""
+    return {path.stem: path for path in sorted((_CONFIGS / group).glob("*.yaml"))}
 
 
 def title(config: Config) -> str:
-    """The experiment's name, unless that is a built-in one's and the models are the user's."""
+    """The name to show: the experiment's, or the user's models' in a built-in experiment."""
     users = [each for each in (config.model.tf, config.model.torch) if each]
     users = [Path(each).name for each in users if not is_built_in(each)]
     return " and ".join(users) if users and config.name in built_in("experiment") else config.name
 
 
-def _resumed(given: dict[str, str]) -> str:
+def _saved_config(given: dict[str, str]) -> str:
     if "experiment" in given:
         raise InputError("A resumed run keeps its own experiment. Leave out experiment=.")
     file = expanded(given["resume"]) / "config.yaml"
@@ -86,15 +84,15 @@ def _resumed(given: dict[str, str]) -> str:
 
 
 def _parse(key: str, text: str) -> Any:
-    if is_text(key.lower()):
-        return None if text == "null" else _literal(text)
+    if KEYS.get(key.lower()) in (str, str | None):
+        return None if text == "null" else _escaped(text)
     try:
         return OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore[index, call-overload]
     except (yaml.YAMLError, OmegaConfBaseException):
         raise InputError(f"Cannot read {key}={text}. Write a list as [a,b].") from None
 
 
-def _literal(text: str) -> str:
+def _escaped(text: str) -> str:
     """Keeps OmegaConf from taking a `${` in a user's text for an interpolation."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
@@ -118,32 +116,30 @@ def _read(path: Path, extended_by: tuple[Path, ...] = ()) -> Flat:
     tree = _read_yaml(path)
     base = next((tree.pop(key) for key in list(tree) if str(key).lower() == "base"), None)
     try:
-        values = _anchor(flatten(tree), path.parent)
+        values = _with_absolute_paths(flatten(tree), path.parent)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     inherited = {}
     if base is not None:
         inherited = _read(_find("experiment", str(base), path.parent), (*extended_by, path))
-    named = {} if path.parent.parts[-1:] == ("layout",) else {"name": _literal(path.stem)}
+    named = {} if path.parent.parts[-1:] == ("layout",) else {"name": _escaped(path.stem)}
     if path not in built_in("experiment").values():
         values = _with_explicit_keys(values)
     return _overlay(inherited, named | values)
 
 
 def _with_explicit_keys(values: Flat) -> Flat:
-    """A run's own config.yaml has every key, and so names the explicit ones itself."""
+    """Records which optimizer and loss keys are set, unless `values` has that list already."""
     keys = (key for key in values if key.startswith(("optimizer.", "loss.")))
     return {_EXPLICIT: [k for k in keys if k not in FACTORIES and values[k] is not None]} | values
 
 
 def _read_yaml(path: Path) -> dict[Any, Any]:
     try:
-        raw = path.read_bytes()
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-        tree = OmegaConf.to_container(OmegaConf.load(io.StringIO(text, newline=None)))
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        with path.open("rb") as file:
+            tree = OmegaConf.to_container(OmegaConf.load(file))
+    except yaml.reader.ReaderError as error:
+        raise InputError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         raise InputError(
@@ -158,8 +154,8 @@ def _read_yaml(path: Path) -> dict[Any, Any]:
 
 
 def _overlay(base: Flat, changes: Flat) -> Flat:
-    """An accuracy floor does not carry over to another reference model, or from the sample.
-    Nor is the default experiment's PyTorch model a port of another Keras model."""
+    """`base` updated with `changes`, less what no longer applies: an accuracy floor for another
+    model or other data, and the default PyTorch model beside another Keras model."""
     other_model = changes.get("model.tf", base.get("model.tf")) != base.get("model.tf")
     other_data = changes.get("data.name", base.get("data.name")) != base.get("data.name") or (
         changes.get("data.path") and base.get("data.name") == "mnist_sample"
@@ -174,16 +170,16 @@ def _overlay(base: Flat, changes: Flat) -> Flat:
     return base | changes | {_EXPLICIT: sorted({str(key) for keys in explicit for key in keys})}
 
 
-def _anchor(values: Flat, folder: Path) -> Flat:
-    """Makes paths absolute: a file's are relative to that file."""
-    base = Path(_literal(str(folder)))
-    anchored_values = dict(values)
+def _with_absolute_paths(values: Flat, folder: Path) -> Flat:
+    """Makes the paths among `values` absolute, taking them as relative to `folder`."""
+    base = Path(_escaped(str(folder)))
+    absolute = dict(values)
     for key, value in values.items():
         if not isinstance(value, str) or not value or value.startswith("${"):
             continue
         hostfile = key == "layout.hosts" and os.path.isfile(folder / expanded(value))  # noqa: PTH113
         if key in _PATHS or (key in _INTERPRETERS and os.sep in value) or hostfile:
-            anchored_values[key] = os.path.normpath(base / expanded(value))
+            absolute[key] = os.path.normpath(base / expanded(value))
         elif key in FACTORIES:
-            anchored_values[key] = anchored(value, base)
-    return anchored_values
+            absolute[key] = anchored(value, base)
+    return absolute

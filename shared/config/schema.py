@@ -3,9 +3,14 @@
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
-from twinrun.shared.config.ranges import Count, Fraction, NonNegative, Positive, Range
+from annotated_types import Interval
+
 from twinrun.shared.errors import InputError
 
+Count = Annotated[int, Interval(ge=1)]
+Positive = Annotated[float, Interval(gt=0)]
+NonNegative = Annotated[float, Interval(ge=0)]
+Fraction = Annotated[float, Interval(ge=0, lt=1)]
 Framework = Literal["tf", "torch", "lightning", "torch_ddp", "tf_mirrored", "tf_ps", "torch_ps"]
 Side = Literal["tf", "torch"]
 Precision = Literal["float32", "float64", "bfloat16"]
@@ -46,6 +51,8 @@ def uses_horovod(framework: Framework, workers: int) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class PerSide:
+    """A value for the TensorFlow side and one for the PyTorch side."""
+
     tf: str | None = None
     torch: str | None = None
 
@@ -55,34 +62,38 @@ class PerSide:
 
 @dataclass(frozen=True, kw_only=True)
 class LayoutConfig:
-    workers: Annotated[int, Range(1, 4096)] = 1
-    """Replicas that train together. Under a launcher it comes from there."""
-    servers: Annotated[int, Range(1, 256)] = 1
+    """The workers, and the hosts and devices that they run on."""
+
+    workers: Annotated[int, Interval(ge=1, le=4096)] = 1
+    """Replicas that train together. Under a launcher, the number that it started."""
+    servers: Annotated[int, Interval(ge=1, le=256)] = 1
     """Parameter servers, for `tf_ps` and `torch_ps`."""
     hosts: str | None = None
     """`a:2,b:2`, or a hostfile. One of them is this host."""
-    ssh_port: Annotated[int, Range(1, 65535)] | None = None
+    ssh_port: Annotated[int, Interval(ge=1, le=65535)] | None = None
     ssh_config: str | None = None
     """A file for `ssh -F`."""
     interface: str | None = None
-    """Names or subnets, with commas; each host takes the first that it has."""
+    """Network interfaces or subnets, with commas. Each host uses the first that it has."""
     device: Literal["auto", "cpu", "gpu"] = "auto"
     share_gpus: bool = False
-    """Workers may share a card. They then reduce over Gloo."""
+    """Workers may share a GPU. They then reduce over Gloo."""
     gpu_memory_mb: Count | None = None
-    """For `tf_mirrored`: cut the replicas from one card, with this much memory each."""
+    """For `tf_mirrored`: split one GPU into logical devices with this much memory each."""
     log_placement: bool = False
     """TensorFlow logs the device of each operation."""
     compression: Literal["none", "fp16"] = "none"
-    """Of the gradients, while they travel."""
-    timeout_seconds: Annotated[float, Range(1, 10**6)] = 600.0
+    """How gradients are compressed for all-reduce."""
+    timeout_seconds: Annotated[float, Interval(ge=1, le=10**6)] = 600.0
     """How long a step, a stopped worker or a silent host may hold up the job."""
     threads: Count | None = None
-    """Per worker. Unset: `OMP_NUM_THREADS`, else the host's cores shared out."""
+    """Threads per worker. Unset: `OMP_NUM_THREADS`, else an equal share of the host's cores."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
+    """Which data to read, and how to interpret it."""
+
     name: str | None = None
     """`mnist`, `fashion_mnist`, `mnist_sample`, or a torchvision classification set."""
     path: str | None = None
@@ -93,28 +104,29 @@ class DataConfig:
     """One sample's shape, for flat rows: `[28,28,1]`."""
     label: str | None = None
     """A CSV's label column: its name, or its number from 1."""
-    classes: Annotated[int, Range(2, 1_000_000)] | None = None
-    """How many there are; a label beyond them is refused. Unset: as the labels show."""
+    classes: Annotated[int, Interval(ge=2, le=1_000_000)] | None = None
+    """The number of classes; a larger label is refused. Unset: inferred from the labels."""
     normalize: Literal["auto", "none", "pixels", "standardize"] = "auto"
     """`auto` brings an image's bytes into 0..1, `pixels` those of a vector too."""
     holdout: Count | None = None
     """Evaluate on this many samples from the head of the training set, and train on the rest."""
-    eval_fraction: Annotated[float, Range(0, 1, open_low=True, open_high=True)] = 0.1
+    eval_fraction: Annotated[float, Interval(gt=0, lt=1)] = 0.1
     """The share drawn for evaluation from data that has no such split."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig(PerSide):
-    """`tf` and `torch` are factories, `file.py:function` or `module:function`."""
+    """The two models. `tf` and `torch` are factories: `file.py:function` or `module:function`."""
 
     args: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments for both factories."""
     init: Literal["seeded", "normal", "keras", "own"] = "seeded"
-    """Weights made from the seed, as Keras's or standard normal; the Keras model's; or each own."""
+    """Initial weights. `seeded` (Keras's defaults) and `normal` are drawn from the seed; `keras`
+    copies the Keras model's; `own` leaves each model as its factory built it."""
     pairs: dict[str, str] = field(default_factory=dict)
     """Keras layer name to PyTorch module name, for layers that do not pair by themselves."""
     keep_order: tuple[str, ...] = ()
-    """PyTorch modules whose input is in Keras's order already, as Keras moves axes too."""
+    """PyTorch modules whose input is already in Keras's axis order."""
     recipe: Literal["own", "config"] | None = None
     """The optimizer and loss that the model declares, or the config's. Unset: `own` for `check`
     and `compare`, and `config` for the other commands."""
@@ -128,7 +140,7 @@ class ModelConfig(PerSide):
 
 @dataclass(frozen=True, kw_only=True)
 class LossConfig(PerSide):
-    """A factory in `tf` or `torch` takes the place of the other keys on that side."""
+    """The loss. A factory in `tf` or `torch` replaces the other keys on that side."""
 
     name: Literal["auto", "cross_entropy", "squared_error", "absolute_error"] = "auto"
     label_smoothing: Fraction = 0.0
@@ -136,7 +148,7 @@ class LossConfig(PerSide):
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerConfig(PerSide):
-    """A factory in `tf` or `torch` takes the place of the other keys on that side.
+    """The optimizer. A factory in `tf` or `torch` replaces the other keys on that side.
 
     The keys mean what they mean in Keras, and an unset one has Keras's default.
     """
@@ -186,9 +198,11 @@ _OPTIONS_OF: dict[str, tuple[str, ...]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
+    """The batch size, the length of a run, and when it saves checkpoints."""
+
     batch_size: Count = 32
-    """Per worker and backward pass."""
-    backward_passes: Annotated[int, Range(1, 1024)] = 1
+    """Samples per worker and backward pass."""
+    backward_passes: Annotated[int, Interval(ge=1, le=1024)] = 1
     """Batches whose gradients a worker adds up before a step."""
     epochs: Count = 1
     steps_per_epoch: Count | None = None
@@ -198,11 +212,11 @@ class TrainConfig:
     max_steps: Count | None = None
     """Stop after this step. For `check`, the number of steps compared."""
     checkpoint_every: Count | None = None
-    """In steps. Unset: at the end of each epoch."""
+    """Steps between checkpoints. Unset: one at the end of each epoch."""
     checkpoint_seconds: Positive | None = None
-    """A checkpoint also whenever the last one is this old."""
+    """Also save a checkpoint whenever the last one is this old."""
     log_weights_every: Count | None = None
-    """In steps: tensors of a single value go into `metrics.jsonl`."""
+    """Steps between logging the single-value weights to `metrics.jsonl`."""
     schedule_workers: Count | None = None
     """The worker count that scales the rate and divides the run, if not the layout's."""
 
@@ -216,30 +230,36 @@ class TrainConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig:
+    """Evaluation after each epoch."""
+
     max_samples: Count | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class ParityConfig:
+    """What `check` and `compare` require for a pass."""
+
     accept: tuple[Difference, ...] = ()
     """Differences that `check` lists and does not fail on."""
     margin: Positive | None = None
     """In points of accuracy (default 0.5), or for regression in percent of the loss (5)."""
-    floor: Annotated[float, Range(0, 1)] | None = None
+    floor: Annotated[float, Interval(ge=0, le=1)] | None = None
     """The mean accuracy, 0..1, that every framework must reach."""
     baseline: str | None = None
     """An earlier `run` or `compare` folder; no framework may fall a margin below it."""
-    target: Annotated[float, Range(0, 1)] | None = None
+    target: Annotated[float, Interval(ge=0, le=1)] | None = None
     """Steps and seconds to this accuracy are reported. Unset: `floor`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class BenchConfig:
+    """The cases that `bench` times, and for how long."""
+
     workers: tuple[Count, ...] | None = None
-    """Unset: `layout.workers`; likewise the next two."""
+    """Worker counts to time. This and the next two default to the experiment's one value."""
     batch_sizes: tuple[Count, ...] | None = None
     precisions: tuple[Precision, ...] | None = None
-    repeats: Annotated[int, Range(1, 100)] = 5
+    repeats: Annotated[int, Interval(ge=1, le=100)] = 5
     warmup_seconds: NonNegative = 1.0
     seconds: Positive = 3.0
     """The length of the window that is timed."""
@@ -249,25 +269,27 @@ class BenchConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
+    """All the settings of an experiment. A key is a field's dotted path: `train.epochs`."""
+
     name: str = "experiment"
     framework: Framework = "tf"
     frameworks: tuple[Framework, ...] | None = None
     """The first is the reference. Unset: `[tf,torch,lightning]`, or `[tf,torch]` for `check`."""
     precision: Precision = "float32"
     tf32: bool = False
-    """On a GPU, for matrix products and convolutions on both sides."""
+    """Use TF32 on a GPU, for matrix products and convolutions on both sides."""
     compile: bool = False
-    """XLA, or `torch.compile`."""
+    """Compile with XLA or `torch.compile`."""
     semantics: Literal["keras", "native"] = "keras"
     """`native` gives PyTorch its own optimizers, BatchNorm and initial weights."""
     dropout: Literal["shared", "native"] = "shared"
     """`native` lets each framework draw its own masks."""
-    seed: Annotated[int, Range(0, 2**31 - 1)] = 0
-    seeds: Annotated[int, Range(1, 1000)] = 1
+    seed: Annotated[int, Interval(ge=0, le=2**31 - 1)] = 0
+    seeds: Annotated[int, Interval(ge=1, le=1000)] = 1
     out: str | None = None
     overwrite: bool = False
     resume: str | None = None
-    restarts: Annotated[int, Range(0, 1000)] = 0
+    restarts: Annotated[int, Interval(ge=0, le=1000)] = 0
     """How often a run that loses a worker goes on from its checkpoint."""
     timeline: bool = False
     tensorboard: bool = False
@@ -275,7 +297,7 @@ class Config:
     """With the next three, starts one task of a parameter-server job by hand."""
     worker_hosts: tuple[str, ...] | None = None
     job_name: Literal["ps", "worker"] | None = None
-    task_index: Annotated[int, Range(0, 4095)] | None = None
+    task_index: Annotated[int, Interval(ge=0, le=4095)] | None = None
     layout: LayoutConfig = field(default_factory=LayoutConfig)
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -298,12 +320,12 @@ class Config:
 
     @property
     def dtype(self) -> Precision:
-        """Of weights and data. Mixed bfloat16 keeps them in float32."""
+        """The dtype of weights and data. Mixed bfloat16 keeps them in float32."""
         return "float32" if self.precision == "bfloat16" else self.precision
 
     def on(self, framework: Framework, **layout: Any) -> "Config":
         return replace(self, framework=framework, layout=replace(self.layout, **layout))
 
     def with_recipe(self, default: Literal["own", "config"]) -> "Config":
-        """`default` is the command's, for a user who has not chosen."""
+        """A copy with `model.recipe` set to `default`, unless the user has set it."""
         return replace(self, model=replace(self.model, recipe=self.model.recipe or default))

@@ -21,8 +21,8 @@ def assemble(source: Source, config: DataConfig) -> Dataset:
     parts = samples.parts[:1] if config.holdout else samples.parts
     notes = [*source.notes, *samples.notes]
     targets, classes = convert_targets([part.targets for part in parts], config, notes)
-    inputs = convert_inputs([part.inputs for part in parts], samples.origin, config, notes)
-    splits = [Split(*pair) for pair in zip(inputs.arrays, targets, strict=True)]
+    inputs, kind, divisor = convert_inputs([p.inputs for p in parts], samples.origin, config, notes)
+    splits = [Split(*pair) for pair in zip(inputs, targets, strict=True)]
     if len(splits) == 1:
         splits = _split(splits[0], parts[0].inputs.source, config, notes)
     train, evaluation = splits
@@ -30,8 +30,8 @@ def assemble(source: Source, config: DataConfig) -> Dataset:
         notes.append(f"Class {unseen[0]} occurs in evaluation but not in training.")
 
     standardize = config.normalize == "standardize"
-    offset, scale = _mean_and_std(train.inputs, inputs.kind) if standardize else (0.0, inputs.scale)
-    return Dataset(train, evaluation, inputs.kind, classes, offset, scale, _hash(splits), notes)
+    offset, scale = _mean_and_std(train.inputs, kind) if standardize else (0.0, divisor)
+    return Dataset(train, evaluation, kind, classes, offset, scale, _hash(splits), notes)
 
 
 def _split(whole: Split, source: str, config: DataConfig, notes: list[str]) -> list[Split]:

@@ -187,9 +187,8 @@ def _download(name: str, folder: Path, torch_python: str) -> str | None:
             f"{torch_python} could not be started to download {name} ({error.strerror}). "
             "Set python.torch to an interpreter that has torchvision."
         ) from error
-    if done.returncode == 0:
-        return None
-    return (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]
+    lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
+    return lines[-1] if done.returncode else None
 
 
 def _not_downloaded(name: str, folder: Path, reason: str) -> InputError:

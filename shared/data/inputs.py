@@ -1,20 +1,14 @@
 """Inferring whether the inputs are images, vectors or tokens, and converting them."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from twinrun.shared.config.schema import DataConfig
 from twinrun.shared.data.dataset import InputKind
-from twinrun.shared.data.samples import Rows
-from twinrun.shared.data.values import (
-    ValueStats,
-    narrowest,
-    require_numbers,
-    require_one_shape,
-    unscaled,
-)
+from twinrun.shared.data.samples import Rows, require_numbers, require_one_shape
+from twinrun.shared.data.values import ValueStats, narrowest, unscaled
 from twinrun.shared.errors import InputError
 
 MNIST_PIXELS = 28 * 28
@@ -23,16 +17,8 @@ _SMALLEST_SIDE = 8
 _SMALLEST_FLAT_IMAGE = 16 * 16
 _BRIGHT = 128
 """Images nearly always reach this value. Letters and small counts do not."""
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """Each split's inputs, as the cache stores them."""
-
-    arrays: list[np.ndarray]
-    kind: InputKind
-    scale: float = 1.0
-    """What the stored values are divided by, unless they are standardized."""
+Inputs = tuple[list[np.ndarray], InputKind, float]
+"""Each split's inputs, their kind, and what to divide them by unless they are standardized."""
 
 
 def convert_inputs(parts: list[Rows], origin: str, config: DataConfig, notes: list[str]) -> Inputs:
@@ -44,12 +30,9 @@ def convert_inputs(parts: list[Rows], origin: str, config: DataConfig, notes: li
     parts = [replace(rows, values=_reshaped(rows, shape)) for rows in parts]
     require_one_shape(parts)
     stats = ValueStats.of(*(rows.values for rows in parts))
-    if config.inputs != "auto":
-        kind = config.inputs
-    elif is_nhwc:
-        kind = "image"
-    else:
-        kind = _infer_kind(parts[0], stats, origin == "table", config, notes)
+    kind = config.inputs
+    if kind == "auto":
+        kind = "image" if is_nhwc else _infer_kind(parts[0], stats, origin, config, notes)
 
     arrays = [rows.values for rows in parts]
     if kind == "tokens":
@@ -59,11 +42,11 @@ def convert_inputs(parts: list[Rows], origin: str, config: DataConfig, notes: li
     if kind == "image" or config.normalize == "pixels":
         _require_one_scale(parts)
         arrays = [unscaled(array) for array in arrays] if stats.scaled_bytes else narrowest(arrays)
-        return Inputs(arrays, kind, _pixel_scale(stats, config, notes))
+        return arrays, kind, _pixel_scale(stats, config, notes)
     spans_bytes = stats.plain_bytes and stats.high == 255
     if kind == "vector" and config.normalize == "auto" and spans_bytes:
         notes.append("The inputs stay in 0..255; data.normalize=pixels divides them by 255.")
-    return Inputs(narrowest(arrays), kind)
+    return narrowest(arrays), kind, 1.0
 
 
 def _reshaped(rows: Rows, shape: tuple[int, ...] | None) -> np.ndarray:
@@ -85,7 +68,7 @@ def _reshaped(rows: Rows, shape: tuple[int, ...] | None) -> np.ndarray:
 
 
 def _infer_kind(
-    rows: Rows, stats: ValueStats, is_table: bool, config: DataConfig, notes: list[str]
+    rows: Rows, stats: ValueStats, origin: str, config: DataConfig, notes: list[str]
 ) -> InputKind:
     shape = rows.values.shape[1:]
     could_be_pixels = stats.plain_bytes or stats.scaled_bytes
@@ -106,7 +89,7 @@ def _infer_kind(
         return "vector"
     # `data.shape=[784]` asks for flat pixels, which are not tokens.
     flattened = could_be_pixels and config.shape is not None
-    if rows.values.dtype.kind in "iu" and not (is_table or stats.binary or flattened):
+    if rows.values.dtype.kind in "iu" and not (origin == "table" or stats.binary or flattened):
         notes.append("Rows of integers are read as tokens; data.inputs=vector reads quantities.")
         return "tokens"
     notes.append("Rows of whole numbers are read as quantities; data.inputs=tokens reads tokens.")

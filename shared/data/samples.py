@@ -67,6 +67,24 @@ class Samples:
     notes: list[str] = field(default_factory=list)
 
 
+def require_numbers(rows: Rows) -> None:
+    if rows.values.dtype.kind not in "buif":
+        raise InputError(
+            f"{rows.source} holds values of type {rows.values.dtype}. Save it as real numbers."
+        )
+    if rows.values.dtype.kind == "f":
+        rows.reject(~np.isfinite(rows.values), "is NaN or infinite. Fill it in or drop the row.")
+
+
+def require_one_shape(parts: list[Rows]) -> None:
+    first, last = parts[0], parts[-1]
+    if first.values.shape[1:] != last.values.shape[1:]:
+        raise InputError(
+            f"A row of {first.source} has shape {first.values.shape[1:]}, but a row of "
+            f"{last.source} has {last.values.shape[1:]}. Save both in the same way."
+        )
+
+
 def quoted(names: Iterable[object], limit: int = 6) -> str:
     """Names from a user's files, cut short and escaped so that a message stays on its line."""
     texts = [str(name) for name in names]

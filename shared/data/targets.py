@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from twinrun.shared.config.schema import DataConfig
-from twinrun.shared.data.samples import Rows, quoted
-from twinrun.shared.data.values import ValueStats, narrowest, require_numbers, require_one_shape
+from twinrun.shared.data.samples import Rows, quoted, require_numbers, require_one_shape
+from twinrun.shared.data.values import ValueStats, narrowest
 from twinrun.shared.errors import InputError
 
 MAX_CLASSES = 1_000_000
@@ -75,16 +75,10 @@ def _decoded(names: np.ndarray) -> np.ndarray:
 
 def _from_one_hot(parts: list[Rows], config: DataConfig, notes: list[str]) -> Targets | None:
     shape = parts[0].values.shape[1:]
-    if len(shape) == 1:
-        one_hot = [
-            ((rows.values == 1).sum(axis=1) == 1) & (np.count_nonzero(rows.values, axis=1) == 1)
-            for rows in parts
-        ]
-        if all(rows.all() for rows in one_hot):
-            arrays = [rows.values.argmax(axis=1) for rows in parts]
-            return _with_classes(parts, arrays, shape[0], config)
-    else:
-        one_hot = [np.zeros(len(rows.values), bool) for rows in parts]
+    one_hot = [_one_hot_rows(rows.values) for rows in parts]
+    if all(rows.all() for rows in one_hot):
+        arrays = [rows.values.argmax(axis=1) for rows in parts]
+        return _with_classes(parts, arrays, shape[0], config)
     stats = ValueStats.of(*(rows.values for rows in parts))
     are_soft = stats.low >= 0 and np.allclose(parts[0].values.sum(axis=-1), 1, atol=1e-3)
     if not (_must_be_classes(config) or stats.whole or are_soft or one_hot[0].mean() > 0.5):
@@ -94,6 +88,12 @@ def _from_one_hot(parts: list[Rows], config: DataConfig, notes: list[str]) -> Ta
         f"{rows.place(int(good.argmin()))}: the label, of shape {shape}, is not one-hot. "
         "Give each sample one class, or set data.task=regression."
     )
+
+
+def _one_hot_rows(labels: np.ndarray) -> np.ndarray:
+    if labels.ndim != 2:
+        return np.zeros(len(labels), bool)
+    return (labels.sum(axis=1) == 1) & (np.count_nonzero(labels, axis=1) == 1)
 
 
 def _from_numbers(parts: list[Rows], config: DataConfig, notes: list[str]) -> Targets | None:

@@ -1,12 +1,9 @@
-"""Checks and statistics of arrays, computed a block at a time to bound memory."""
+"""Statistics and conversions of arrays, computed a block at a time to bound memory."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-
-from twinrun.shared.data.samples import Rows
-from twinrun.shared.errors import InputError
 
 _BLOCK_VALUES = 2**20
 
@@ -15,24 +12,6 @@ def blocks(*arrays: np.ndarray) -> Iterator[np.ndarray]:
     for array in arrays:
         rows = max(1, _BLOCK_VALUES // array[0].size)
         yield from (array[start : start + rows] for start in range(0, len(array), rows))
-
-
-def require_numbers(rows: Rows) -> None:
-    if rows.values.dtype.kind not in "buif":
-        raise InputError(
-            f"{rows.source} holds values of type {rows.values.dtype}. Save it as real numbers."
-        )
-    if rows.values.dtype.kind == "f":
-        rows.reject(~np.isfinite(rows.values), "is NaN or infinite. Fill it in or drop the row.")
-
-
-def require_one_shape(all_rows: Sequence[Rows]) -> None:
-    first, last = all_rows[0], all_rows[-1]
-    if first.values.shape[1:] != last.values.shape[1:]:
-        raise InputError(
-            f"A row of {first.source} has shape {first.values.shape[1:]}, but a row of "
-            f"{last.source} has {last.values.shape[1:]}. Save both in the same way."
-        )
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What to pass instead of code that was written for Horovod, TensorFlow 1 or Keras 2."""
+"""Advice for users whose code was written for Horovod, TensorFlow 1 or Keras 2."""
 
 import re
 
@@ -31,7 +31,7 @@ def advice_for(traceback: str) -> str:
 
 
 def refuse_horovod_wrapper(key: str, optimizer: object) -> None:
-    # Horovod's wrapper takes the wrapped class's name, so only its methods give it away.
+    # Horovod's wrapper takes the wrapped class's name, so only its methods identify it.
     members = vars(type(optimizer)).values()
     if any("horovod" in str(getattr(member, "__module__", "")) for member in members):
         raise InputError(f"{key} gives an optimizer wrapped for Horovod. {_PLAIN_OPTIMIZER}")

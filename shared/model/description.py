@@ -1,7 +1,7 @@
-"""A model as either framework describes it, and the neutral names of its parts.
+"""A framework-independent description of a model, and the neutral names of its layers.
 
-Names come from how data flows through the layers, never from how the code declares them. So each
-side can name its layers alone, and a faithful port arrives at the same names.
+A neutral name, such as `conv_1`, comes from how data flows through the layers, never from how the
+code declares them. So each side names its layers alone, and a faithful port gets the same names.
 """
 
 import hashlib
@@ -24,7 +24,7 @@ PROBE_SAMPLES = 3
 
 @dataclass(frozen=True)
 class Flow:
-    """Where a tensor came from."""
+    """The layers that a tensor came from, and the operations applied to it since."""
 
     sources: tuple[str, ...] = ()
     """The nearest layers with weights upstream."""
@@ -48,9 +48,10 @@ class Flow:
 
 @dataclass(frozen=True, kw_only=True)
 class Layer:
-    """A layer that has weights. Kind `weight` is one tensor outside the layers that we know."""
+    """A layer that has weights. Kind `weight` is a tensor outside any known kind of layer."""
 
     own_name: str
+    """Its name in the user's model. `name` is the neutral one."""
     kind: str
     shapes: dict[str, tuple[int, ...]]
     frozen: tuple[str, ...] = ()
@@ -76,33 +77,37 @@ class Layer:
 
 @dataclass(frozen=True, kw_only=True)
 class DropoutSite:
+    """One application of dropout in the forward pass."""
+
     rate: float
     size: int
-    """Values drawn for each sample."""
+    """The number of mask values for each sample."""
     input: Flow
     name: str = ""
     fusable: bool = False
     """It stands between two recurrent layers, where PyTorch may have it inside their kernel."""
     broadcast: str = ""
-    """Where one draw serves several values: a sample's mask in Keras's order, such as `1x1x8`."""
+    """The shape of a sample's mask in Keras's axis order, such as `1x1x8`, if it is broadcast."""
     discarded: bool = False
     """Its result does not reach the model's output."""
     fixed_seed: bool = False
-    """Left to itself, it draws the same mask at every step."""
+    """Without twinrun, it draws the same mask at every step."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Description:
+    """A model's layers, dropout and output, as traced from one forward pass."""
+
     layers: list[Layer]
-    """Each after all that feed it."""
+    """In topological order."""
     dropouts: list[DropoutSite]
     """In the order in which they run."""
     output: Flow
     output_shape: tuple[int, ...]
-    """For one sample."""
+    """The shape of one sample's output."""
     dropout_in_evaluation: list[str] = field(default_factory=list)
     fused_dropout: dict[str, float] = field(default_factory=dict)
-    """By layer, the rate of dropout that is inside its kernel, where our masks cannot go."""
+    """Rates, by layer, of dropout inside a fused kernel, whose masks twinrun cannot replace."""
     unused: list[str] = field(default_factory=list)
     """Weights that the forward pass never touches."""
     notes: list[str] = field(default_factory=list)
@@ -116,12 +121,12 @@ class Description:
 
     @property
     def values(self) -> int:
-        """Weights and BatchNorm statistics, counted as Keras's summary counts them."""
+        """The number of weights and BatchNorm statistics, as in Keras's `summary`."""
         return sum(int(np.prod(shape)) for each in self.layers for shape in each.shapes.values())
 
 
 def with_neutral_names(traced: Description, chosen: dict[str, str]) -> Description:
-    """Names a description whose flows still use own names. `chosen` maps own to neutral names."""
+    """Gives a traced description its neutral names. `chosen` fixes some, by `own_name`."""
     own_names = [layer.own_name for layer in traced.layers]
     if unknown := [name for name in chosen if name not in own_names]:
         raise InputError(
@@ -165,22 +170,22 @@ def with_neutral_names(traced: Description, chosen: dict[str, str]) -> Descripti
 
 
 def _in_neutral_order(layers: list[Layer], chosen: dict[str, str]) -> list[Layer]:
-    """By depth; then by shapes, by what feeds a layer and by what it feeds; last, as given."""
-    waves: list[list[Layer]] = []
+    """Sorts layers by depth, then by shapes, inputs and consumers, and last by code order."""
+    levels: list[list[Layer]] = []
     placed: set[str] = set()
     while waiting := [layer for layer in layers if layer.own_name not in placed]:
-        waves.append([layer for layer in waiting if placed.issuperset(layer.input.sources)])
-        assert waves[-1], "layers cannot feed each other in a circle"
-        placed.update(layer.own_name for layer in waves[-1])
+        levels.append([layer for layer in waiting if placed.issuperset(layer.input.sources)])
+        assert levels[-1], "layers cannot feed each other in a cycle"
+        placed.update(layer.own_name for layer in levels[-1])
 
     downstream: dict[str, str] = {}
-    for layer in (layer for wave in reversed(waves) for layer in wave):
+    for layer in (layer for level in reversed(levels) for layer in level):
         fed = [x for x in layers if layer.own_name in x.input.sources]
         summary = sorted(repr((x.signature, downstream[x.own_name])) for x in fed)
         downstream[layer.own_name] = hashlib.sha256(repr(summary).encode()).hexdigest()
 
     ordered: dict[str, Layer] = {}
-    for wave in waves:
+    for level in levels:
         position = {name: index for index, name in enumerate(ordered)}
         places = {
             layer.own_name: (
@@ -190,20 +195,20 @@ def _in_neutral_order(layers: list[Layer], chosen: dict[str, str]) -> list[Layer
                 downstream[layer.own_name],
                 layer.geometry,
             )
-            for layer in wave
+            for layer in level
         }
-        for layer in sorted(wave, key=lambda each: places[each.own_name]):
-            twins = list(places.values()).count(places[layer.own_name])
-            ordered[layer.own_name] = replace(layer, interchangeable=twins > 1)
+        for layer in sorted(level, key=lambda each: places[each.own_name]):
+            ties = list(places.values()).count(places[layer.own_name])
+            ordered[layer.own_name] = replace(layer, interchangeable=ties > 1)
     return list(ordered.values())
 
 
 def broadcast_shape(mask: Sequence[int], tensor: Sequence[int]) -> str:
-    """For `DropoutSite.broadcast`. Both shapes are a batch's, in Keras's order."""
+    """The value of `DropoutSite.broadcast`, from batch shapes in Keras's axis order."""
     sizes = (drawn for drawn, size in zip(mask[1:], tensor[1:], strict=True) if size != 1)
     return "x".join(map(str, sizes)) if list(mask) != list(tensor) else ""
 
 
 def pooling(kind: str, size: tuple[int, ...], stride: tuple[int, ...], note: str = "") -> str:
-    """A pooling operation, in the words that both sides use."""
+    """The name of a pooling operation in `Flow.operations`."""
     return f"{kind} pooling {'x'.join(map(str, size))} stride {'x'.join(map(str, stride))}{note}"

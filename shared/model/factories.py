@@ -1,4 +1,4 @@
-"""Finding and calling the factories that a config names, a user's as well as ours."""
+"""Importing and calling the model, optimizer and loss factories that a config names."""
 
 import importlib
 import importlib.util
@@ -8,7 +8,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,8 +17,8 @@ from twinrun.shared.errors import Float64UnavailableError, InputError, TwinrunEr
 from twinrun.shared.files import expanded, sha256_of
 from twinrun.shared.model.advice import advice_for
 
-_OUR_PACKAGES = ("twinrun", "runners", "tf_impl", "torch_impl")
-_OUR_FOLDERS = tuple(Path(__file__).parents[3] / package for package in _OUR_PACKAGES)
+_PACKAGES = ("twinrun", "runners", "tf_impl", "torch_impl")
+_PACKAGE_FOLDERS = tuple(Path(__file__).parents[3] / package for package in _PACKAGES)
 _SAVED_MODELS = (".keras", ".h5", ".hdf5")
 
 
@@ -35,13 +35,12 @@ def file_of(reference: str) -> Path | None:
 
 
 def anchored(reference: str, folder: Path) -> str:
-    if file_of(reference) is None:
-        return reference
-    return os.path.normpath(folder / expanded(reference))
+    """The reference with its file, if it names one, made absolute against `folder`."""
+    return os.path.normpath(folder / expanded(reference)) if file_of(reference) else reference
 
 
 def validate(key: str, reference: str) -> None:
-    """What can be checked without running anything."""
+    """Checks a reference's form, and that its file exists, without importing it."""
     place, _, function = reference.rpartition(":")
     saved = key == "model.tf" and is_saved_model(reference)
     if not saved and not (place and function.isidentifier()):
@@ -56,15 +55,15 @@ class Factories:
     def __init__(self) -> None:
         self._hashes: dict[str, str] = {}
         self._modules: dict[str, ModuleType] = {}
-        self._namesakes: dict[str, ModuleType] = {}
+        self._shadowing: dict[str, ModuleType] = {}
 
     def call(self, key: str, reference: str, *arguments: Any, **keywords: Any) -> Any:
         place, _, name = reference.rpartition(":")
         file = file_of(reference)
         folder = file.parent if file else Path.cwd()
-        ours = not file and place.partition(".")[0] in ("tf_impl", "torch_impl")
+        built_in = not file and place.partition(".")[0] in ("tf_impl", "torch_impl")
         try:
-            with self._importing_from(None if ours else folder):
+            with nullcontext() if built_in else self._importing_from(folder):
                 return self._function(key, place, name)(*arguments, **keywords)
         except TwinrunError:
             raise
@@ -73,7 +72,7 @@ class Factories:
             raise InputError(f"{key}={reference} raised:\n{report}{advice_for(report)}") from error
 
     def remember(self, file: Path) -> None:
-        """As it is now, since it may be edited while the run goes on."""
+        """Hashes a source file now, since it may be edited while the run goes on."""
         if str(file) not in self._hashes:
             self._hashes[str(file)] = sha256_of(file)
 
@@ -100,21 +99,19 @@ class Factories:
         return function
 
     @contextmanager
-    def _importing_from(self, folder: Path | None) -> Iterator[None]:
-        """Lets a file import its neighbours, even a `runners` of its own."""
-        if folder is None:
-            yield
-            return
+    def _importing_from(self, folder: Path) -> Iterator[None]:
+        """Makes `folder` importable. Meanwhile a `runners` or the like in it replaces twinrun's."""
         if str(folder) not in sys.path:
             sys.path.insert(0, str(folder))
-        clashes = {name: paths for name in _OUR_PACKAGES if (paths := _namesake(folder, name))}
+        clashes = [name for name in _PACKAGES if _is_users_module(folder / name)]
         hidden = _take_modules(clashes)
-        sys.modules.update(self._namesakes)
-        for name, path in clashes.items():
-            if path.is_dir() and not (path / "__init__.py").exists() and name not in sys.modules:
-                # Python would prefer our package to a plain folder, wherever that stands.
+        sys.modules.update(self._shadowing)
+        # Python prefers a regular package anywhere on the path to a folder without __init__.py.
+        # Our `shared` is such a package if PYTHONPATH has a checkout of twinrun.
+        for name in {*clashes, "shared"} - set(sys.modules):
+            if any((folder / name).glob("*.py")) and not (folder / name / "__init__.py").exists():
                 sys.modules[name] = ModuleType(name)
-                sys.modules[name].__path__ = [str(path)]
+                sys.modules[name].__path__ = [str(folder / name)]
         before = set(sys.modules)
         try:
             yield
@@ -123,7 +120,7 @@ class Factories:
                 file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
                 if file and Path(file).is_file() and _is_users(Path(file)):
                     self.remember(Path(file))
-            self._namesakes = _take_modules(clashes)
+            self._shadowing = _take_modules(clashes)
             sys.modules.update(hidden)
 
 
@@ -131,11 +128,11 @@ def users_traceback(error: BaseException) -> str:
     """The traceback from the first frame of the user's own code on, libraries' frames left out."""
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [frame for frame in report.stack if _is_users(Path(frame.filename))]
-    return _plain("".join(report.format(chain=False)))
+    return _without_colors("".join(report.format(chain=False)))
 
 
-def _plain(message: str) -> str:
-    """Without the terminal codes that Keras puts in its errors."""
+def _without_colors(message: str) -> str:
+    """Removes the terminal codes that Keras puts in its errors."""
     return re.sub(r"\x1b\[\d*m", "", message).rstrip()
 
 
@@ -146,18 +143,15 @@ def raised_in_users_code(error: BaseException) -> bool:
 
 def _is_users(file: Path) -> bool:
     libraries = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
-    return file.is_absolute() and not any(map(file.is_relative_to, [*libraries, *_OUR_FOLDERS]))
+    return file.is_absolute() and not any(map(file.is_relative_to, [*libraries, *_PACKAGE_FOLDERS]))
 
 
-def _namesake(folder: Path, name: str) -> Path | None:
-    if folder / name in _OUR_FOLDERS:
-        return None
-    if any((folder / name).glob("*.py")):
-        return folder / name
-    return module if (module := folder / f"{name}.py").is_file() else None
+def _is_users_module(path: Path) -> bool:
+    exists = any(path.glob("*.py")) or path.with_suffix(".py").is_file()
+    return exists and path not in _PACKAGE_FOLDERS
 
 
-def _take_modules(packages: dict[str, Path]) -> dict[str, ModuleType]:
+def _take_modules(packages: list[str]) -> dict[str, ModuleType]:
     names = [name for name in sys.modules if name.partition(".")[0] in packages]
     return {name: sys.modules.pop(name) for name in names}
 
@@ -184,15 +178,13 @@ def _import(key: str, place: str) -> ModuleType:
 
 @contextmanager
 def first_use(what: str, precision: str, hint: str) -> Iterator[None]:
-    """A model or loss that fails on its first batch is bad input, not a failed run."""
+    """Reports a model or loss that fails on its first batch as bad input, not a failed run."""
     try:
         yield
     except TwinrunError:
         raise
     except Exception as error:
-        if precision == "float64" and re.search(r"(?i)double|float64", str(error)):
-            cause = re.search(r"(?im)^.*(double|float64).*$", _plain(str(error)))
-            raise Float64UnavailableError(
-                f"{what} failed: {cause[0] if cause else error}"
-            ) from error
+        cause = re.search(r"(?im)^.*(double|float64).*$", _without_colors(str(error)))
+        if precision == "float64" and cause:
+            raise Float64UnavailableError(f"{what} failed: {cause[0]}") from error
         raise InputError(f"{what} failed:\n{users_traceback(error)}\n{hint}") from error

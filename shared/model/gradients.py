@@ -1,4 +1,4 @@
-"""A step's gradients in the neutral form, with an embedding's kept as the list of rows it is."""
+"""A step's gradients in Keras's layouts, with an embedding's also kept as sparse rows."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,14 +19,16 @@ class SparseRows:
 
     @property
     def occurrences(self) -> np.ndarray:
-        """The indices of the rows that count, in order."""
+        """The sorted indices of the rows that are not all zero."""
         return np.sort(self.indices[self.values.reshape(len(self.indices), -1).any(axis=1)])
 
 
 @dataclass(frozen=True)
 class StepGradients:
+    """One step's gradients, by neutral name."""
+
     dense: Tensors
-    """Of every trained tensor; a sparse gradient's rows are added up."""
+    """The gradient of every trained tensor. A sparse one's repeated rows are summed."""
     sparse: dict[str, SparseRows] = field(default_factory=dict)
 
     def scaled(self, factor: float) -> "StepGradients":

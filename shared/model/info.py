@@ -1,4 +1,4 @@
-"""What a side is like as the user wrote it, before twinrun changes anything for a comparison."""
+"""Facts about a model as the user wrote it, before twinrun changes it for a comparison."""
 
 import warnings
 from collections.abc import Iterator
@@ -11,30 +11,32 @@ from twinrun.shared.model.recipe import Recipe
 
 @dataclass(frozen=True, kw_only=True)
 class ModelInfo:
+    """A worker's report on its model: structure, optimizer, loss, and what twinrun changed."""
+
     description: Description
     recipe: Recipe
     untrained: list[str]
     """The tensors that do not train: frozen, given no gradient, or in no optimizer."""
     loaded: list[str] = field(default_factory=list)
-    """The tensors whose values were loaded and not drawn. Only Keras tells."""
+    """The tensors that were loaded rather than initialized. Known only for Keras."""
     low_precision: list[str] = field(default_factory=list)
-    """What was widened, such as `bfloat16 weights`."""
+    """What twinrun cast up to full precision, such as `bfloat16 weights`."""
     half_layers: list[str] = field(default_factory=list)
     """The layers that would have computed in that precision."""
     averages_weights: bool = False
     gradient_hooks: bool = False
     squares_each_row: bool = False
-    """It has an embedding, and an optimizer to which the rows of a sparse gradient matter."""
+    """Its optimizer squares an embedding's sparse gradient rows before it sums repeated ones."""
     tf32: dict[str, bool] = field(default_factory=dict)
-    """Whether the model's own code leaves TF32 on for `matrix products`, `convolutions`."""
+    """Whether the model's code leaves TF32 on for `matrix products`, `convolutions`."""
     eval_undone: list[str] = field(default_factory=list)
     """The modules that were built in evaluation mode, until `model.train()` was called."""
     warnings: list[str] = field(default_factory=list)
-    """The framework's own, from the first pass."""
+    """The framework's warnings during the first pass."""
 
     @property
     def notes(self) -> list[str]:
-        """For a run, which has no verdict to state its scope."""
+        """Sentences for the user on what twinrun replaced or cast in this model."""
         widened = [f"twinrun widened the model's {each}." for each in self.low_precision]
         return self.recipe.notes + widened
 

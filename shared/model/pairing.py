@@ -1,6 +1,4 @@
-"""Holds two descriptions against each other: every weight must have its partner."""
-
-from itertools import zip_longest
+"""Checking that two models have the same layers with the same weight shapes."""
 
 from twinrun.shared.errors import InputError
 from twinrun.shared.model.description import Description, Layer
@@ -9,32 +7,25 @@ _MAP_ADVICE = "Pair layers by hand with model.pairs.KERAS_NAME=PYTORCH_NAME."
 
 
 def require_paired(models: dict[str, Description]) -> None:
-    """`models` is by framework, the reference first."""
-    (first_name, first), *others = models.items()
+    """Raises if a layer has no match. `models` is by framework, the reference first."""
+    (reference_name, first), *others = models.items()
     for name, other in others:
-        unpaired = {
-            first_name: [x for x in first.layers if not _matches(x, other.layer(x.name))],
-            name: [x for x in other.layers if not _matches(x, first.layer(x.name))],
-        }
+        unpaired = {reference_name: _unpaired(first, other), name: _unpaired(other, first)}
         if any(unpaired.values()):
-            lists = [
-                f"{', '.join(layer.own_name for layer in layers)} in {side}"
-                for side, layers in unpaired.items()
-                if layers
-            ]
+            lists = [f"{', '.join(names)} in {side}" for side, names in unpaired.items() if names]
             raise InputError(
                 f"These layers have no partner with the same weights: {'; '.join(lists)}.\n\n"
-                f"{table({first_name: first, name: other})}\n\n{_advice(first, other)}"
+                f"{table({reference_name: first, name: other})}\n\n{_advice(first, other)}"
             )
 
 
 def ambiguity_note(models: dict[str, Description]) -> str | None:
-    """For a check that failed: the layers that may simply have been paired the wrong way round."""
+    """A note for a failed check on the layers that may have been paired the wrong way round."""
     first = next(iter(models.values()))
-    if not (twins := [layer.name for layer in first.layers if layer.interchangeable]):
+    if not (tied := [layer.name for layer in first.layers if layer.interchangeable]):
         return None
     return (
-        f"{', '.join(twins)} have the same shapes and place, so they were paired in the order of "
+        f"{', '.join(tied)} have the same shapes and place, so they were paired in the order of "
         f"the code. If that is wrong: {_MAP_ADVICE}\n\n{table(models)}"
     )
 
@@ -51,6 +42,10 @@ def table(models: dict[str, Description]) -> str:
     return "\n".join(line.rstrip() for line in lines)
 
 
+def _unpaired(model: Description, other: Description) -> list[str]:
+    return [each.own_name for each in model.layers if not _matches(each, other.layer(each.name))]
+
+
 def _matches(layer: Layer | None, other: Layer | None) -> bool:
     return bool(layer and other and (layer.kind, layer.shapes) == (other.kind, other.shapes))
 
@@ -63,9 +58,8 @@ def _cell(layer: Layer | None) -> str:
 
 
 def _advice(first: Description, second: Description) -> str:
-    for one, other in zip_longest(first.layers, second.layers):
-        if one and other and one.kind == other.kind == "gru":
-            biases = one.shapes.get("bias", ()), other.shapes.get("bias", ())
-            if all(biases) and len(biases[0]) != len(biases[1]):
-                return "PyTorch has no GRU like Keras's with reset_after=False."
+    for one, other in zip(first.layers, second.layers, strict=False):
+        ranks = {len(layer.shapes.get("bias", ())) for layer in (one, other)}
+        if one.kind == other.kind == "gru" and ranks == {1, 2}:
+            return "PyTorch has no GRU like Keras's with reset_after=False."
     return f"Give both models the same layers, biases included. {_MAP_ADVICE}"

@@ -1,4 +1,4 @@
-"""A side's optimizer and loss: where each came from, and what of the model's own was not used."""
+"""A model's recipe: which optimizer and loss it trains with, and where each came from."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -7,23 +7,24 @@ from twinrun.shared.config.schema import Config, Side
 
 Part = Literal["optimizer", "loss"]
 Source = Literal["factory", "model", "keras", "config"]
-"""A user's factory; the model's own declaration; our match of the Keras model's; the config."""
+"""A user's factory; the model's declaration; a copy of the Keras model's; the config."""
 
 _RATE_KEYS = ("lr", "scale_with_workers", "warmup_epochs")
 PAST_THE_END = (ValueError, LookupError, ArithmeticError)
 """What a scheduler may raise when it is stepped beyond its last step, as OneCycleLR does."""
-HORIZON, _LONGEST_HORIZON = 200_000, 2_000_000
-"""For how many steps a schedule is followed, at least and at most."""
+HORIZON = 200_000
+"""The least number of steps over which a learning-rate schedule is compared."""
+_MAX_HORIZON = 2_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSpec:
-    """A Keras optimizer, as `torch_impl.optimizers` can repeat it."""
+    """What `torch_impl.optimizers` needs to reproduce a Keras optimizer."""
 
     name: str
     options: dict[str, Any]
     rates: list[float]
-    """For each step; the last one holds from there on."""
+    """The learning rate at each step. The last one holds from there on."""
     undecayed: list[str]
     """The tensors that are excluded from weight decay."""
 
@@ -35,13 +36,12 @@ class LossSpec:
     name: str
     label_smoothing: float = 0.0
     delta: float = 1.0
-    """Huber's."""
+    """The threshold of the Huber loss."""
 
 
 @dataclass(frozen=True)
 class Unexecuted:
-    """Something that the model declares and twinrun did not execute, through no wish of the
-    user's. A stand-in took its place, so no verdict can be a pass."""
+    """Training code that the model declares and twinrun cannot run. It rules out a pass."""
 
     what: str
     advice: str
@@ -55,7 +55,7 @@ class Unexecuted:
 
 @dataclass(kw_only=True)
 class Recipe:
-    """Filled in while a replica builds its optimizer and loss."""
+    """Where the optimizer and the loss came from, recorded while a replica builds them."""
 
     sources: dict[Part, Source] = field(default_factory=dict)
     titles: dict[Part, str] = field(default_factory=dict)
@@ -66,10 +66,11 @@ class Recipe:
     unexecuted: list[Unexecuted] = field(default_factory=list)
     optimizer_spec: OptimizerSpec | None = None
     loss_spec: LossSpec | None = None
-    """The two are the Keras model's own, where PyTorch can match them."""
+    """This and `optimizer_spec` are the Keras model's, where PyTorch can reproduce them."""
 
     def chose(self, part: Part, source: Source, title: str) -> None:
-        self.sources[part], self.titles[part] = source, title
+        self.sources[part] = source
+        self.titles[part] = title
 
     def takes_own(self, config: Config, side: Side, part: Part, declared: str) -> bool:
         """Whether the model's `declared` optimizer or loss is to be used. If not, notes why."""
@@ -109,7 +110,7 @@ def replaced_by_keys(config: Config, part: Part) -> bool:
 
 
 def explicit_options(config: Config) -> dict[str, Any]:
-    """The optimizer's settings that the user gave, the rate apart, under Keras's names."""
+    """The optimizer's settings that the user gave, except the rate, under Keras's names."""
     options = config.optimizer.options
     return {k: v for k, v in options.items() if f"optimizer.{k}" in config.model.explicit_keys}
 
@@ -129,4 +130,4 @@ def horizon(settings: Any, steps_each: int = 1) -> int:
             return max(map(largest, value), default=0)
         return value if isinstance(value, int | float) else 0
 
-    return int(min(max(1.1 * largest(settings) * steps_each, HORIZON), _LONGEST_HORIZON))
+    return int(min(max(1.1 * largest(settings) * steps_each, HORIZON), _MAX_HORIZON))

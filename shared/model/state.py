@@ -7,12 +7,12 @@ from twinrun.shared.model.description import Tensors
 
 @dataclass(frozen=True)
 class TrainingState:
-    """All that training has changed by the end of `step`."""
+    """The weights and optimizer state at the end of `step`."""
 
     step: int
     weights: Tensors
     optimizer: Tensors = field(default_factory=dict)
-    """`TENSOR/SLOT` in Keras's scale. Empty for an optimizer whose state we do not know."""
+    """Slots such as Adam's moments, by `TENSOR/SLOT`. Empty for an unknown optimizer."""
     optimizer_kind: str = ""
     own: Tensors = field(default_factory=dict)
-    """What the neutral form cannot hold exactly, under names that start with the side's."""
+    """Native state that the neutral form cannot hold exactly. Names start with the side's."""

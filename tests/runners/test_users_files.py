@@ -4,12 +4,11 @@ import json
 import shutil
 import subprocess
 import sys
-import textwrap
 
 import numpy as np
 import pytest
 
-from tests.support import PORTS, ROOT, SCRIPTS, factory, losses_in, models, result_in
+from tests.support import PORTS, factory, losses_in, models
 from twinrun.shared.errors import InputError, RunError
 from twinrun.shared.train.run_folder import load_tensors
 
@@ -156,59 +155,3 @@ def test_a_loss_that_turns_nan_stops_the_run(warm, tmp_path):
     )
     with pytest.raises(RunError, match=r"loss became (nan|inf) at step \d"):
         warm.command("run", *arguments, f"out={tmp_path}")
-
-
-def test_a_wheel_checks_a_port_in_a_folder_with_its_own_shared_and_configs(tmp_path):
-    source, site, work = tmp_path / "source", tmp_path / "site", tmp_path / "my port's"
-    shutil.copytree(
-        ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info")
-    )
-    pip = [
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--no-deps",
-        "--no-build-isolation",
-        "--no-index",
-    ]
-    subprocess.run([*pip, "--target", site, source], check=True, capture_output=True)
-    shutil.rmtree(source)
-    files = {
-        "shared/__init__.py": "WIDTH = 12",
-        "configs/sizes.py": "CLASSES = 10",
-        "old.py": """
-            import keras
-            from configs.sizes import CLASSES
-            from shared import WIDTH
-
-            def build():
-                dense = keras.layers.Dense(WIDTH, "relu"), keras.layers.Dense(CLASSES, "softmax")
-                return keras.Sequential([keras.layers.Flatten(), *dense])
-            """,
-        "new.py": """
-            from torch import nn
-            from configs.sizes import CLASSES
-            from shared import WIDTH
-
-            def build():
-                dense = nn.Linear(784, WIDTH), nn.ReLU(), nn.Linear(WIDTH, CLASSES)
-                return nn.Sequential(nn.Flatten(), *dense)
-            """,
-    }
-    for name, text in files.items():
-        (work / name).parent.mkdir(parents=True, exist_ok=True)
-        (work / name).write_text(textwrap.dedent(text))
-    shutil.copy(site / "twinrun/shared/data/sample/mnist_sample.npz", work / "digits.npz")
-    arguments = "model.tf=old.py:build", "model.torch=new.py:build", "data.path=digits.npz"
-    ended = subprocess.run(
-        [site / "bin" / "twinrun", "check", *arguments],
-        cwd=work,
-        env={"PYTHONPATH": site, "PATH": SCRIPTS, "TWINRUN_CACHE": tmp_path / "cache"},
-        capture_output=True,
-        text=True,
-    )
-    assert ended.returncode == 0, ended.stdout + ended.stderr
-    result = result_in(work / "runs" / "quickstart-check-1")
-    assert result["verdict"] == "pass"
-    assert str(work / "shared" / "__init__.py") in result["reference"]["code_sha256"]

@@ -28,7 +28,7 @@ def read(files: list[Path], config: DataConfig) -> Samples:
 
 
 def _read_part(files: list[Path]) -> Part:
-    batches = [_read_batch(file) for file in files]
+    batches = map(_read_batch, files)
     source = str(files[0] if len(files) == 1 else files[0].parent)
     return Part(*(Rows(np.concatenate(arrays), source) for arrays in zip(*batches, strict=True)))
 

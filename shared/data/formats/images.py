@@ -23,9 +23,7 @@ _MODE_OF_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
 
 def find(root: Path) -> list[Path]:
     """All files in the class folders, if any is an image. The others count for the cache key."""
-    files = [
-        file for split in _splits(root) for folder in _classes(split) for file in _walk(folder)
-    ]
+    files = [file for split in _splits(root) for each in _classes(split) for file in _walk(each)]
     return files if any(map(_is_image, files)) else []
 
 

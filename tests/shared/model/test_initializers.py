@@ -22,8 +22,8 @@ LAYERS = {
 }
 
 
-def difference(layer, role, theirs, ours):
-    return gross_difference(layer, role, *spreads({"theirs": theirs, "ours": ours}).values())
+def difference(layer, role, reference, candidate):
+    return gross_difference(layer, role, *spreads({"a": reference, "b": candidate}).values())
 
 
 def keras_defaults(name, draw):
@@ -50,11 +50,11 @@ def pytorch_defaults(name, shapes, draw):
 @pytest.mark.parametrize("name", LAYERS)
 def test_the_two_frameworks_defaults_are_never_gross(name):
     for draw in map(np.random.default_rng, range(20)):
-        theirs = keras_defaults(name, draw)
-        shapes = {role: each.shape for role, each in theirs.items()}
+        reference = keras_defaults(name, draw)
+        shapes = {role: each.shape for role, each in reference.items()}
         layer = Layer(own_name=name, kind=LAYERS[name][0], shapes=shapes)
-        for role, ours in pytorch_defaults(name, shapes, draw).items():
-            assert difference(layer, role, theirs[role], ours) is None, role
+        for role, candidate in pytorch_defaults(name, shapes, draw).items():
+            assert difference(layer, role, reference[role], candidate) is None, role
 
 
 NOISE = np.random.default_rng(0).normal(size=(64, 64))

@@ -11,15 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from twinrun.shared.config.schema import DataConfig
-from twinrun.shared.data.formats.csv.cells import (
-    NumberReader,
-    Record,
-    filled,
-    is_missing,
-    number_in,
-    records,
-)
-from twinrun.shared.data.formats.csv.layout import Layout, find_layout
+from twinrun.shared.data.formats.csv.cells import NumberReader, is_missing, number_in
+from twinrun.shared.data.formats.csv.layout import Layout, find_layout, sample_rows
 from twinrun.shared.data.inputs import MNIST_PIXELS
 from twinrun.shared.data.samples import Part, Rows, Samples, quoted
 from twinrun.shared.data.streams import checked_size
@@ -83,17 +76,12 @@ def _read_part(path: Path, layout: Layout, config: DataConfig) -> tuple[Part, in
     values = array("d")
     lines = array("q")
     label_cells = []
-    expected = {*layout.columns, *([] if layout.index_column is None else [layout.index_column])}
-    width = max(expected) + 1
-    gaps = [position for position in range(width) if position not in expected]
-    for record in records(path):
-        if record.line >= layout.first_line:
-            _require_cells(path, record, width, gaps)
-            cells = [record.cells[position] for position in positions]
-            values.frombytes(reader.read(record.line, cells, titles).tobytes())
-            label_cells.append(record.cells[label_position])
-            lines.append(record.line)
-            checked_size(path, (len(lines), len(positions)), values.itemsize)
+    for record in sample_rows(path, layout):
+        cells = [record.cells[position] for position in positions]
+        values.frombytes(reader.read(record.line, cells, titles).tobytes())
+        label_cells.append(record.cells[label_position])
+        lines.append(record.line)
+        checked_size(path, (len(lines), len(positions)), values.itemsize)
     features = np.frombuffer(values).reshape(len(lines), -1)
 
     rows = partial(Rows, source=str(path), locate=lambda row: f"{path}, row {lines[row]}")
@@ -107,16 +95,6 @@ def _read_part(path: Path, layout: Layout, config: DataConfig) -> tuple[Part, in
         label = 0
         labels, features = features[:, 0], np.column_stack([features[:, 1:], labels])
     return Part(rows(features), rows(labels)), label
-
-
-def _require_cells(path: Path, record: Record, width: int, gaps: list[int]) -> None:
-    cells = record.cells
-    if len(cells) < width or filled([*cells[width:], *(cells[gap] for gap in gaps)]):
-        raise InputError(
-            f"{path}, row {record.line} does not fit the table's {width - len(gaps)} columns: "
-            f"it fills {len(filled(cells))}. Mend or remove the row; if it is the last, the file "
-            "may be truncated."
-        )
 
 
 def _class_names(cells: Rows, config: DataConfig) -> np.ndarray:

@@ -2,9 +2,10 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
+from itertools import dropwhile, islice
 from pathlib import Path
 
 from twinrun.shared.data.formats.csv.cells import (
@@ -77,6 +78,22 @@ def find_layout(path: Path, label: str | None, *, may_lack_label: bool = False) 
     if len(columns) < 2 and not may_lack_label:
         raise InputError(f"{path} needs a label column and at least one more. Add the features.")
     return Layout(body[0].line, body[0].separator, columns, names, chosen, index_column, notes)
+
+
+def sample_rows(path: Path, layout: Layout) -> Iterator[Record]:
+    """The rows below the header. Raises at one that is short, or has cells outside the table."""
+    expected = {*layout.columns, *([] if layout.index_column is None else [layout.index_column])}
+    width = max(expected) + 1
+    gaps = [position for position in range(width) if position not in expected]
+    for record in dropwhile(lambda row: row.line < layout.first_line, records(path)):
+        cells = record.cells
+        if len(cells) < width or filled([*cells[width:], *(cells[gap] for gap in gaps)]):
+            raise InputError(
+                f"{path}, row {record.line} does not fit the table's {len(expected)} columns: "
+                f"it fills {len(filled(cells))}. Mend or remove the row; if it is the last, the "
+                "file may be truncated."
+            )
+        yield record
 
 
 def _find_start(path: Path, head: list[Record], label: str | None) -> tuple[int, bool]:
