@@ -20,7 +20,7 @@ from twinrun.shared.model.factories import anchored, is_saved_model
 
 HEADER = "# Written by twinrun. To repeat the run, pass experiment=THIS_FILE.\n"
 
-_CONFIGS = Path(__file__).parents[2] / "configs"
+_CONFIGS = Path(__file__).resolve().parents[2] / "configs"
 _PATHS = ("out", "resume", "data.path", "parity.baseline", "layout.ssh_config")
 _NOT_SAVED = ("out", "overwrite", "resume", *hosts.TASK_KEYS)
 _INTERPRETERS = ("python.tf", "python.torch")

@@ -52,15 +52,11 @@ def _prepared(source: Source, config: DataConfig) -> Path:
 
 def _key(source: Source, config: DataConfig) -> str:
     """The cache key: a hash of the config, the data files' metadata and this package's code."""
-    digest = hashlib.sha256(repr(config).encode())
-    for module in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(module.read_bytes())
-    for file in source.files:
-        # ctime catches an edit that kept the size and restored mtime.
-        stat = file.stat()
-        identity = (str(file.absolute()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        digest.update(repr(identity).encode())
-    return digest.hexdigest()[:24]
+    code = [module.read_bytes() for module in sorted(Path(__file__).parent.rglob("*.py"))]
+    stats = {file.absolute(): file.stat() for file in source.files}
+    # ctime catches an edit that kept the size and restored mtime.
+    files = [(file, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file, s in stats.items()]
+    return hashlib.sha256(repr((config, code, files)).encode()).hexdigest()[:24]
 
 
 def _is_complete(folder: Path) -> bool:

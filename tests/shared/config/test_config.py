@@ -104,6 +104,16 @@ def test_yaml_that_is_ambiguous(tmp_path, text, message):
         loaded(tmp_path, text)
 
 
+def test_a_built_in_experiment_is_the_same_by_its_path():
+    by_path = load([f"experiment={ROOT}/configs/experiment/mnist_cnn.yaml"])
+    assert by_path == load(["experiment=mnist_cnn"])
+
+
+def test_yaml_in_another_encoding_is_refused(tmp_path):
+    with pytest.raises(InputError, match="Save it as UTF-8"):
+        loaded(tmp_path, "name: Größe\n", "cp1252")
+
+
 def test_a_files_paths_are_relative_to_the_file(tmp_path):
     config = loaded(tmp_path, "data:\n  path: x.npz\nmodel:\n  tf: a.py:f\n  torch: pkg.b:g\n")
     assert config.data.path == f"{tmp_path}/x.npz"
