@@ -2,35 +2,38 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
+from benchmarks.stock import StockPerformance
 from runners.experiment import Experiment
 from runners.launch.launcher import Launcher
 from twinrun.shared.config.loading import load
 from twinrun.shared.distributed.rank import RankInfo
+from twinrun.shared.records import from_json
 from twinrun.shared.train.results import Performance
 
-Figures = dict[str, Any]
 _SCRIPTS = {"tf": "keras", "torch": "torch", "lightning": "lightning"}
 _IMPORTS = {"tf": "tensorflow, keras", "torch": "torch", "lightning": "lightning"}
 
 
-def ours(*keys: str) -> Figures:
-    config, launcher = load(keys), Launcher(RankInfo())
+def measure_twinrun(*keys: str) -> Performance:
+    config = load(keys)
+    launcher = Launcher(RankInfo())
     experiment = Experiment.ready(config, [config.framework], launcher)
     with tempfile.TemporaryDirectory() as folder:
-        return asdict(launcher.run(experiment.job("time", config, Path(folder)), Performance).reply)
+        return launcher.run(experiment.job("time", config, Path(folder)), Performance).reply
 
 
-def stock(*keys: str) -> Figures:
+def measure_stock(*keys: str) -> StockPerformance:
+    """Runs the framework's stock script, and returns its slowest worker's figures."""
     config = load(keys)
-    workers, variables = config.layout.workers, {}
+    workers = config.layout.workers
+    variables = {}
     command = [sys.executable, "-m", f"benchmarks.stock_{_SCRIPTS[config.framework]}", *keys]
     if workers > 1 and config.framework != "lightning":
         layout = ["--gloo", "-np", str(workers), "--network-interface", "lo"]
@@ -39,9 +42,9 @@ def stock(*keys: str) -> Figures:
         variables["OMP_NUM_THREADS"] = str(config.layout.threads)
     if config.layout.device == "cpu":
         variables["CUDA_VISIBLE_DEVICES"] = ""
-    reports = [line for line in output_of(command, variables).splitlines() if '{"samples' in line]
-    figures = (json.loads(line[line.index('{"samples') : line.index("}") + 1]) for line in reports)
-    return min(figures, key=lambda each: each["samples_per_second"])
+    lines = re.findall(r'\{"samples.*?\}', output_of(command, variables))
+    reports = (from_json(StockPerformance, json.loads(line)) for line in lines)
+    return min(reports, key=lambda each: each.samples_per_second)
 
 
 def import_seconds(framework: str) -> float:

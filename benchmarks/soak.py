@@ -1,4 +1,4 @@
-"""Kills each main framework's job ten times, and sees it end as if it had never been killed.
+"""Kills each main framework's job ten times, and checks that it ends like an unbroken run.
 
 usage: python -m benchmarks.soak
 """
@@ -45,7 +45,7 @@ def workers_of(job: psutil.Popen) -> list[psutil.Process]:
 
 
 def frozen_while_writing(workers: list[psutil.Process], out: Path) -> bool:
-    """Looks again once they are frozen, so that the checkpoint is sure to be unfinished."""
+    """Suspends the workers if a checkpoint is being written, and says whether it still is."""
 
     def writing() -> bool:
         return any((out / run_folder.CHECKPOINTS).glob(".*/*"))
@@ -62,45 +62,47 @@ def frozen_while_writing(workers: list[psutil.Process], out: Path) -> bool:
     return False
 
 
-def kill(job: psutil.Popen, out: Path, moment: str, draw: random.Random) -> None:
+def kill(job: psutil.Popen, out: Path, moment: str, rng: random.Random) -> None:
     if moment == "in start-up":
-        time.sleep(draw.uniform(0.2, 2.5))
+        time.sleep(rng.uniform(0.2, 2.5))
         job.kill()
         return
     before = checkpoints.in_folder(out)[-1:]
     wait_for(lambda: checkpoints.in_folder(out)[-1:] > before, job)
-    time.sleep(draw.uniform(0, 0.3))
+    time.sleep(rng.uniform(0, 0.3))
     workers = workers_of(job)
 
     if moment == "in a checkpoint":
         wait_for(lambda: frozen_while_writing(workers, out), job)
-    for victim in workers if moment == "in a checkpoint" else [draw.choice([job, *workers])]:
+    for victim in workers if moment == "in a checkpoint" else [rng.choice([job, *workers])]:
         with suppress(psutil.NoSuchProcess):
             victim.kill()
 
 
-def soak(framework: str, folder: Path, draw: random.Random) -> bool:
+def soak(framework: str, folder: Path, rng: random.Random) -> bool:
     whole, killed = folder / "whole", folder / "killed"
     keys = f"framework={framework}", *JOB
     start(*keys, f"out={whole}").wait()
-    job, steps = start(*keys, f"out={killed}"), []
-    for moment in (MOMENTS[0], *draw.sample(MOMENTS[1:], len(MOMENTS) - 1)):
-        kill(job, killed, moment, draw)
+    job = start(*keys, f"out={killed}")
+    steps = []
+    for moment in (MOMENTS[0], *rng.sample(MOMENTS[1:], len(MOMENTS) - 1)):
+        kill(job, killed, moment, rng)
         job.wait()
         steps.append(checkpoints.Checkpoint.open(checkpoints.in_folder(killed)[-1]).state.step)
         job = start(f"resume={killed}")
     job.wait()
-    ours, theirs = (load_tensors(each / run_folder.WEIGHTS) for each in (killed, whole))
+    resumed, reference = (load_tensors(each / run_folder.WEIGHTS) for each in (killed, whole))
     losses = [[line.loss for line in Run.open(each).steps] for each in (killed, whole)]
-    same = losses[0] == losses[1] and all(np.array_equal(ours[n], theirs[n]) for n in theirs)
+    same_weights = all(np.array_equal(resumed[name], reference[name]) for name in reference)
+    same = losses[0] == losses[1] and same_weights
     print(f"{framework}: {dict(Counter(MOMENTS))}, resumed from {steps}, the same: {same}")
     return same
 
 
 def main() -> None:
-    draw = random.Random(0)
+    rng = random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
-        passed = [soak(name, Path(folder, name), draw) for name in FRAMEWORKS]
+        passed = [soak(name, Path(folder, name), rng) for name in FRAMEWORKS]
     sys.exit(0 if all(passed) else 1)
 
 

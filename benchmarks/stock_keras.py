@@ -11,7 +11,8 @@ from tf_impl import models
 
 def main() -> None:
     stock = Stock()
-    config, rank = stock.config, 0
+    config = stock.config
+    rank = 0
     tf.config.threading.set_intra_op_parallelism_threads(stock.threads)
     optimizer = keras.optimizers.get(config.optimizer.name)
     optimizer.learning_rate = config.optimizer.lr
@@ -19,7 +20,8 @@ def main() -> None:
         import horovod.tensorflow as hvd
 
         hvd.init()
-        rank, apply = hvd.rank(), optimizer.apply
+        rank = hvd.rank()
+        apply = optimizer.apply
         # Horovod's own wrapper reduces nothing under Keras 3.
         optimizer.apply = lambda grads, weights: apply(hvd.grouped_allreduce(list(grads)), weights)
     keras.utils.set_random_seed(0)
@@ -28,6 +30,8 @@ def main() -> None:
     model.compile(optimizer, loss, metrics=["accuracy"])
 
     class Stopwatch(keras.callbacks.Callback):
+        """Stops training once enough steps are timed."""
+
         def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
             model.stop_training = stock.timed_enough()
 

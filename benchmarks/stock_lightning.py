@@ -13,9 +13,12 @@ from benchmarks.stock_models import model_for, optimizer_for, synchronize, tenso
 
 
 class Classifier(LightningModule):
+    """A built-in model, trained with cross-entropy until enough steps are timed."""
+
     def __init__(self, stock: Stock) -> None:
         super().__init__()
-        self.stock, self.model = stock, model_for(stock)
+        self.stock = stock
+        self.model = model_for(stock)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return optimizer_for(self.stock, self.model)

@@ -14,10 +14,12 @@ def model_for(stock: Stock) -> nn.Module:
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = stock.config.tf32
-    modules, flat = [], False
+    modules = []
+    flat = False
     for module in getattr(models, stock.config.name)():
         if isinstance(module, layers.Flatten):
-            module, flat = nn.Flatten(), True
+            module = nn.Flatten()
+            flat = True
         elif isinstance(module, layers.BatchNorm):
             module = (nn.BatchNorm1d if flat else nn.BatchNorm2d)(module.num_features)
         modules.append(module)
@@ -30,7 +32,8 @@ def optimizer_for(stock: Stock, model: nn.Module) -> torch.optim.Optimizer:
 
 
 def tensors_for(stock: Stock) -> tuple[Tensor, Tensor]:
-    device, (count, height, width, _) = "cuda" if stock.on_gpu else "cpu", stock.inputs.shape
+    device = "cuda" if stock.on_gpu else "cpu"
+    count, height, width, _ = stock.inputs.shape
     inputs = torch.from_numpy(stock.inputs).view(count, 1, height, width)
     return inputs.to(device), torch.from_numpy(stock.targets).to(device)
 

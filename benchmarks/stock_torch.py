@@ -11,13 +11,16 @@ def main() -> None:
     stock = Stock()
     inputs, targets = tensors_for(stock)
     model = model_for(stock).to(inputs.device)
-    optimizer, rank, workers = optimizer_for(stock, model), 0, stock.config.layout.workers
+    optimizer = optimizer_for(stock, model)
+    workers = stock.config.layout.workers
+    rank = 0
     if workers > 1:
         import horovod.torch as hvd
 
         hvd.init()
         hvd.broadcast_parameters(model.state_dict(), root_rank=0)
-        optimizer, rank = hvd.DistributedOptimizer(optimizer, model.named_parameters()), hvd.rank()
+        optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
+        rank = hvd.rank()
     while True:
         order = torch.randperm(len(inputs), device=inputs.device)[rank::workers]
         for rows in order.split(stock.batch_size)[:-1]:

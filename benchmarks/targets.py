@@ -8,20 +8,31 @@ import json
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from statistics import geometric_mean, median
 
-from benchmarks.measuring import Figures, import_seconds, ours, output_of, stock
+from benchmarks.measuring import import_seconds, measure_stock, measure_twinrun, output_of
+from benchmarks.stock import StockPerformance
 from runners.bench.estimates import Estimate
 from runners.experiment import cpu_has_bfloat16
 from twinrun.shared.config.loading import load
+from twinrun.shared.train.results import Performance
 
 MODELS = ("mnist_cnn", "fashion_cnn", "alexnet")
 DEFAULTS = ("layout.device=cpu", "bench.repeats=5", "bench.seconds=2", "bench.warmup_seconds=0.5")
-ONE_CORE, TWO_WORKERS = ("layout.threads=1",), ("layout.threads=1", "layout.workers=2")
-SCALED_TO, LINK_BYTES_PER_SECOND, HOP_SECONDS = 512, 12.5e9, 5e-6
+ONE_CORE = ("layout.threads=1",)
+TWO_WORKERS = (*ONE_CORE, "layout.workers=2")
+# The cluster for which scaling is estimated.
+SCALED_TO = 512
+LINK_BYTES_PER_SECOND = 12.5e9
+HOP_SECONDS = 5e-6
+
+Figures = Performance | StockPerformance
 
 
 class Trials:
+    """Repeated measurements, by model, framework and variant."""
+
     def __init__(self, arguments: list[str]) -> None:
         self.keys = *DEFAULTS, *arguments
         self.config = load(self.keys)
@@ -30,9 +41,10 @@ class Trials:
         self._found: dict[tuple[str, str, str], list[Figures]] = defaultdict(list)
 
     def measure(self, models: Iterable[str], variants: dict[str, tuple[str, ...]]) -> None:
-        """The order turns round at each repeat. A stock script takes as many steps as we did."""
+        """Alternates the variants' order. A stock script takes as many steps as twinrun did."""
         for model, framework in itertools.product(models, self.frameworks):
-            names, steps = list(variants), 0
+            names = list(variants)
+            steps = 0
             for _ in range(self.config.bench.repeats):
                 for name in names:
                     keys = (
@@ -41,25 +53,27 @@ class Trials:
                         f"framework={framework}",
                         *variants[name],
                     )
+                    figures: Figures
                     if name.startswith("stock"):
-                        figures = stock(*keys, f"train.max_steps={steps}")
+                        figures = measure_stock(*keys, f"train.max_steps={steps}")
                     else:
-                        figures = ours(*keys)
-                        steps = steps or max(figures["steps"], 4)
-                    if name == "ours":
-                        figures["startup_seconds"] -= import_seconds(framework)
+                        figures = measure_twinrun(*keys)
+                        steps = steps or max(figures.steps, 4)
+                        if name == "twinrun":
+                            startup = figures.startup_seconds - import_seconds(framework)
+                            figures = replace(figures, startup_seconds=startup)
                     self._found[model, framework, name].append(figures)
-                    rate = figures["samples_per_second"]
+                    rate = figures.samples_per_second
                     print(f"{model}, {framework}, {name}: {rate:,.0f}/s", file=sys.stderr)
                 names.reverse()
 
     def values(
-        self, at: tuple[str, str], name: str, field: str = "samples_per_second"
+        self, case: tuple[str, str], name: str, field: str = "samples_per_second"
     ) -> list[float]:
-        return [figures[field] for figures in self._found[*at, name]]
+        return [getattr(figures, field) for figures in self._found[*case, name]]
 
-    def ratio(self, at: tuple[str, str], name: str, base: str, *field: str) -> Estimate:
-        return Estimate.of_ratios(self.values(at, name, *field), self.values(at, base, *field))
+    def ratio(self, case: tuple[str, str], name: str, base: str, *field: str) -> Estimate:
+        return Estimate.of_ratios(self.values(case, name, *field), self.values(case, base, *field))
 
     def cases(self, models: Iterable[str] = MODELS) -> list[tuple[str, str]]:
         return list(itertools.product(models, self.frameworks))
@@ -75,7 +89,7 @@ def times(ratio: Estimate) -> str:
 
 
 def against_stock(trials: Trials) -> None:
-    variants: dict[str, tuple[str, ...]] = {"ours": (), "stock": ()}
+    variants: dict[str, tuple[str, ...]] = {"twinrun": (), "stock": ()}
     if trials.on_gpu or cpu_has_bfloat16():
         variants["mixed"] = ("precision=bfloat16",)
     trials.measure(MODELS, variants)
@@ -84,17 +98,17 @@ def against_stock(trials: Trials) -> None:
         "memory against stock | to the first step",
         (
             (
-                *at,
-                f"{median(trials.values(at, 'ours')):,.0f}",
+                *case,
+                f"{median(trials.values(case, 'twinrun')):,.0f}",
                 *(
-                    times(trials.ratio(at, name, "stock")) if name in variants else "-"
-                    for name in ("ours", "mixed")
+                    times(trials.ratio(case, name, "stock")) if name in variants else "-"
+                    for name in ("twinrun", "mixed")
                 ),
-                f"{median(trials.values(at, 'ours', 'input_share')):.1%}",
-                f"{trials.ratio(at, 'ours', 'stock', 'peak_memory_bytes').median:.2f}x",
-                f"{median(trials.values(at, 'ours', 'startup_seconds')):.1f} s",
+                f"{median(trials.values(case, 'twinrun', 'input_share')):.1%}",
+                f"{trials.ratio(case, 'twinrun', 'stock', 'peak_memory_bytes').median:.2f}x",
+                f"{median(trials.values(case, 'twinrun', 'startup_seconds')):.1f} s",
             )
-            for at in trials.cases()
+            for case in trials.cases()
         ),
     )
 
@@ -104,14 +118,14 @@ def against_stock(trials: Trials) -> None:
 
     def growth(framework: str) -> str:
         keys = *trials.keys, "experiment=mnist_cnn", f"framework={framework}"
-        long = ours(*keys, f"bench.seconds={10 * trials.config.bench.seconds}")
-        short = median(trials.values(("mnist_cnn", framework), "ours", "peak_memory_bytes"))
-        return f"{long['peak_memory_bytes'] / short:.2f}x"
+        long = measure_twinrun(*keys, f"bench.seconds={10 * trials.config.bench.seconds}")
+        short = median(trials.values(("mnist_cnn", framework), "twinrun", "peak_memory_bytes"))
+        return f"{long.peak_memory_bytes / short:.2f}x"
 
     print_table(
         "framework | geometric mean | in bfloat16 | memory over a ten times longer run",
         (
-            (name, mean(name, "ours"), mean(name, "mixed"), growth(name))
+            (name, mean(name, "twinrun"), mean(name, "mixed"), growth(name))
             for name in trials.frameworks
         ),
     )
@@ -123,28 +137,27 @@ def scaling(trials: Trials) -> None:
         "model | framework | weak scaling | communication | two workers against stock",
         (
             (
-                *at,
-                f"{trials.ratio(at, 'two', 'one').median / 2:.0%}",
-                f"{median(trials.values(at, 'two', 'communication_share')):.0%}",
-                times(trials.ratio(at, "two", "stock two")),
+                *case,
+                f"{trials.ratio(case, 'two', 'one').median / 2:.0%}",
+                f"{median(trials.values(case, 'two', 'communication_share')):.0%}",
+                times(trials.ratio(case, "two", "stock two")),
             )
-            for at in trials.cases(MODELS[:2])
+            for case in trials.cases(MODELS[:2])
         ),
     )
 
 
 def limits(trials: Trials) -> None:
+    """Prints the share of peak FLOP/s reached, and scaling estimated for a ring all-reduce."""
     device = "cuda" if trials.on_gpu else "cpu"
     work = json.loads(output_of([sys.executable, "-m", "benchmarks.work", device, *MODELS]))
 
     def row(model: str) -> tuple[str, ...]:
-        rate = max(median(trials.values(at, "ours")) for at in trials.cases([model]))
-        step, flops = load([f"experiment={model}"]).train.batch_size / rate, work[model]["flops"]
-        ring = (
-            2
-            * (SCALED_TO - 1)
-            * (work[model]["bytes"] / SCALED_TO / LINK_BYTES_PER_SECOND + HOP_SECONDS)
-        )
+        rate = max(median(trials.values(case, "twinrun")) for case in trials.cases([model]))
+        step = load([f"experiment={model}"]).train.batch_size / rate
+        flops = work[model]["flops"]
+        hop = work[model]["bytes"] / SCALED_TO / LINK_BYTES_PER_SECOND + HOP_SECONDS
+        ring = 2 * (SCALED_TO - 1) * hop
         reached = f"{rate * flops / 1e9:,.0f}", f"{rate * flops / work['peak']:.0%}"
         return model, f"{flops / 1e6:,.0f}", *reached, f"{step / (step + ring):.0%}"
 

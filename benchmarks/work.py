@@ -1,4 +1,4 @@
-"""Prints each model's training work and size, and this machine's matrix-product peak."""
+"""Prints each model's training FLOPs and size, and this machine's peak FLOP/s."""
 
 import json
 import sys
@@ -12,7 +12,8 @@ from torch_impl import models
 
 def peak_flops(device: str) -> float:
     size = 8192 if device == "cuda" else 2048
-    matrix, times = torch.rand(size, size, device=device), []
+    matrix = torch.rand(size, size, device=device)
+    times = []
     for _ in range(10):
         began = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
@@ -21,7 +22,8 @@ def peak_flops(device: str) -> float:
 
 
 def work_of(name: str) -> dict[str, float]:
-    model, samples = getattr(models, name)(), 2
+    model = getattr(models, name)()
+    samples = 2
     with FlopCounterMode(display=False) as counter:
         model(torch.rand(samples, 1, 28, 28)).sum().backward()
     size = sum(parameter.nbytes for parameter in model.parameters())
