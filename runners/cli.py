@@ -1,4 +1,4 @@
-"""What every command shares: help, errors, exit statuses, and outside launchers."""
+"""What every command shares: help, errors, exit statuses, and external launchers."""
 
 import errno
 import json
@@ -7,17 +7,18 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runners.launch import rendezvous
-from runners.launch.agent import Agent, stop_on_signal
-from runners.launch.channel import ChannelError, serve
+from runners.launch import remote, rendezvous
+from runners.launch.channel import ChannelError
 from runners.launch.launcher import Launcher
 from twinrun.shared.config.command_line import CommandLine
 from twinrun.shared.distributed.rank import RankInfo
-from twinrun.shared.errors import ExitStatus, RunError, TwinrunError
+from twinrun.shared.errors import ExitStatus, TwinrunError
 from twinrun.shared.files import NAME_BYTES, expanded
+from twinrun.shared.records import from_json, to_json
 from twinrun.shared.train import run_folder
 
 Command = Callable[[CommandLine, Launcher], ExitStatus]
@@ -40,60 +41,65 @@ Exit status: 0 done or passed, 1 parity failed, 2 bad input or set-up, 3 a run f
 """
 
 
+@dataclass(frozen=True)
+class Answer:
+    """How a command ended. Rank 0 sends it to the other ranks, and each to the Python API."""
+
+    status: ExitStatus
+    error: str | None = None
+    folder: Path | None = None
+    result: dict[str, Any] | None = None
+    """The folder's `result.json`, unparsed."""
+
+
 def execute(
     command: Command, usage: str, arguments: list[str] | None = None, *, takes_folders: bool = False
 ) -> int:
+    """Runs `command` on rank 0, and an agent on any other rank. Returns the exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
     if {"-h", "--help"} & set(arguments):
         print(usage.strip())
         return ExitStatus.OK
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    answer_file, launcher = os.environ.pop(_ANSWER_FILE, None), None
+    answer_file = os.environ.pop(_ANSWER_FILE, None)
+    launcher = None
     try:
         if (rank_info := RankInfo.from_environment()).rank:
-            answer = _follow(rank_info)
+            answer = from_json(Answer, remote.serve(rendezvous.connect_to_rank_zero(rank_info)))
         else:
             launcher = Launcher(rank_info)
             command_line = CommandLine.parse(arguments, takes_folders=takes_folders)
-            answer = {"status": command(command_line, launcher)}
-            answer |= _result_in(command_line.settings) if answer_file else {}
+            status = command(command_line, launcher)
+            answer = _with_result(status, command_line.settings) if answer_file else Answer(status)
+    except ChannelError as error:
+        answer = _report(f"Rank 0 {error}, so rank {rank_info.rank} ends too.")
     except TwinrunError as error:
         answer = _report(str(error), error.status)
     except KeyboardInterrupt:
-        answer = _report("Stopped by a signal.", ExitStatus.RUN_FAILED)
+        answer = _report("Stopped by a signal.")
     except OSError as error:
         if error.errno == errno.ENAMETOOLONG:
             answer = _report(_too_long(str(error.filename), arguments), ExitStatus.BAD_INPUT)
         else:
-            answer = _report(str(error), ExitStatus.RUN_FAILED)
+            answer = _report(str(error))
     except Exception as error:  # Python's own status for this, 1, would read as "parity failed".
         sys.excepthook(type(error), error, error.__traceback__)
-        answer = _report(f"This is a bug in twinrun: {error!r}", ExitStatus.RUN_FAILED)
+        answer = _report(f"This is a bug in twinrun: {error!r}")
     if answer_file:
-        Path(answer_file).write_text(json.dumps(answer))
+        Path(answer_file).write_text(json.dumps(to_json(answer)))
     if launcher:
         sys.stdout.flush()
-        launcher.dismiss(answer)
-    if "error" not in answer:
-        rendezvous.leave()
-    return int(answer["status"])
+        launcher.shutdown(answer)
+    if answer.error is None:
+        rendezvous.finalize_mpi()
+    return int(answer.status)
 
 
-def _follow(rank_info: RankInfo) -> dict[str, Any]:
-    """Serves rank 0 as an agent, and ends as it does."""
-    channel, agent = rendezvous.find_leader(rank_info), Agent()
-    stop_on_signal(agent)
-    try:
-        return dict(serve(channel, agent))
-    except ChannelError as error:
-        raise RunError(f"Rank 0 {error}, so rank {rank_info.rank} ends too.") from None
-
-
-def _result_in(settings: dict[str, str]) -> dict[str, Any]:
+def _with_result(status: ExitStatus, settings: dict[str, str]) -> Answer:
     with suppress(KeyError, TwinrunError):
         folder = expanded(settings["out" if "out" in settings else "resume"]).absolute()
-        return {"folder": str(folder), "result": run_folder.read_result(folder, dict)}
-    return {}
+        return Answer(status, folder=folder, result=run_folder.read_result(folder, dict))
+    return Answer(status)
 
 
 def _too_long(path: str, arguments: list[str]) -> str:
@@ -103,6 +109,6 @@ def _too_long(path: str, arguments: list[str]) -> str:
     return f"{shown} is too long: each name in a path may have {NAME_BYTES} bytes. Shorten it."
 
 
-def _report(message: str, status: ExitStatus) -> dict[str, Any]:
+def _report(message: str, status: ExitStatus = ExitStatus.RUN_FAILED) -> Answer:
     print(f"error: {message}", file=sys.stderr, flush=True)
-    return {"status": status, "error": message}
+    return Answer(status, message)

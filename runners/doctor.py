@@ -59,7 +59,7 @@ def _environment(config: Config) -> dict[str, str]:
     transports = [name for name in ("openmpi", "mpich", "nccl") if name in horovod]
     return facts | {
         "cpu": f"{machine.cpu}, {machine.cores} cores, {machine.memory_gib} GiB",
-        "gpu": ", ".join(gpu["name"] for gpu in gpus.visible()) or "none found",
+        "gpu": ", ".join(gpu.name for gpu in gpus.visible()) or "none found",
         "Horovod's transports": ", ".join(["gloo", *transports])
         if horovod[0].isdigit()
         else "none",
@@ -75,7 +75,7 @@ def _allreduce(config: Config, framework: Framework, launcher: Launcher) -> str:
     device = "cpu" if config.layout.device == "auto" and len(gpus.visible()) < 2 else device
     config = config.on(framework, workers=workers, device=device)
     requirements.require(config, framework)
-    launcher.rehearse(config)
+    launcher.validate_layout(config)
     logs = Path(tempfile.mkdtemp(prefix=f"{framework}-", dir=cache_folder("doctor")))
     with console.status.status(f"Testing {framework}"):
         found = launcher.run(

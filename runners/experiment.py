@@ -4,7 +4,7 @@ import os
 import platform
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -101,11 +101,11 @@ class Experiment:
         if mixed and device == "cpu" and not cpu_has_bfloat16():
             warnings.append("This CPU has no bfloat16 instructions, so float32 is faster.")
         for framework in frameworks:
-            warnings += launcher.rehearse(config.on(framework, device=device))
+            warnings += launcher.validate_layout(config.on(framework, device=device))
         with console.status.status("Preparing the data, and downloading it if need be"):
             folder = prepare(config.data, torch_python=requirements.interpreter(config, "torch"))
             data = Dataset.open(folder)
-            launcher.vet(config, frameworks, data.sha256)
+            launcher.verify_hosts(config, frameworks, data.sha256)
         for framework in frameworks:  # Raises if the layout leaves no step.
             assert Plan(config.on(framework), len(data.train)).steps
         if (batch := Plan(config.on(frameworks[0]), 0).global_batch) > len(data.train):
@@ -137,13 +137,12 @@ class Experiment:
     def job(self, task: Task, config: Config, folder: Path, **files: Any) -> Job:
         config = config.on(config.framework, device=self.device)
         keras = self.infos.get("tf") if side_of(config.framework) == "torch" else None
-        recipe = asdict(keras.recipe) if keras else None
         return Job(
             task=task,
             config=config,
             folder=folder,
             data=self.data_folder,
-            keras_recipe=recipe,
+            keras_recipe=keras.recipe if keras else None,
             **files,
         )
 

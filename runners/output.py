@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import get_args
 
-from runners.launch.processes import janitor
+from runners.launch.processes import cleanup_on_exit
 from twinrun.shared.config.loading import HEADER, to_yaml
 from twinrun.shared.config.schema import Config, Framework
 from twinrun.shared.errors import InputError, TwinrunError
@@ -156,7 +156,7 @@ def _locked(folder: Path) -> Iterator[int]:
             if time.monotonic() > deadline:
                 raise InputError(f"Another run is writing {folder}. Choose another out.")
             time.sleep(0.05)
-        with janitor(_CLEANUP_AFTER_KILL, folder, holding=handle):
+        with cleanup_on_exit(_CLEANUP_AFTER_KILL, folder, holding=handle):
             yield handle
     finally:
         os.close(handle)

@@ -14,10 +14,8 @@ from twinrun.shared.distributed.replica_threads import ReplicaThreads
 from twinrun.shared.distributed.watchdog import Watchdog
 from twinrun.shared.errors import InputError, RunError
 from twinrun.shared.model.info import ModelInfo
-from twinrun.shared.model.recipe import Recipe
 from twinrun.shared.parity.recording import Recording
 from twinrun.shared.parity.replay import Replay
-from twinrun.shared.records import from_json
 from twinrun.shared.train import run_folder
 from twinrun.shared.train.asynchronous import Chief, Worker
 from twinrun.shared.train.checkpoints import Checkpoint
@@ -55,7 +53,7 @@ def run_task(job: Job, rank_info: RankInfo, strategy: AnyStrategy, watchdog: Wat
             )
         return (Worker if rank else Chief)(job, spec, replica, servers, rank).run()
     if uses_horovod(config.framework, config.layout.workers) and rank_info.launcher == "twinrun":
-        horovodrun.meet(job, rank)
+        horovodrun.join_rendezvous(job, rank)
     synchronous = cast(Strategy[Any, Any], strategy)
     group = synchronous.join(job, rank)
     if isinstance(group, ReplicaThreads):
@@ -66,14 +64,13 @@ def run_task(job: Job, rank_info: RankInfo, strategy: AnyStrategy, watchdog: Wat
 def _spec(job: Job, rank: int) -> ReplicaSpec:
     assert job.data
     checking = job.task in ("record", "replay")
-    recipe = from_json(Recipe, job.keras_recipe) if job.keras_recipe else None
     return ReplicaSpec(
         config=job.config,
         data=Dataset.open(job.data),
         on_gpu=bool(job.place(rank).gpus),
         disable_fused_dropout=checking,
         defer_gradient_hooks=checking,
-        keras_recipe=recipe,
+        keras_recipe=job.keras_recipe,
     )
 
 

@@ -15,7 +15,7 @@ from typing import NoReturn, cast
 
 from runners.launch import allocator
 from runners.tasks import AnyStrategy, run_task
-from twinrun.shared.distributed.job import Job, Outcome
+from twinrun.shared.distributed.job import Failure, Job, Outcome
 from twinrun.shared.distributed.rank import RankInfo
 from twinrun.shared.distributed.watchdog import Watchdog
 from twinrun.shared.errors import InputError, RunError, TwinrunError, WorkerLostError
@@ -48,7 +48,7 @@ def work(scratch: Path, rank_info: RankInfo) -> Outcome:
             reply = run_task(job, rank_info, load_strategy(job, rank), watchdog)
             outcome = Outcome(rank, to_json(reply))
         except Exception as error:
-            outcome = Outcome.failure(rank, _user_error(error, job, rank))
+            outcome = Outcome(rank, failure=Failure.of(_user_error(error, job, rank)))
             with suppress(OSError):  # The disk may be full.
                 traceback.print_exc()
         watchdog.rest()
@@ -75,7 +75,7 @@ def _set_environment(job: Job, rank: int) -> None:
     if job.config.compile:
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder("inductor")))
     if not place.gpus:
-        allocator.keep_pages()
+        allocator.retain_freed_memory()
         # TensorFlow turns oneDNN on only for CPUs with VNNI or AMX, but it wins with AVX2 too.
         if platform.machine() == "x86_64":
             os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
@@ -127,7 +127,7 @@ def _redirect_output(log: Path) -> Iterator[None]:
 
 def main(scratch: Path, rank_info: RankInfo) -> NoReturn:
     tempfile.tempdir = os.environ["TMPDIR"] = str(scratch)  # Removed with the job.
-    failed = work(scratch, rank_info).error
+    failed = work(scratch, rank_info).failure
     # A framework's own teardown is slow, and can hang after a failure.
     os._exit(1 if failed else 0)
 

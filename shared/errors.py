@@ -25,6 +25,10 @@ class InputError(TwinrunError):
     status = ExitStatus.BAD_INPUT
 
 
+class RecordError(InputError, ValueError):
+    """JSON does not have the fields or types of the record that it should hold."""
+
+
 class RunError(TwinrunError):
     """A run began and could not finish."""
 

@@ -8,14 +8,10 @@ from typing import Any, TypeVar
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from twinrun.shared.errors import InputError
+from twinrun.shared.errors import RecordError
 from twinrun.shared.files import read_json, write_text
 
 T = TypeVar("T")
-
-
-class RecordError(InputError, ValueError):
-    """JSON does not have the fields or types of the record that it should hold."""
 
 
 def _make_adapter(kind: Any) -> TypeAdapter[Any]:

@@ -48,20 +48,22 @@ class WarmWorkers:
 
 
 class _ForkingAgent(Agent):
+    """Forks its workers from a process that has imported the framework."""
+
     def __init__(self, workers):
         super().__init__()
         self._workers = workers
 
-    def start(self, fields, ranks, away):
-        self._workers.give(self._accept(fields, ranks, away), ranks)
+    def start(self, job, ranks, shares_files):
+        self._workers.give(self._prepare(job, ranks, shares_files), ranks)
 
 
 class ForkingLauncher(Launcher):
-    """Each rank is a new process, as ever, and they meet as they do across hosts."""
+    """Starts each rank by a fork. The ranks rendezvous as they do across hosts."""
 
     def __init__(self, forking):
         super().__init__(RankInfo())
-        self._links[0].agent = _ForkingAgent(forking)
+        self._agents[0].agent = _ForkingAgent(forking)
 
     def command(self, name, *arguments):
         command_line = CommandLine.parse(map(str, arguments), takes_folders=name in TAKE_FOLDERS)
@@ -83,7 +85,9 @@ class WarmLauncher(ForkingLauncher):
 
     def __init__(self, forking, lasting, folder):
         super().__init__(forking)
-        self._lasting, self._folder, self._recorded = lasting, folder, {}
+        self._lasting = lasting
+        self._folder = folder
+        self._recorded = {}
 
     def describe(self, framework, folder, *arguments):
         config = load([f"framework={framework}", *arguments])
@@ -112,5 +116,6 @@ class WarmLauncher(ForkingLauncher):
             dataclasses.replace(job, launched_at=time.time()).save()
             self._lasting.give(job, [0])
             (outcome,) = Outcome.all_in(Path(scratch))
-        outcome.raise_error()
-        return JobResult(from_json(reply_type, outcome.value), self._layout(job, []), [])
+        if outcome.failure:
+            raise outcome.failure.error()
+        return JobResult(from_json(reply_type, outcome.reply), self._layout(job, []), [])

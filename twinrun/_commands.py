@@ -66,7 +66,7 @@ def _execute(
         answer = json.loads(file.read() or "{}")
     if made and made.exists() and not any(made.iterdir()):
         made.rmdir()
-    if "result" not in answer:
+    if answer.get("result") is None:
         error = InputError if ended.returncode == _BAD_INPUT else RunError
         raise error(answer.get("error") or ended.stderr)
     return Path(answer["folder"]), answer["result"]

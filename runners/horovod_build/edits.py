@@ -8,6 +8,8 @@ from twinrun.shared.errors import InputError
 
 @dataclass(frozen=True)
 class Edit:
+    """A text replacement in one file. Its `repr` is part of the wheel's cache key."""
+
     file: str
     old: str
     new: str
@@ -23,7 +25,6 @@ class Edit:
 _GLOO = "third_party/gloo/CMakeLists.txt"
 _TENSORFLOW = "horovod/tensorflow/CMakeLists.txt"
 _TORCH = "horovod/torch/CMakeLists.txt"
-
 _TF_OPS = "horovod/tensorflow/mpi_ops.cc"
 
 EDITS = (
@@ -55,7 +56,7 @@ EDITS = (
         'string(TOUPPER "${Pytorch_CUDA}" Pytorch_CUDA)',
         "set(Pytorch_CUDA ${HAVE_CUDA})",
     ),
-    # Debug information doubles the build time. GCC 13 no longer includes these headers by the way.
+    # Debug information doubles the build time. GCC 13 no longer includes these headers implicitly.
     Edit(
         "CMakeLists.txt",
         'string(REPLACE "-O2" "-O3" CMAKE_CXX_FLAGS_RELWITHDEBINFO'

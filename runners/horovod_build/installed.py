@@ -28,17 +28,23 @@ _DISTRIBUTIONS = {
 
 @dataclass(frozen=True)
 class Installed:
+    """The packages in one interpreter that twinrun depends on."""
+
     versions: dict[str, str]
     horovod_built_for: dict[str, str]
     """The version of `tensorflow` and of `torch` that Horovod was compiled against."""
     with_cuda: Sequence[str] = ()
-    """Those of the two that can use a GPU."""
+    """Which of `tensorflow` and `torch` can use a GPU."""
+
+    def horovod_has(self, transport: str) -> bool:
+        return transport in self.versions.get("horovod", "")  # See `wheel.Target.label`.
 
     def horovod_problem(self, library: str) -> str | None:
         """Why Horovod cannot serve `library` (`tensorflow` or `torch`), or None if it can."""
         if "horovod" not in self.versions:
             return "Horovod is not installed"
-        built, present = self.horovod_built_for.get(library), self.versions.get(library, "")
+        built = self.horovod_built_for.get(library)
+        present = self.versions.get(library, "")
         if built is None:
             return f"Horovod was built without {library}"
         if built.partition("+")[0] != present.partition("+")[0]:
@@ -50,8 +56,8 @@ class Installed:
 def installed_in(python: str) -> Installed:
     if python == sys.executable:
         return installed_here()
-    answer = subprocess.run([python, "-P", __file__], capture_output=True, check=True, text=True)
-    return Installed(**json.loads(answer.stdout))
+    process = subprocess.run([python, "-P", __file__], capture_output=True, check=True, text=True)
+    return Installed(**json.loads(process.stdout))
 
 
 def installed_here() -> Installed:
@@ -79,8 +85,8 @@ def _with_cuda(versions: dict[str, str]) -> Iterator[str]:
 def _horovod_built_for() -> dict[str, str]:
     record = Path(str(metadata.distribution("horovod").locate_file("horovod/metadata.json")))
     built = json.loads(record.read_text()) if record.exists() else {}
-    names = {"tensorflow": "tensorflow", "pytorch": "torch"}
-    return {ours: built[theirs] for theirs, ours in names.items() if theirs in built}
+    keys = {"tensorflow": "tensorflow", "torch": "pytorch"}
+    return {library: built[key] for library, key in keys.items() if key in built}
 
 
 if __name__ == "__main__":

@@ -44,12 +44,12 @@ _KNOWN_FAILURES = {
 _FIRST_ERROR = r"^ *CMake Error at .*:\n(.+)|^(.*(?:error:|ERROR:|CMake Error).*)"
 
 Progress = Callable[[str, int | None], None]
-"""Told the present stage, and its percentage where there is one."""
+"""A callback that takes the current stage, and its percentage if known."""
 
 
 @dataclass(frozen=True)
 class Target:
-    """All that a build depends on."""
+    """All that a build depends on. Its `repr` is part of the wheel's cache key."""
 
     libraries: dict[str, str]
     mpi: str | None
@@ -100,7 +100,7 @@ def _build(target: Target, folder: Path, log: Path, progress: Progress) -> None:
         for edit in (*EDITS, *(NCCL_EDITS if target.nccl else ())):
             edit.apply(source)
         build = ["wheel", "-v", "--no-deps", "--no-build-isolation", "--no-cache-dir"]
-        _pip("Compiling", [*build, "-w", scratch, str(source)], log, progress, _switches(target))
+        _pip("Compiling", [*build, "-w", scratch, str(source)], log, progress, **_build_env(target))
         built = next(Path(scratch).glob("*.whl"))
         Path(shutil.copy(built, folder / "partial")).rename(folder / built.name)
 
@@ -117,7 +117,7 @@ def unpack(archive: Path) -> Path:
     return archive.parent / f"horovod-{VERSION}"
 
 
-def _switches(target: Target) -> dict[str, str]:
+def _build_env(target: Target) -> dict[str, str]:
     wanted = {
         "TENSORFLOW": "tensorflow" in target.libraries,
         "PYTORCH": "torch" in target.libraries,
@@ -130,7 +130,7 @@ def _switches(target: Target) -> dict[str, str]:
     jobs = min(len(os.sched_getaffinity(0)), memory_allows)
     inherited = os.environ.get("MAKEFLAGS", "")
     return {
-        **(_gpu_switches() if target.nccl else {}),
+        **(_gpu_build_env() if target.nccl else {}),
         **{f"HOROVOD_{'WITH' if on else 'WITHOUT'}_{part}": "1" for part, on in wanted.items()},
         "HOROVOD_LOCAL_VERSION": target.label,
         "MAKEFLAGS": inherited if re.fullmatch(r"-j\d+", inherited) else f"-j{jobs}",
@@ -150,7 +150,7 @@ def _mpi_compiler() -> str | None:
 
 
 def cuda_home() -> Path:
-    """The nvcc on the PATH may be a script that lies outside its toolkit, which misleads CMake."""
+    """The CUDA toolkit's folder. CMake's search fails if the nvcc on the PATH is a wrapper."""
     on_path = [Path(nvcc).resolve().parents[1]] if (nvcc := shutil.which("nvcc")) else []
     chosen = os.environ.get("HOROVOD_CUDA_HOME")
     homes = [Path(chosen)] if chosen else [*on_path, _USUAL_CUDA_HOME]
@@ -165,16 +165,16 @@ def cuda_home() -> Path:
 
 def _cuda_release() -> str:
     nvcc = cuda_home() / "bin" / "nvcc"
-    said = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
-    return said.strip().rpartition("\n")[2]
+    output = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
+    return output.strip().rpartition("\n")[2]
 
 
-def _gpu_switches() -> dict[str, str]:
+def _gpu_build_env() -> dict[str, str]:
     return {
         "HOROVOD_GPU_OPERATIONS": "NCCL",
         "HOROVOD_NCCL_LINK": "SHARED",
         "HOROVOD_NCCL_HOME": str(_nccl_folder()),
-        **dict.fromkeys(("HOROVOD_CUDA_HOME", "CUDA_HOME"), str(cuda_home())),  # One is PyTorch's.
+        **dict.fromkeys(("HOROVOD_CUDA_HOME", "CUDA_HOME"), str(cuda_home())),  # For PyTorch too.
     }
 
 
@@ -191,19 +191,13 @@ def _nccl_folder() -> Path:
     return found
 
 
-def _pip(
-    stage: str,
-    arguments: list[str],
-    log: Path,
-    progress: Progress,
-    variables: dict[str, str] | None = None,
-) -> None:
+def _pip(stage: str, arguments: list[str], log: Path, progress: Progress, **env: str) -> None:
     progress(stage, None)
     with (
         log.open("a", buffering=1) as record,
         subprocess.Popen(
             [sys.executable, "-m", "pip", *arguments],
-            env=os.environ | (variables or {}),
+            env=os.environ | env,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

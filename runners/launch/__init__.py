@@ -1,1 +1,1 @@
-"""Starting a job's workers, by ourselves or under a launcher, and seeing them to the end."""
+"""Starts and monitors a job's workers, directly or under horovodrun, mpirun, srun or torchrun."""

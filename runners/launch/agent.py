@@ -1,206 +1,217 @@
-"""Runs a job's processes on one host. The command calls it directly, or through a channel, so
-every argument and answer is plain JSON."""
+"""The agent: starts and monitors the workers of one host, as torchrun's agent does."""
 
 import atexit
 import os
 import shutil
-import signal
 import socket
 import sys
 import time
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from runners.launch import gpus, requirements
 from runners.launch.host_info import HostInfo, local_host_info
-from runners.launch.processes import Process, child, how_it_ended, scratch_folder
-from twinrun.shared.config.keys import build
-from twinrun.shared.config.schema import Framework, uses_horovod
+from runners.launch.processes import Process, child_process, describe_exit, scratch_folder
+from twinrun.shared.config.schema import Config, Framework, uses_horovod
 from twinrun.shared.data.dataset import Dataset
 from twinrun.shared.data.prepare import prepare
 from twinrun.shared.distributed import watchdog
 from twinrun.shared.distributed.job import Job, Outcome
 from twinrun.shared.distributed.rank import RankInfo
+from twinrun.shared.errors import StoppedError
 
-_NOTE_STATUS = (
-    'into="$1"; shift; "$@"; status=$?; echo $status > "$into$HOROVOD_RANK"; exit $status'
-)
-_OF_LAUNCHERS = ("OMPI_", "PMIX_", "PMI_", "TWINRUN_RANK", "TWINRUN_SIZE", "HOROVOD_RANK")
+_SAVE_STATUS = 'to="$1"; shift; "$@"; status=$?; echo $status > "$to$HOROVOD_RANK"; exit $status'
+_LAUNCHER_VARIABLES = ("OMPI_", "PMIX_", "PMI_", "TWINRUN_RANK", "TWINRUN_SIZE", "HOROVOD_RANK")
 _LOG_TAIL_BYTES = 2**20
 
 
+@dataclass(frozen=True)
+class PollResult:
+    """Which of an agent's ranks have ended, and which have reached their training loop."""
+
+    outcomes: list[Outcome]
+    training: list[int]
+    agent_time: float
+
+
+@dataclass(frozen=True)
+class StopResult:
+    """A job's GPU samples, and by file name the logs that the launcher cannot read itself."""
+
+    gpu_samples: list[gpus.Gpu]
+    logs: dict[str, str]
+
+
 class Agent:
+    """Runs one job at a time. Remote calls are validated against these methods' annotations."""
+
     def __init__(self) -> None:
-        self._for_good, self._for_job = ExitStack(), ExitStack()
-        self._own_folder: Path | None = None
-        self._data: Path | None = None
+        self.job: Job | None = None
+        self._resources = ExitStack()
+        self._job_resources = ExitStack()
+        self._local_folder: Path | None = None
+        """Stands in for the run folder on a host that cannot see it."""
+        self._local_data: Path | None = None
         self._ranks: list[int] = []
-        self._processes: dict[int | None, Process] = {}
-        """By rank; horovodrun's has none."""
-        self._stopped_since: dict[int, float] = {}
+        self._processes: dict[int, Process] = {}
+        """By rank. The ranks that horovodrun started all map to its process."""
+        self._frozen_since: dict[int, float] = {}
         self._gpu_samples: list[gpus.Gpu] = []
         self._sampled_at = 0.0
-        self.job: Job | None = None
 
-    def info(self) -> HostInfo:
+    def host_info(self) -> HostInfo:
         return local_host_info()
 
-    def vet(self, settings: dict[str, Any], frameworks: list[Framework]) -> dict[str, Any]:
-        """Gets the data ready. Gives what must be the same on every host."""
-        config = build(settings)
-        found: dict[str, Any] = requirements.fingerprint(config, frameworks)
-        self._data = prepare(config.data, torch_python=requirements.interpreter(config, "torch"))
-        return found | {"the data's hash": Dataset.open(self._data).sha256}
+    def fingerprint(self, config: Config, frameworks: list[Framework]) -> dict[str, str]:
+        """Prepares the data here. Returns the versions and hashes that all hosts must share."""
+        found = requirements.fingerprint(config, frameworks)
+        python = requirements.interpreter(config, "torch")
+        self._local_data = prepare(config.data, torch_python=python)
+        return found | {"the data's hash": Dataset.open(self._local_data).sha256}
 
-    def reserve(self, address: str) -> int:
-        """A port that stays free for this job: bound here, and open to one that reuses it."""
-        holder = self._for_job.enter_context(socket.socket())
+    def reserve_port(self, address: str) -> int:
+        """Binds a free port until the job ends. A worker can bind it too, with SO_REUSEADDR."""
+        holder = self._job_resources.enter_context(socket.socket())
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((address, 0))
         return int(holder.getsockname()[1])
 
-    def start(self, fields: dict[str, Any], ranks: list[int], away: bool) -> None:
-        """An agent that is `away` does not see the command's files."""
-        job = self._accept(fields, ranks, away)
-        variables = {k: v for k, v in os.environ.items() if not k.startswith(_OF_LAUNCHERS)}
-        python = requirements.interpreter(job.config, job.config.framework)
-        # -P keeps the user's folder, which may have a `shared` of its own, off the import path.
-        worker = [python, "-P", "-m", "runners.worker", str(job.scratch)]
+    def start(self, job: Job, ranks: list[int], shares_files: bool) -> None:
+        """Starts `ranks`. `shares_files` says whether this host sees the launcher's files."""
+        job = self._prepare(job, ranks, shares_files)
+        env = {k: v for k, v in os.environ.items() if not k.startswith(_LAUNCHER_VARIABLES)}
+        # -P keeps the user's folder, which may have a `runners` of its own, off the import path.
+        python = [requirements.interpreter(job.config, job.config.framework), "-P", "-m"]
+        worker = [*python, "runners.worker", str(job.scratch)]
         size = len(job.places)
         if len(ranks) == size and uses_horovod(job.config.framework, size):
             layout = ["-np", str(size), "-H", f"localhost:{size}", "--network-interface", "lo"]
-            launcher = [python, "-P", "-m", "runners.launch.horovodrun", "--gloo", *layout]
-            noting = ["/bin/sh", "-c", _NOTE_STATUS, "sh", str(job.marker("status", ""))]
-            self._spawn(None, [*launcher, *noting, *worker], variables)
-        else:
-            for rank in ranks:
-                self._spawn(rank, worker, variables | RankInfo(rank, size).as_environment())
+            wrapper = ["/bin/sh", "-c", _SAVE_STATUS, "sh", str(job.marker("status", ""))]
+            command = [*python, "runners.launch.horovodrun", "--gloo", *layout, *wrapper, *worker]
+            log = job.log(0).with_name("horovodrun.log")
+            process = self._spawn(command, env, log, job.marker("pid", "launcher"))
+            self._processes = dict.fromkeys(ranks, process)
+            return
+        for rank in ranks:
+            env |= RankInfo(rank, size).as_environment()
+            self._processes[rank] = self._spawn(worker, env, job.log(rank), job.marker("pid", rank))
 
-    def work_here(self, fields: dict[str, Any], ranks: list[int], away: bool) -> None:
-        """Horovod can share the MPI that this process has started, but a child cannot."""
+    def run_in_process(self, job: Job, ranks: list[int], shares_files: bool) -> None:
+        """Runs one rank here: Horovod can use this process's MPI session, but not from a child."""
         from runners.worker import work
 
-        job = self._accept(fields, ranks, away)
-        outcome = work(job.scratch, RankInfo(ranks[0], len(job.places), "openmpi"))
+        job = self._prepare(job, ranks, shares_files)
+        failure = work(job.scratch, RankInfo(ranks[0], len(job.places), "openmpi")).failure
         job.marker("pid", ranks[0]).unlink()
-        if outcome.error and outcome.error != "StoppedError":
-            # The others may wait in an allreduce for ever. Our exit makes mpirun end them.
+        if failure and not isinstance(error := failure.error(), StoppedError):
+            # The other ranks may wait in an allreduce for ever. Exiting makes mpirun end them.
             if ranks[0] == 0:
-                atexit.register(os._exit, outcome.status)  # Before Horovod's own, which would wait.
-                outcome.raise_error()
+                atexit.register(os._exit, error.status)  # Before Horovod's hook, which blocks.
+                raise error
             time.sleep(3)
-            print(f"error: {outcome.value}", file=sys.stderr, flush=True)
-            os._exit(outcome.status)
+            print(f"error: {error}", file=sys.stderr, flush=True)
+            os._exit(error.status)
 
-    def poll(self) -> dict[str, Any]:
-        assert self.job
-        job, now = self.job, time.time()
-        statuses = {rank: self._status(rank) for rank in self._ranks}
+    def poll(self) -> PollResult:
+        job = self.job
+        assert job
+        now = time.time()
+        # Statuses first: a worker saves its outcome and then exits.
+        statuses = {rank: self._exit_status(job, rank) for rank in self._ranks}
         outcomes = {outcome.rank: outcome for outcome in Outcome.all_in(job.scratch)}
-        for rank in (rank for rank in self._ranks if rank not in outcomes):
-            if fate := self._fate(rank, statuses[rank], now):
-                frozen = statuses[rank] is None
-                outcomes[rank] = Outcome.loss(rank, f"{job.who(rank)}, {fate}", frozen=frozen)
-        if job.on_gpu and now > self._sampled_at + 1:
-            self._sampled_at, own = now, {u for r in self._ranks for u in job.place(r).gpus}
-            if all(job.marker("training", rank).exists() for rank in self._ranks[:1]):
-                self._gpu_samples += [gpu for gpu in gpus.visible() if gpu["uuid"] in own]
-        return {
-            "now": now,
-            "outcomes": [vars(outcome) for outcome in outcomes.values()],
-            "training": [rank for rank in self._ranks if job.marker("training", rank).exists()],
-        }
+        for rank, status in statuses.items():
+            if rank not in outcomes and (reason := self._why_lost(job, rank, status, now)):
+                message = f"{job.who(rank)}, {reason}"
+                outcomes[rank] = Outcome.lost(rank, message, frozen=status is None)
+        training = [rank for rank in self._ranks if job.marker("training", rank).exists()]
+        if job.on_gpu and self._ranks[0] in training and now > self._sampled_at + 1:
+            self._sampled_at = now
+            used = {uuid for rank in self._ranks for uuid in job.place(rank).gpus}
+            self._gpu_samples += [gpu for gpu in gpus.visible() if gpu.uuid in used]
+        return PollResult(list(outcomes.values()), training, now)
 
-    def ask_to_stop(self) -> None:
+    def request_stop(self) -> None:
+        """Sends SIGTERM to the ranks that are training, which then checkpoint and exit."""
         for rank in self._ranks:
             with suppress(psutil.NoSuchProcess):
                 if self.job and self.job.marker("training", rank).exists():
-                    self._process(rank).terminate()
+                    _worker_process(self.job, rank).terminate()
 
-    def stop(self) -> dict[str, Any]:
-        """Ends what is left of the job. Gives the GPUs' samples, and logs the command lacks."""
-        job, logs = self.job, {}
+    def stop(self) -> StopResult:
+        """Kills what is left of the job, and readies the agent for the next."""
         for rank in self._ranks:
-            if job and self._status(rank) is not None:  # Its number may go to another process.
-                job.marker("pid", rank).unlink(missing_ok=True)
-        self._for_job.close()
-        for log in (self._own_folder / "logs").glob("*") if job and self._own_folder else ():
-            logs[log.name] = log.read_bytes()[-_LOG_TAIL_BYTES:].decode(errors="replace")
+            if self.job and self._exit_status(self.job, rank) is not None:
+                self.job.marker("pid", rank).unlink(missing_ok=True)  # The pid may be reused.
+        self._job_resources.close()
+        result = StopResult(self._gpu_samples, {})
+        for log in self._local_folder.glob("logs/*") if self._local_folder else ():
+            result.logs[log.name] = log.read_bytes()[-_LOG_TAIL_BYTES:].decode(errors="replace")
             log.unlink()
-        self.job, self._ranks, self._processes = None, [], {}
-        return {"logs": logs, "gpu_samples": self._gpu_samples if job else []}
+        self.job = None
+        self._ranks = []
+        self._processes = {}
+        self._frozen_since = {}
+        self._gpu_samples = []
+        self._sampled_at = 0.0
+        return result
 
     def close(self) -> None:
         self.stop()
-        self._for_good.close()
+        self._resources.close()
 
-    def _accept(self, fields: dict[str, Any], ranks: list[int], away: bool) -> Job:
-        scratch = self._for_job.enter_context(scratch_folder())
-        job = replace(Job.from_json(fields), scratch=scratch)
-        if away:
-            own = self._own_folder or self._for_good.enter_context(scratch_folder())
-            self._own_folder = own
+    def _prepare(self, job: Job, ranks: list[int], shares_files: bool) -> Job:
+        """Points the job at this host's folders, and saves it for the workers to read."""
+        job = replace(job, scratch=self._job_resources.enter_context(scratch_folder()))
+        if not shares_files:
+            folder = self._local_folder or self._resources.enter_context(scratch_folder())
+            self._local_folder = folder
+            reference = folder / "reference"
             if job.task == "record":
-                shutil.rmtree(own / "reference", ignore_errors=True)
-            job = replace(
-                job, folder=own, reference=own / "reference", data=job.data and self._data
-            )
+                shutil.rmtree(reference, ignore_errors=True)
+            data = job.data and self._local_data
+            job = replace(job, folder=folder, reference=reference, data=data)
         job.save()
-        self.job, self._ranks, self._sampled_at = job, ranks, 0.0
-        self._stopped_since, self._gpu_samples = {}, []
+        self.job = job
+        self._ranks = ranks
         return job
 
-    def _spawn(self, rank: int | None, command: list[str], variables: dict[str, str]) -> None:
-        assert self.job
-        log = self.job.log(rank or 0)
-        log = log.with_name("horovodrun.log") if rank is None else log
-        process = self._for_job.enter_context(child(command, variables, log))
-        marker = self.job.marker("pid", "launcher" if rank is None else rank)
-        marker.write_text(str(process.pid))
-        self._for_job.callback(marker.unlink, missing_ok=True)
-        self._processes[rank] = process
+    def _spawn(self, command: list[str], env: dict[str, str], log: Path, pid_file: Path) -> Process:
+        process = self._job_resources.enter_context(child_process(command, env, log))
+        pid_file.write_text(str(process.pid))
+        self._job_resources.callback(pid_file.unlink, missing_ok=True)
+        return process
 
-    def _process(self, rank: int) -> psutil.Process:
-        assert self.job
-        try:
-            return psutil.Process(int(self.job.marker("pid", rank).read_text()))
-        except (FileNotFoundError, ValueError):
-            raise psutil.NoSuchProcess(0) from None
-
-    def _status(self, rank: int) -> int | None:
-        """The exit status of a rank that has ended."""
-        assert self.job
+    def _exit_status(self, job: Job, rank: int) -> int | None:
         with suppress(FileNotFoundError, ValueError):
-            return int(self.job.marker("status", rank).read_text())
-        process = self._processes.get(rank) or self._processes.get(None)
-        return process.poll() if process else None
+            return int(job.marker("status", rank).read_text())
+        return self._processes[rank].poll() if rank in self._processes else None
 
-    def _fate(self, rank: int, status: int | None, now: float) -> str | None:
-        """Of a worker that has left no outcome and never will."""
-        assert self.job
-        log, timeout = self.job.log(rank), self.job.config.layout.timeout_seconds
+    def _why_lost(self, job: Job, rank: int, status: int | None, now: float) -> str | None:
+        """Why a worker will never save an outcome, or None if it still may."""
+        timeout = job.config.layout.timeout_seconds
         if status is None:
             with suppress(psutil.NoSuchProcess):
-                if self._process(rank).status() != psutil.STATUS_STOPPED:
-                    self._stopped_since.pop(rank, None)
-                elif now > self._stopped_since.setdefault(rank, now) + timeout:
+                if _worker_process(job, rank).status() != psutil.STATUS_STOPPED:
+                    self._frozen_since.pop(rank, None)
+                elif now > self._frozen_since.setdefault(rank, now) + timeout:
                     return f"has been frozen (SIGSTOP) for {timeout:g} s (layout.timeout_seconds)."
             return None
+        log = job.log(rank)
         if not log.exists():
             return f"never started. The logs are in {log.parent}"
-        if status == 1 and watchdog.MARK.encode() in log.read_bytes()[-_LOG_TAIL_BYTES:]:
+        if status == 1 and watchdog.LOG_PREFIX in log.read_bytes()[-_LOG_TAIL_BYTES:]:
             return (
                 f"made no progress for {timeout:g} s (layout.timeout_seconds), by itself or "
                 f"waiting for another. Its stacks are in logs/{log.name}."
             )
-        return f"{how_it_ended(status)}. Its log is logs/{log.name}."
+        return f"{describe_exit(status)}. Its log is logs/{log.name}."
 
 
-def stop_on_signal(agent: Agent) -> None:
-    """For an agent whose command runs elsewhere: a launcher may signal any of its ranks."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: agent.ask_to_stop())
+def _worker_process(job: Job, rank: int) -> psutil.Process:
+    try:
+        return psutil.Process(int(job.marker("pid", rank).read_text()))
+    except (FileNotFoundError, ValueError):
+        raise psutil.NoSuchProcess(0) from None

@@ -1,4 +1,4 @@
-"""Sets glibc's allocator up for training, alike for both frameworks."""
+"""Tunes glibc's malloc for training, alike for both frameworks."""
 
 import ctypes
 import platform
@@ -6,8 +6,8 @@ import platform
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -2, -4, -8
 
 
-def keep_pages() -> None:
-    """Else each step's activations go back to the kernel, and fault in again page by page."""
+def retain_freed_memory() -> None:
+    """Stops malloc from returning each step's activations to the kernel, to fault in again."""
     if platform.libc_ver()[0] != "glibc":
         return
     mallopt = ctypes.CDLL(None).mallopt

@@ -1,75 +1,71 @@
-"""Calling an agent in another process: a line of JSON each way."""
+"""The connection between the launcher and a remote agent: one line of JSON a message."""
 
 import json
 import os
 import select
 import time
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
-from runners.launch.agent import Agent
-from twinrun.shared import errors
-from twinrun.shared.distributed.job import Job
+from twinrun.shared.distributed.job import Failure
+from twinrun.shared.records import from_json, to_json
 
-_MARK = b"twinrun: "
-"""A remote shell may print what it likes before the agent starts."""
-_CALLS = ("info", "vet", "reserve", "start", "work_here", "poll", "ask_to_stop", "stop")
+T = TypeVar("T")
+_PREFIX = b"twinrun: "
+"""Tells a message from whatever a remote login shell prints."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """A call of one of `Agent`'s methods."""
+
+    method: str
+    arguments: list[Any]
+
+
+@dataclass(frozen=True)
+class Response:
+    """A call's return value, or the error that it raised."""
+
+    value: Any = None
+    failure: Failure | None = None
 
 
 class ChannelError(Exception):
-    """The other end is gone, or silent."""
+    """The other end has closed the connection or timed out."""
 
 
 class Channel:
-    def __init__(self, reads: int, writes: int) -> None:
-        self._reads, self._writes, self._unread = reads, writes, b""
+    """Sends and receives records over a pair of file descriptors."""
 
-    def send(self, message: Any) -> None:
-        left = b"\n" + _MARK + json.dumps(message).encode() + b"\n"
+    def __init__(self, read_fd: int, write_fd: int) -> None:
+        self._read_fd, self._write_fd = read_fd, write_fd
+        self._buffer = b""
+        self._poller = select.poll()
+        self._poller.register(read_fd, select.POLLIN)
+
+    def send(self, message: object) -> None:
+        unsent = b"\n" + _PREFIX + json.dumps(to_json(message)).encode() + b"\n"
         try:
-            while left:
-                left = left[os.write(self._writes, left) :]
+            while unsent:
+                unsent = unsent[os.write(self._write_fd, unsent) :]
         except OSError:
             raise ChannelError("has closed its connection") from None
 
-    def receive(self, seconds: float | None) -> Any:
-        deadline = None if seconds is None else time.monotonic() + seconds
+    def receive(self, kind: type[T], timeout: float | None) -> T:
+        start = time.monotonic()
         while True:
-            while b"\n" in self._unread:
-                line, _, self._unread = self._unread.partition(b"\n")
-                if line.startswith(_MARK):
-                    return json.loads(line.removeprefix(_MARK))
-            left = None if deadline is None else max(0, deadline - time.monotonic())
-            waiting = select.poll()
-            waiting.register(self._reads, select.POLLIN)
-            if not waiting.poll(None if left is None else 1000 * left):
-                raise ChannelError(f"has been silent for {seconds:g} s (layout.timeout_seconds)")
+            while b"\n" in self._buffer:
+                line, _, self._buffer = self._buffer.partition(b"\n")
+                if line.startswith(_PREFIX):
+                    return from_json(kind, json.loads(line.removeprefix(_PREFIX)))
+            wait_ms = timeout and 1000 * max(0, start + timeout - time.monotonic())
+            if not self._poller.poll(wait_ms):
+                raise ChannelError(f"has been silent for {timeout:g} s (layout.timeout_seconds)")
             try:
-                more = os.read(self._reads, 2**16)
+                chunk = os.read(self._read_fd, 2**16)
             except OSError:
-                more = b""
-            if not more:
+                chunk = b""
+            if not chunk:
                 raise ChannelError("has closed its connection")
-            self._unread += more
-
-
-def patience(job: Job) -> float:
-    """How long either end waits for the other, where a step's timeout would be too short."""
-    return job.config.layout.timeout_seconds + 30
-
-
-def serve(channel: Channel, agent: Agent) -> Any:
-    """Answers calls until it is dismissed. Gives the parting message."""
-    try:
-        while True:
-            # While a job runs, the command's polling is its heartbeat.
-            name, arguments = channel.receive(patience(agent.job) if agent.job else None)
-            if name not in _CALLS:
-                return arguments
-            try:
-                channel.send({"value": getattr(agent, name)(*arguments)})
-            except errors.TwinrunError as error:
-                channel.send({"error": type(error).__name__, "value": str(error)})
-            except OSError as error:
-                channel.send({"error": errors.RunError.__name__, "value": str(error)})
-    finally:
-        agent.close()
+            self._buffer += chunk

@@ -4,12 +4,15 @@ import csv
 import os
 import shutil
 import subprocess
-from typing import TypedDict
+from dataclasses import dataclass
 
 _FIELDS = "index,uuid,name,memory.used,utilization.gpu"
 
 
-class Gpu(TypedDict):
+@dataclass(frozen=True)
+class Gpu:
+    """A GPU and its load at one moment. `utilization` is in percent."""
+
     uuid: str
     name: str
     used_mb: float
@@ -17,7 +20,7 @@ class Gpu(TypedDict):
 
 
 def visible() -> list[Gpu]:
-    """In the order of `CUDA_VISIBLE_DEVICES`, through which Slurm too hands out its allocation."""
+    """The GPUs that `CUDA_VISIBLE_DEVICES` allows, in its order. Slurm sets that variable too."""
     wanted = os.environ.get("CUDA_VISIBLE_DEVICES")
     if wanted in ("", "-1") or not shutil.which("nvidia-smi"):
         return []
@@ -32,11 +35,11 @@ def visible() -> list[Gpu]:
         return list(by_index.values())
     chosen = []
     for entry in map(str.strip, wanted.split(",")):
-        by_uuid = (gpu for gpu in by_index.values() if entry and gpu["uuid"].startswith(entry))
+        by_uuid = (gpu for gpu in by_index.values() if entry and gpu.uuid.startswith(entry))
         gpu = by_index.get(entry) or next(by_uuid, None)
         if entry.startswith("MIG-"):
             gpu = Gpu(uuid=entry, name="MIG instance", used_mb=0, utilization=0)
-        if gpu is None:  # CUDA too stops at the first that it does not know.
+        if gpu is None:  # CUDA too stops at the first unknown entry.
             break
         chosen.append(gpu)
     return chosen

@@ -1,4 +1,4 @@
-"""Horovod's own launcher and rendezvous server, each kept to the job's one address."""
+"""Wraps horovodrun and its rendezvous server, so that they listen only on the job's address."""
 
 import os
 import signal
@@ -22,27 +22,28 @@ def _listen_only_at(address: str, port: int) -> None:
     http_server.find_port = find_port
 
 
-def meet(job: Job, rank: int) -> None:
-    """For workers that horovodrun did not start: rank 0 serves the rendezvous in its place."""
+def join_rendezvous(job: Job, rank: int) -> None:
+    """Sets up Gloo for a worker that horovodrun did not start. Rank 0 runs the server."""
     from horovod.runner import gloo_run
     from horovod.runner.common.util.hosts import HostInfo, get_host_assignments
     from horovod.runner.http.http_server import RendezvousServer
 
     # Horovod numbers the ranks host by host, so each rank counts as a host.
     hosts = [HostInfo(f"rank-{each}", 1) for each in range(len(job.places))]
-    slots, first = get_host_assignments(hosts, len(hosts)), job.places[0]
+    slots = get_host_assignments(hosts, len(hosts))
+    first = job.places[0]
     if rank == 0:
         _listen_only_at(first.address, first.port)
         (server := RendezvousServer()).start()
         server.init(slots)
-    while not _accepts(first.address, first.port):
+    while not _is_listening(first.address, first.port):
         time.sleep(0.05)
     interfaces = [job.places[rank].interface]
     os.environ.update(gloo_run.create_run_env_vars(first.address, interfaces, str(first.port)))
     os.environ.update(gloo_run.create_slot_env_vars(slots[rank]))
 
 
-def _accepts(address: str, port: int) -> bool:
+def _is_listening(address: str, port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex((address, port)) == 0
 

@@ -1,25 +1,24 @@
-"""Runs jobs on the workers of a layout.
+"""The launcher: runs a command's jobs through one agent on each host.
 
-A command's logic runs in one process only. It has a link to an agent on each host, which starts
-the workers there. Under an outside launcher that process is rank 0, and every other rank is a
-agent.
+Under an external launcher (horovodrun, mpirun, srun, torchrun), only rank 0 runs the command.
+Every other rank serves it as an agent.
 """
 
-import dataclasses
 import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from runners.launch import rendezvous, requirements
-from runners.launch.channel import patience
-from runners.launch.host_info import is_this_host
-from runners.launch.links import Link, RemoteLink, over_ssh
-from runners.launch.placement import Host, Placement, busy_gpus, place, place_by_hand
-from runners.launch.supervision import await_outcomes
+from runners.launch.agent import Agent
+from runners.launch.agent_client import AgentClient, RemoteAgentClient, start_over_ssh
+from runners.launch.gpus import Gpu
+from runners.launch.host_info import LOOPBACK, is_this_host
+from runners.launch.placement import Host, busy_gpu_warnings, place, place_manual_task
+from runners.launch.supervision import RanksByAgent, supervise
 from twinrun.shared.config.hosts import slots_by_host
 from twinrun.shared.config.schema import Config, Framework, uses_horovod
 from twinrun.shared.distributed.job import Job
@@ -43,160 +42,167 @@ class JobResult(Generic[Reply]):
 
 
 class Launcher:
+    """Places each job's ranks on the hosts, starts them and waits for them."""
+
     def __init__(self, rank_info: RankInfo) -> None:
         self.rank_info = rank_info
         self.external_size = rank_info.size if rank_info.launcher else None
-        """The world size, if horovodrun, mpirun, srun or torchrun started this command."""
-        self._links: list[Link] = [
-            Link(),
-            *(rendezvous.gather_followers(rank_info) if rank_info.size > 1 else ()),
-        ]
+        """The world size, if an external launcher started this command."""
+        other_ranks = rendezvous.accept_ranks(rank_info) if rank_info.size > 1 else []
+        self._agents = [AgentClient(), *other_ranks]
         self._hosts: list[Host] = []
+        """One for each agent, in the same order."""
         self._signals: list[int] = []
-        self._vetted: tuple[Config, Sequence[Framework], dict[str, Any]] | None = None
+        self._verified: tuple[Config, list[Framework], dict[str, str]] | None = None
 
     def connect(self, config: Config) -> None:
-        """Reaches every host, and learns what it has."""
+        """Starts an agent on each of `layout.hosts`, and asks every agent about its host."""
         if config.layout.hosts:
             slots = slots_by_host(config.layout.hosts)
-            own = list(filter(is_this_host, slots))
-            if not own:
+            local_names = list(filter(is_this_host, slots))
+            if not local_names:
                 raise InputError(
                     f"layout.hosts names {', '.join(slots)}, and this host is not among them. "
                     "Run the command on one of those: it keeps the run folder."
                 )
-            for link in self._links:
-                link.close()
-            self._links = [Link(sum(map(slots.pop, own)), own[0])]
+            self.shutdown()
+            self._agents = [AgentClient(sum(map(slots.pop, local_names)), local_names[0])]
             for name, count in slots.items():
-                self._links.append(over_ssh(name, count, config.layout))
-        ours = [link.addresses[0] for link in self._links if link.addresses]
-        ours = [address for address in ours if address != "127.0.0.1"] or ["127.0.0.1"]
-        self._hosts = [
-            Host(link.host_info(), link.slots, (link.addresses[1:] or ours)[0])
-            for link in self._links
-        ]
-        for index, host in enumerate(self._hosts):  # A rank beside the command shares its address.
-            if host.info["network"] == self._hosts[0].info["network"]:
-                self._hosts[index] = replace(host, seen_at=ours[0])
+                self._agents.append(start_over_ssh(name, count, config.layout))
+        local_ends = (agent.addresses[0] for agent in self._agents if agent.addresses)
+        local_address = next((end for end in local_ends if end != LOOPBACK), LOOPBACK)
+        self._hosts = []
+        for agent in self._agents:
+            info = agent.call(Agent.host_info)
+            agent.name = agent.name or info.name
+            is_remote = agent.addresses and info.network_id != self._hosts[0].info.network_id
+            address = agent.addresses[1] if is_remote else local_address
+            self._hosts.append(Host(replace(info, name=agent.name), agent.slots, address))
 
-    def vet(self, config: Config, frameworks: Sequence[Framework], data_sha256: str) -> None:
-        """Every other host must have this one's versions, data and model code."""
-        ours = requirements.fingerprint(config, frameworks) | {"the data's hash": data_sha256}
-        self._vetted = config, frameworks, ours
-        self._vet_others()
+    def verify_hosts(self, config: Config, frameworks: Sequence[Framework], data_hash: str) -> None:
+        """Raises unless every host has this one's versions, data and model code."""
+        local = requirements.fingerprint(config, frameworks) | {"the data's hash": data_hash}
+        self._verified = config, list(frameworks), local
+        self._compare_hosts(*self._verified)
 
     def has_gpus(self) -> bool:
-        return any(host.info["gpus"] for host in self._hosts)
+        return any(host.info.gpus for host in self._hosts)
 
     def threads(self, config: Config) -> int:
+        """The fewest threads that any worker gets in this layout."""
         return min(each.threads for each in place(config, self._hosts).places)
 
-    def rehearse(self, config: Config) -> list[str]:
-        """Raises if the layout does not fit the hosts. Gives warnings."""
+    def validate_layout(self, config: Config) -> list[str]:
+        """Raises if the layout does not fit the hosts. Returns warnings."""
         if config.job_name:
-            return busy_gpus(self._hosts, place_by_hand(config, self._hosts[0].info)[1])
+            return busy_gpu_warnings(self._hosts, place_manual_task(config, self._hosts[0].info)[1])
         placement = place(config, self._hosts)
         if config.layout.device == "gpu" and not placement.gpus_shared:
             requirements.require_nccl(config)
-        return busy_gpus(self._hosts, placement.places)
+        return busy_gpu_warnings(self._hosts, placement.places)
 
     def run(self, job: Job, reply_type: type[Reply], *, only_job: bool = False) -> JobResult[Reply]:
-        """Runs the job to its end and validates its reply, or raises the workers' first error."""
-        if self._signals:  # It came too late to stop the job before this one.
+        """Runs the job to its end and validates its reply, or raises the workers' first error.
+
+        A command's `only_job` may use the MPI session of mpirun, which serves Horovod only once.
+        """
+        if self._signals:  # The signal came too late to stop the previous job.
             raise KeyboardInterrupt
-        self._mend_links()
+        self._reconnect()
         try:
-            job, ranks = self._placed(job)
-            self._start(job, ranks, in_process=only_job and self._can_use_mpi(job))
-            links = {self._links[index]: ranks[index] for index in ranks}
-            first, *lost = await_outcomes(job, links, self._signals)
+            job, ranks = self._assign_ranks(job)
+            self._start(job, ranks, in_process=only_job and self._can_use_mpi(job.config))
+            reply, lost = supervise(job, ranks, self._signals)
         finally:
             samples = self._stop(job)
-        reply = from_json(reply_type, first.value, f"The reply to a {job.task} job")
-        return JobResult(reply, self._layout(job, samples), [each.value for each in lost])
+        validated = from_json(reply_type, reply, f"The reply to a {job.task} job")
+        return JobResult(validated, self._layout(job, samples), lost)
 
-    def dismiss(self, parting: Any = None) -> None:
-        for link in self._links:
-            link.close(parting)
+    def shutdown(self, last_message: object = None) -> None:
+        """Closes every agent. `remote.serve` returns `last_message` in the remote ones."""
+        for agent in self._agents:
+            agent.close(last_message)
 
-    def _vet_others(self) -> None:
-        assert self._vetted
-        config, frameworks, ours = self._vetted
-        for index, link in enumerate(self._links):
-            if self._away(index):
-                theirs = link.call("vet", dataclasses.asdict(config), list(frameworks))
-                for what in (what for what in ours if theirs.get(what) != ours[what]):
-                    raise InputError(
-                        f"Host {link.name} differs from this one in {what}: {theirs.get(what)} "
-                        f"against {ours[what]}. Make them the same."
-                    )
+    def _compare_hosts(
+        self, config: Config, frameworks: list[Framework], local: dict[str, str]
+    ) -> None:
+        for agent in (agent for agent in self._agents if not self._shares_files(agent)):
+            remote = agent.call(Agent.fingerprint, config, frameworks)
+            if key := next((key for key in local if remote.get(key) != local[key]), None):
+                raise InputError(
+                    f"Host {agent.name} differs from this one in {key}: {remote.get(key)} "
+                    f"against {local[key]}. Make them the same."
+                )
 
-    def _mend_links(self) -> None:
-        if self._vetted and self._vetted[0].layout.hosts and any(k.broken for k in self._links):
+    def _reconnect(self) -> None:
+        """Restarts the agents over SSH if an earlier job lost one."""
+        broken = any(agent.broken for agent in self._agents)
+        if broken and self._verified and self._verified[0].layout.hosts:
             try:
-                self.connect(self._vetted[0])
-                self._vet_others()
+                self.connect(self._verified[0])
+                self._compare_hosts(*self._verified)
             except InputError as error:
-                self._links[0].broken = True
+                self._agents[0].broken = True  # So that the next job tries again.
                 raise WorkerLostError(str(error)) from None
 
-    def _away(self, index: int) -> bool:
-        return self._hosts[index].info["files"] != self._hosts[0].info["files"]
+    def _shares_files(self, agent: AgentClient) -> bool:
+        host = self._hosts[self._agents.index(agent)]
+        return host.info.filesystem_id == self._hosts[0].info.filesystem_id
 
-    def _placed(self, job: Job) -> tuple[Job, dict[int, list[int]]]:
-        """The job with its places, and each agent's ranks."""
+    def _assign_ranks(self, job: Job) -> tuple[Job, RanksByAgent]:
+        """Returns the job with its places filled in, and the ranks that each agent runs."""
         job = replace(job, launched_at=time.time())
         if job.config.job_name and job.task == "train":
-            rank, places = place_by_hand(job.config, self._hosts[0].info)
-            return replace(job, places=places), {0: [rank]}
-        found: Placement = place(job.config, self._hosts)
-        places, ranks = [], dict[int, list[int]]()
-        for rank, (each, index) in enumerate(zip(found.places, found.agents, strict=True)):
-            port = self._links[index].call("reserve", each.address, seconds=patience(job))
+            rank, places = place_manual_task(job.config, self._hosts[0].info)
+            return replace(job, places=places), {self._agents[0]: [rank]}
+        placement = place(job.config, self._hosts)
+        places = []
+        ranks: RanksByAgent = {}
+        for rank, each in enumerate(placement.places):
+            agent = self._agents[placement.host_indices[rank]]
+            port = agent.call(Agent.reserve_port, each.address, timeout=job.rpc_timeout)
             places.append(replace(each, port=port))
-            ranks.setdefault(index, []).append(rank)
-        return replace(job, places=places, gpus_shared=found.gpus_shared), ranks
+            ranks.setdefault(agent, []).append(rank)
+        return replace(job, places=places, gpus_shared=placement.gpus_shared), ranks
 
-    def _start(self, job: Job, ranks: dict[int, list[int]], in_process: bool) -> None:
-        for index in sorted(ranks, reverse=True):
-            link, order = self._links[index], (job.as_json(), ranks[index], self._away(index))
-            if in_process and isinstance(link, RemoteLink):
-                link.tell("work_here", *order)
-            elif in_process:
-                self._work_here(order)
+    def _start(self, job: Job, ranks: RanksByAgent, in_process: bool) -> None:
+        for agent in reversed(ranks):  # The local agent is last: in process, its call blocks.
+            arguments = job, ranks[agent], self._shares_files(agent)
+            if not in_process:
+                agent.call(Agent.start, *arguments, timeout=job.rpc_timeout)
+            elif isinstance(agent, RemoteAgentClient):
+                agent.send(Agent.run_in_process, *arguments)
             else:
-                link.call("start", *order, seconds=patience(job))
+                try:
+                    agent.call(Agent.run_in_process, *arguments)
+                except TwinrunError:
+                    for other in self._agents[1:]:  # They are stuck in an allreduce.
+                        other.broken = True
+                    raise
 
-    def _work_here(self, order: tuple[Any, ...]) -> None:
-        try:
-            self._links[0].call("work_here", *order)
-        except TwinrunError:
-            for link in self._links[1:]:  # They are in an allreduce, and will not answer.
-                link.broken = True
-            raise
-
-    def _stop(self, job: Job) -> list[dict[str, Any]]:
+    def _stop(self, job: Job) -> list[Gpu]:
+        """Stops every agent, copies the remote logs here, and returns the GPU samples."""
         samples = []
-        for link in self._links:
+        for agent in self._agents:
             with suppress(TwinrunError):
-                left = link.call("stop", seconds=job.config.layout.timeout_seconds)
-                samples += left["gpu_samples"]
-                for name, text in left["logs"].items():
+                result = agent.call(Agent.stop, timeout=job.config.layout.timeout_seconds)
+                samples += result.gpu_samples
+                for name, text in result.logs.items():
                     with suppress(OSError), job.log(0).with_name(name).open("a") as log:
                         log.write(text)
         return samples
 
-    def _layout(self, job: Job, samples: list[dict[str, Any]]) -> Layout:
+    def _layout(self, job: Job, samples: list[Gpu]) -> Layout:
         first = job.places[0]
         gpu = None
         if job.on_gpu:
-            cards = self._hosts[0].info["gpus"]
             gpu = GpuUsage(
-                name=next(card["name"] for card in cards if card["uuid"] in first.gpus),
+                name=next(
+                    card.name for card in self._hosts[0].info.gpus if card.uuid in first.gpus
+                ),
                 shared=job.gpus_shared,
-                utilization_percent=fmean(s["utilization"] for s in samples) if samples else None,
-                peak_used_mb=max((sample["used_mb"] for sample in samples), default=None),
+                utilization_percent=fmean(s.utilization for s in samples) if samples else None,
+                peak_used_mb=max((sample.used_mb for sample in samples), default=None),
             )
         return Layout(
             threads=first.threads,
@@ -206,13 +212,11 @@ class Launcher:
             gpu=gpu,
         )
 
-    def _can_use_mpi(self, job: Job) -> bool:
-        config = job.config
-        horovod = requirements.installed_for(config, config.framework).versions.get("horovod", "")
+    def _can_use_mpi(self, config: Config) -> bool:
         return (
             self.rank_info.launcher == "openmpi"
             and uses_horovod(config.framework, config.layout.workers)
             and requirements.interpreter(config, config.framework) == sys.executable
-            and "openmpi" in horovod
+            and requirements.installed_for(config, config.framework).horovod_has("openmpi")
             and not config.restarts
         )

@@ -7,20 +7,19 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 Process = subprocess.Popen[bytes]
-_KILL_AND_SWEEP = 'for file in "$1"/pid-*; do kill -9 "$(cat "$file")"; done; rm -rf -- "$1"'
+_KILL_AND_REMOVE = 'for file in "$1"/pid-*; do kill -9 "$(cat "$file")"; done; rm -rf -- "$1"'
 
 
 @contextmanager
-def janitor(script: str, folder: Path, *, holding: int | None = None) -> Iterator[None]:
+def cleanup_on_exit(script: str, folder: Path, *, holding: int | None = None) -> Iterator[None]:
     """Runs `script`, with `folder` as `$1`, when the block ends or this process dies, even by
     SIGKILL. It keeps the descriptor `holding` open until then, and with it any lock on that."""
     with subprocess.Popen(
-        ["/bin/sh", "-c", f"trap '' HUP INT TERM; read _; {script}", "twinrun-janitor", folder],
+        ["/bin/sh", "-c", f"trap '' HUP INT TERM; read _; {script}", "twinrun-cleanup", folder],
         env={"PATH": f"{os.environ.get('PATH', '')}:{os.defpath}"},
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
@@ -33,20 +32,20 @@ def janitor(script: str, folder: Path, *, holding: int | None = None) -> Iterato
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """The processes whose numbers are in its `pid-*` files go with it."""
+    """A temporary folder. On exit, each process that has a `pid-*` file in it is killed."""
     folder = Path(tempfile.mkdtemp(prefix="twinrun-"))
-    with janitor(_KILL_AND_SWEEP, folder):
+    with cleanup_on_exit(_KILL_AND_REMOVE, folder):
         yield folder
 
 
 @contextmanager
-def child(command: list[str], variables: Mapping[str, str], log: Path) -> Iterator[Process]:
-    """In a session of its own, so that Ctrl-C reaches only the command, which passes it on."""
+def child_process(command: list[str], env: Mapping[str, str], log: Path) -> Iterator[Process]:
+    """Runs `command` in a new session, out of Ctrl-C's reach. Kills its process tree on exit."""
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("ab") as output:
         process = subprocess.Popen(
             command,
-            env=variables,
+            env=env,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
@@ -63,21 +62,11 @@ def child(command: list[str], variables: Mapping[str, str], log: Path) -> Iterat
         process.wait()
 
 
-def how_it_ended(status: int) -> str:
-    """A shell reports a signal as 128 and its number; Python, as the number below zero."""
+def describe_exit(status: int) -> str:
+    # A shell reports signal N as the status 128 + N, and Python as -N.
     number = -status if status < 0 else status - 128
     if number == signal.SIGKILL:
         return "was killed (SIGKILL), as happens when memory runs out"
     if number in set(signal.Signals):
         return f"died of {signal.Signals(number).name}"
     return f"exited with status {status}"
-
-
-@contextmanager
-def on_stop_signals(handler: Any) -> Iterator[None]:
-    before = {each: signal.signal(each, handler) for each in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield
-    finally:
-        for number, earlier in before.items():
-            signal.signal(number, earlier)

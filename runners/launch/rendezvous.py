@@ -1,4 +1,4 @@
-"""How the ranks of an outside launcher find rank 0, which runs the command."""
+"""How the ranks of horovodrun, mpirun, srun or torchrun find rank 0, which runs the command."""
 
 import hashlib
 import json
@@ -6,76 +6,76 @@ import os
 import re
 import secrets
 import socket
+import sys
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import Any
+from itertools import product
 
+from runners.launch.agent_client import RemoteAgentClient
 from runners.launch.channel import Channel, ChannelError
-from runners.launch.host_info import own_addresses
-from runners.launch.links import RemoteLink
+from runners.launch.host_info import LOOPBACK, local_addresses
 from twinrun.shared.distributed.rank import RankInfo
 from twinrun.shared.errors import RunError
+from twinrun.shared.records import from_json, to_json
 
-_PATIENCE_SECONDS, _HANDSHAKE_SECONDS = 300, 5
-_LOOPBACK = "127.0.0.1"
+_TIMEOUT_SECONDS = 300
+_HANDSHAKE_SECONDS = 5
 
 
 @dataclass(frozen=True)
-class _Invitation:
+class _Endpoint:
+    """The addresses and ports at which rank 0 may be listening."""
+
     hosts: list[str]
     ports: list[int]
     token: str
-    """Tells this job from another. It is no protection."""
+    """Tells this job from another. It is not a security measure."""
 
 
-def gather_followers(rank_info: RankInfo) -> list[RemoteLink]:
-    """On rank 0. By rank."""
-    agreed, own = _agreed(rank_info), _LOOPBACK if rank_info.one_host else ""
-    with _listening(own, agreed.ports if agreed else [0], rank_info.size) as listener:
-        hosts = [address for _, address in own_addresses() if address != _LOOPBACK]
-        port, token = listener.getsockname()[1], secrets.token_hex(8)
-        invitation = agreed or _Invitation([own] if own else hosts, [port], token)
-        if not agreed:
-            _BROADCASTS[str(rank_info.launcher)](
-                rank_info, json.dumps(vars(invitation)).encode().hex()
-            )
-        links: dict[int, RemoteLink] = {}
-        listener.settimeout(_PATIENCE_SECONDS)
-        while missing := sorted(set(range(1, rank_info.size)) - links.keys()):
+def accept_ranks(rank_info: RankInfo) -> list[RemoteAgentClient]:
+    """Waits on rank 0 until every other rank has connected. Returns their clients, by rank."""
+    endpoint = _endpoint_from_environment(rank_info)
+    address = LOOPBACK if rank_info.one_host else ""
+    with _listen(address, endpoint.ports if endpoint else [0], rank_info.size) as listener:
+        if not endpoint:
+            hosts = [address] if address else [a for _, a in local_addresses() if a != LOOPBACK]
+            endpoint = _Endpoint(hosts, [listener.getsockname()[1]], secrets.token_hex(8))
+            _broadcast(rank_info, json.dumps(to_json(endpoint)))
+        clients: dict[int, RemoteAgentClient] = {}
+        listener.settimeout(_TIMEOUT_SECONDS)
+        while missing := set(range(1, rank_info.size)) - clients.keys():
             try:
-                links |= _admit(listener.accept()[0], invitation.token)
+                clients |= _handshake(listener.accept()[0], endpoint.token)
             except TimeoutError:
                 raise RunError(
-                    f"Rank {missing[0]} of {rank_info.launcher} never arrived."
+                    f"Rank {min(missing)} of {rank_info.launcher} never arrived."
                 ) from None
-    return [links[rank] for rank in sorted(links)]
+    return [clients[rank] for rank in sorted(clients)]
 
 
-def find_leader(rank_info: RankInfo) -> Channel:
-    invitation = _agreed(rank_info) or _Invitation(
-        **json.loads(bytes.fromhex(_BROADCASTS[str(rank_info.launcher)](rank_info, "")))
-    )
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+def connect_to_rank_zero(rank_info: RankInfo) -> Channel:
+    endpoint = _endpoint_from_environment(rank_info)
+    endpoint = endpoint or from_json(_Endpoint, json.loads(_broadcast(rank_info)))
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while time.monotonic() < deadline:
-        for address in ((host, port) for host in invitation.hosts for port in invitation.ports):
+        for address in product(endpoint.hosts, endpoint.ports):
             with (
                 suppress(OSError, ChannelError, ValueError),
                 socket.create_connection(address, _HANDSHAKE_SECONDS) as connection,
             ):
                 channel = _channel(connection)
-                if channel.receive(_HANDSHAKE_SECONDS) == invitation.token:
+                if channel.receive(str, _HANDSHAKE_SECONDS) == endpoint.token:
                     channel.send(rank_info.rank)
                     connection.detach()
                     return channel
         time.sleep(0.1)
-    raise RunError(f"Rank {rank_info.rank} cannot reach rank 0 at {', '.join(invitation.hosts)}.")
+    raise RunError(f"Rank {rank_info.rank} cannot reach rank 0 at {', '.join(endpoint.hosts)}.")
 
 
-def _listening(address: str, ports: list[int], backlog: int) -> socket.socket:
+def _listen(address: str, ports: list[int], backlog: int) -> socket.socket:
     for port in ports[:-1]:
         with suppress(OSError):
             return socket.create_server((address, port), backlog=backlog)
@@ -88,39 +88,45 @@ def _channel(connection: socket.socket) -> Channel:
     return Channel(connection.fileno(), connection.fileno())
 
 
-def _admit(connection: socket.socket, token: str) -> dict[int, RemoteLink]:
-    with ExitStack() as owns, suppress(ChannelError, ValueError, TypeError):
-        channel = _channel(owns.enter_context(connection))
+def _handshake(connection: socket.socket, token: str) -> dict[int, RemoteAgentClient]:
+    """The peer's client under its rank, or nothing if the peer is not a rank of this job."""
+    with ExitStack() as resources, suppress(ChannelError, ValueError):
+        channel = _channel(resources.enter_context(connection))
         channel.send(token)
-        rank = int(channel.receive(_HANDSHAKE_SECONDS))
-        link = RemoteLink(channel, owns.pop_all(), 1, None)
-        link.addresses = [connection.getsockname()[0], connection.getpeername()[0]]
-        return {rank: link}
+        rank = channel.receive(int, _HANDSHAKE_SECONDS)
+        addresses = [connection.getsockname()[0], connection.getpeername()[0]]
+        return {rank: RemoteAgentClient(channel, resources.pop_all(), addresses)}
     return {}
 
 
-def _agreed(rank_info: RankInfo) -> _Invitation | None:
-    """These launchers pass no messages, but name rank 0's host. The ports follow from the job."""
+def _endpoint_from_environment(rank_info: RankInfo) -> _Endpoint | None:
+    """srun and torchrun cannot broadcast, but name rank 0's host. Ports come from the job's id."""
     if rank_info.launcher == "srun":
         host = first_node(os.environ["SLURM_STEP_NODELIST"])
         names = "SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID"
     elif rank_info.launcher == "torchrun":
-        host = os.environ.get("MASTER_ADDR", _LOOPBACK)
+        host = os.environ.get("MASTER_ADDR", LOOPBACK)
         names = "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT"
     else:
         return None
     digest = hashlib.sha256(repr([os.environ.get(name) for name in names]).encode()).digest()
     ports = [20_000 + int.from_bytes(digest[at : at + 2]) % 12_000 for at in range(0, 8, 2)]
-    return _Invitation([_LOOPBACK if rank_info.one_host else host], ports, digest.hex())
+    return _Endpoint([LOOPBACK if rank_info.one_host else host], ports, digest.hex())
 
 
 def first_node(nodes: str) -> str:
-    """Of a Slurm list such as `gpu[03-05,9],cpu1`."""
+    """The first host name in a Slurm node list such as `gpu[03-05,9],cpu1`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
 
 
-def _by_horovodrun(rank_info: RankInfo, text: str) -> str:
-    """Through the key-value store that `horovodrun --gloo` serves for its rendezvous."""
+def _broadcast(rank_info: RankInfo, text: str = "") -> bytes:
+    """Returns rank 0's `text` on every rank. It travels as hex, since PMI splits at spaces."""
+    ways = {"horovodrun": _over_gloo_store, "openmpi": _over_mpi, "mpich": _over_pmi}
+    return bytes.fromhex(ways[str(rank_info.launcher)](rank_info, text.encode().hex()))
+
+
+def _over_gloo_store(rank_info: RankInfo, text: str) -> str:
+    """Broadcasts through the key-value store that `horovodrun --gloo` serves for its rendezvous."""
     host, port = (os.environ[f"HOROVOD_GLOO_RENDEZVOUS_{part}"] for part in ("ADDR", "PORT"))
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -139,20 +145,19 @@ def _by_horovodrun(rank_info: RankInfo, text: str) -> str:
     return text
 
 
-def _by_open_mpi(rank_info: RankInfo, text: str) -> str:
-    """A slot can start MPI only once, and this is that once."""
+def _over_mpi(rank_info: RankInfo, text: str) -> str:
+    """Broadcasts with mpi4py. This uses up the one MPI_Init that each of mpirun's slots allows."""
     os.environ.setdefault("MPI4PY_MPIABI", "openmpi")
     import mpi4py
 
     mpi4py.rc.finalize = False  # After a failure it would wait for ranks that never come.
     from mpi4py import MPI
 
-    _leaving.append(MPI.Finalize)
     return str(MPI.COMM_WORLD.bcast(text))
 
 
-def _by_pmi(rank_info: RankInfo, text: str) -> str:
-    """MPICH's and Intel MPI's launcher speaks PMI-1 on a socket, so no MPI library is needed."""
+def _over_pmi(rank_info: RankInfo, text: str) -> str:
+    """Broadcasts over the PMI-1 socket of MPICH's or Intel MPI's launcher, with no MPI library."""
     if "PMI_FD" not in os.environ:
         raise RunError("This MPI launcher offers no PMI_FD. Start it without -pmi-port.")
     with socket.socket(fileno=os.dup(int(os.environ["PMI_FD"]))) as pmi, pmi.makefile("rw") as line:
@@ -171,10 +176,6 @@ def _by_pmi(rank_info: RankInfo, text: str) -> str:
     return text
 
 
-def leave() -> None:
-    while _leaving:
-        _leaving.pop()()
-
-
-_leaving: list[Callable[[], Any]] = []
-_BROADCASTS = {"horovodrun": _by_horovodrun, "openmpi": _by_open_mpi, "mpich": _by_pmi}
+def finalize_mpi() -> None:
+    if mpi := sys.modules.get("mpi4py.MPI"):
+        mpi.Finalize()

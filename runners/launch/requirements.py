@@ -1,4 +1,4 @@
-"""Whether an interpreter can run a framework, asked before anything is started."""
+"""Checks, before any worker starts, that an interpreter has what a framework needs."""
 
 import shlex
 import shutil
@@ -37,7 +37,9 @@ def installed_for(config: Config, framework: Framework) -> Installed:
 
 
 def require(config: Config, framework: Framework) -> None:
-    python, installed = interpreter(config, framework), installed_for(config, framework)
+    """Raises if the interpreter or the config does not suit `framework`."""
+    python = interpreter(config, framework)
+    installed = installed_for(config, framework)
     needed = _libraries(framework) + (["twinrun"] if python != sys.executable else [])
     if missing := [name for name in needed if name not in installed.versions]:
         raise InputError(
@@ -51,12 +53,12 @@ def require(config: Config, framework: Framework) -> None:
             f"  {shlex.quote(python)} -m runners.install_horovod"
         )
     if is_asynchronous(framework):
-        _require_fit_for_servers(config, framework)
+        _check_parameter_server_config(config, framework)
 
 
 def require_nccl(config: Config) -> None:
-    horovod = installed_for(config, config.framework).versions.get("horovod", "")
-    if uses_horovod(config.framework, config.layout.workers) and "nccl" not in horovod:
+    has_nccl = installed_for(config, config.framework).horovod_has("nccl")
+    if uses_horovod(config.framework, config.layout.workers) and not has_nccl:
         python = shlex.quote(interpreter(config, config.framework))
         raise InputError(
             f"framework={config.framework} on several GPUs needs Horovod with NCCL. Run:\n"
@@ -71,9 +73,10 @@ def without_cuda(config: Config, frameworks: Sequence[Framework]) -> list[str]:
 
 
 def fingerprint(config: Config, frameworks: Sequence[Framework]) -> dict[str, str]:
-    """Raises for what is missing. Gives the versions, and the hashes of the user's files."""
+    """The libraries' versions and the hashes of the user's files. Raises if any is missing."""
     sides = {side_of(framework) for framework in frameworks}
-    values, found = as_flat(config), {}
+    values = as_flat(config)
+    found = {}
     for side in sorted(sides | ({"tf"} if config.model.init == "keras" else set())):
         if not values[f"model.{side}"]:
             raise InputError(f"model.{side} is missing. Set model.{side}=file.py:function.")
@@ -94,12 +97,12 @@ def _libraries(framework: Framework) -> list[str]:
     return _LIBRARIES[side_of(framework)] + (["lightning"] if framework == "lightning" else [])
 
 
-def _require_fit_for_servers(config: Config, framework: Framework) -> None:
-    optimizer, layout = config.optimizer, config.layout
-    if layout.servers > 1 and (optimizer.global_clipnorm or optimizer.on(side_of(framework))):
+def _check_parameter_server_config(config: Config, framework: Framework) -> None:
+    needs_all_tensors = config.optimizer.global_clipnorm or config.optimizer.on(side_of(framework))
+    if config.layout.servers > 1 and needs_all_tensors:
         raise InputError(
             "Each parameter server updates its own tensors, which would change what "
             "optimizer.global_clipnorm or an optimizer of your own does. Set layout.servers=1."
         )
-    if layout.compression != "none":
+    if config.layout.compression != "none":
         raise InputError(f"layout.compression is for an allreduce, and {framework} has none.")

@@ -1,81 +1,80 @@
-"""Sees a started job to its end."""
+"""Polls a running job's agents until it ends, and forwards stop signals to its workers."""
 
 import signal
 import time
 from dataclasses import replace
 from itertools import chain
 
-from runners.launch.links import Link
-from runners.launch.processes import on_stop_signals
+from runners.launch.agent import Agent
+from runners.launch.agent_client import AgentClient
 from twinrun.shared.config.schema import is_asynchronous
 from twinrun.shared.distributed.job import Job, Outcome
+from twinrun.shared.distributed.signals import handle_stop_signals
 from twinrun.shared.errors import StoppedError, WorkerLostError
 
+RanksByAgent = dict[AgentClient, list[int]]
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 1.0
-"""After a failure, in case its cause is yet to be reported."""
+"""How long to keep polling after a failure, in case its cause is yet to be reported."""
 
 
-def await_outcomes(job: Job, links: dict[Link, list[int]], signals: list[int]) -> list[Outcome]:
-    """Raises the first error. Gives the lowest rank's outcome, then those of workers lost.
+def supervise(job: Job, agents: RanksByAgent, signals: list[int]) -> tuple[object, list[str]]:
+    """Returns the lowest rank's reply, and the error of each asynchronous worker that was lost.
 
-    `links` has each agent's ranks. The signals that come are added to `signals`.
+    Raises the error that caused the others. Appends each stop signal received to `signals`.
     """
-    ranks, began = sorted(chain(*links.values())), False
 
-    def note(number: int, _: object) -> None:
+    def on_signal(number: int, _: object) -> None:
         if signal.SIGINT in signals:  # Only a user asks twice; launchers repeat their SIGTERM.
             raise KeyboardInterrupt
         signals.append(number)
 
+    ranks = sorted(chain(*agents.values()))
     workers = [rank for rank in ranks if rank < job.config.layout.workers]
-    asynchronous, deadline, passed_on = is_asynchronous(job.config.framework), None, False
+    asynchronous = is_asynchronous(job.config.framework)
+    started = stop_requested = False
+    deadline = None
     outcomes: dict[int, Outcome] = {}
-    with on_stop_signals(note):
+    with handle_stop_signals(on_signal):
         while True:
-            polled, training = _poll(job, links)
+            polled, training = _poll(job, agents)
             outcomes = polled | outcomes
-            began = began or training.issuperset(workers)
-            if signals and not passed_on:
-                if not (began and workers):
+            started = started or training.issuperset(workers)
+            if signals and not stop_requested:
+                if not (started and workers):
                     raise KeyboardInterrupt
-                for link in (link for link in links if not link.broken):
-                    link.call("ask_to_stop", seconds=job.config.layout.timeout_seconds)
-                passed_on = True
-            failures = sorted((o for o in outcomes.values() if o.error), key=Outcome.causal_order)
-            lost = [
-                each for each in failures if asynchronous and began and each.rank in workers[1:]
-            ]
-            fatal = [each for each in failures if each not in lost]
+                for agent in (agent for agent in agents if not agent.broken):
+                    agent.call(Agent.request_stop, timeout=job.config.layout.timeout_seconds)
+                stop_requested = True
+            in_order = sorted(outcomes.values(), key=Outcome.causal_order)
+            failures = {each.rank: each.failure for each in in_order if each.failure}
+            expendable = workers[1:] if asynchronous and started else []
+            fatal = [failure for rank, failure in failures.items() if rank not in expendable]
             ended = outcomes.keys() >= set(ranks[:1] if asynchronous else ranks)
             if fatal:
                 deadline = deadline or time.monotonic() + _GRACE_SECONDS
                 if ended or time.monotonic() > deadline:
-                    _raise(fatal[0], stopping=bool(signals))
+                    # After any other error than this, the command might start its next job.
+                    raise StoppedError(fatal[0].message) if signals else fatal[0].error()
             elif ended:
-                return [outcomes[ranks[0]], *lost]
+                return outcomes[ranks[0]].reply, [each.message for each in failures.values()]
             time.sleep(_POLL_SECONDS)
 
 
-def _poll(job: Job, links: dict[Link, list[int]]) -> tuple[dict[int, Outcome], set[int]]:
-    outcomes, training = dict[int, Outcome](), set[int]()
-    for link, ranks in links.items():
+def _poll(job: Job, agents: RanksByAgent) -> tuple[dict[int, Outcome], set[int]]:
+    """The outcomes so far, timed by this host's clock, and the ranks that are training."""
+    outcomes: dict[int, Outcome] = {}
+    training: set[int] = set()
+    for agent, ranks in agents.items():
         try:
-            report = link.call("poll", seconds=job.config.layout.timeout_seconds)
+            result = agent.call(Agent.poll, timeout=job.config.layout.timeout_seconds)
         except WorkerLostError as error:
             message = f"{error} It runs rank {', '.join(map(str, ranks))}."
             if not is_asynchronous(job.config.framework):
                 raise WorkerLostError(message) from None
-            outcomes |= {rank: Outcome.loss(rank, message) for rank in ranks}
+            outcomes |= {rank: Outcome.lost(rank, message) for rank in ranks}
             continue
-        training.update(report["training"])
-        for outcome in (Outcome(**fields) for fields in report["outcomes"]):
-            by_our_clock = outcome.ended_at + time.time() - report["now"]
-            outcomes[outcome.rank] = replace(outcome, ended_at=by_our_clock)
+        training.update(result.training)
+        skew = time.time() - result.agent_time
+        outcomes |= {o.rank: replace(o, ended_at=o.ended_at + skew) for o in result.outcomes}
     return outcomes, training
-
-
-def _raise(failure: Outcome, stopping: bool) -> None:
-    if stopping:  # Then it is no failure of this one job, after which the command might go on.
-        raise StoppedError(failure.value)
-    failure.raise_error()

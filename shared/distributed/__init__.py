@@ -1,1 +1,1 @@
-"""A job's workers: their ranks, their group, and how they stop together."""
+"""A job's workers: their ranks, their process group, and how they stop together."""

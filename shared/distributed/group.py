@@ -13,17 +13,17 @@ from twinrun.shared.model.description import Tensors
 
 
 class Group(Protocol):
-    """The workers of a job, as the transport itself counts them."""
+    """A job's process group, with the rank and size that its transport reports."""
 
     rank: int
     size: int
     transport: str
 
     def gather(self, value: Any) -> list[Any]:
-        """Every worker's value, by rank, on every worker."""
+        """Allgather: returns every worker's value, by rank."""
 
     def sum(self, value: float) -> float:
-        """By the allreduce that carries gradients."""
+        """Sums `value` over the workers, with the allreduce that carries the gradients."""
 
     def leave(self) -> None: ...
 
@@ -31,7 +31,8 @@ class Group(Protocol):
 class SingleWorker:
     """The group of a single worker."""
 
-    rank, size, transport = 0, 1, "none"
+    rank, size = 0, 1
+    transport = "none"
 
     def gather(self, value: Any) -> list[Any]:
         return [value]
@@ -44,18 +45,20 @@ class SingleWorker:
 
 
 class HorovodGroup:
+    """The base of both frameworks' Horovod groups. `hvd` is `horovod.torch` or the like."""
+
     def __init__(self, hvd: Any, job: Job) -> None:
         hvd.init()
         self.hvd = hvd
         self.rank: int = hvd.rank()
         self.size: int = hvd.size()
         self.through_host = job.gpus_shared
-        """NCCL refuses two ranks on one card."""
-        on_host = "mpi" if hvd.mpi_enabled() else "gloo"
-        self.transport = f"horovod-{'nccl' if job.on_gpu and not job.gpus_shared else on_host}"
+        """Whether to reduce in host memory, since NCCL refuses two ranks on one GPU."""
+        cpu_backend = "mpi" if hvd.mpi_enabled() else "gloo"
+        self.transport = f"horovod-{'nccl' if job.on_gpu and not job.gpus_shared else cpu_backend}"
 
     def gather(self, value: Any) -> list[Any]:
-        # Unnamed, it is named for the value's type, and ranks whose types differ wait for ever.
+        # The default name is the value's type, so ranks whose types differ would wait for ever.
         return list(self.hvd.allgather_object(value, name="gather"))
 
     @contextmanager

@@ -1,39 +1,41 @@
-"""What a command hands to its workers, and how each says how it ended."""
+"""The job that the launcher gives its workers, and the outcome that each reports."""
 
-import dataclasses
-import json
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from annotated_types import Predicate
 
 from twinrun.shared import errors
-from twinrun.shared.config.keys import build
 from twinrun.shared.config.schema import Config
-from twinrun.shared.files import read_json, write_text
+from twinrun.shared.model.recipe import Recipe
+from twinrun.shared.records import load_record, save_record
 
 Task = Literal["train", "time", "describe", "export", "record", "replay", "allreduce"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Place:
-    """Where one process of a job runs."""
+    """The host, network address and devices of one process of a job."""
 
     host: str = "localhost"
     interface: str = "lo"
     address: str = "127.0.0.1"
     port: int = 0
-    """Kept free for it. The workers meet at rank 0's."""
+    """Reserved for this process. Rank 0's serves the rendezvous."""
     threads: int = 1
-    cores: list[int] = dataclasses.field(default_factory=list)
-    gpus: list[str] = dataclasses.field(default_factory=list)
+    cores: list[int] = field(default_factory=list)
+    gpus: list[str] = field(default_factory=list)
     """As `CUDA_VISIBLE_DEVICES` names them."""
     keeps_files: bool = True
-    """It is the first process that sees its folder, so it writes what all there read."""
+    """Whether this is the lowest rank on its file system, which writes the shared files there."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    """One task for a group of workers, with all that they need to run it."""
+
     task: Task
     config: Config
     folder: Path
@@ -42,24 +44,29 @@ class Job:
     start_from: Path | None = None
     """A file of initial weights, in the neutral form."""
     checkpoint: Path | None = None
-    """To go on from."""
+    """The checkpoint to resume from."""
     reference: Path | None = None
     """The folder that `record` fills and `replay` reads."""
-    keras_recipe: dict[str, Any] | None = None
-    """A `Recipe`, for a PyTorch model that declares none."""
-    places: list[Place] = dataclasses.field(default_factory=lambda: [Place()])
+    keras_recipe: Recipe | None = None
+    """The Keras model's optimizer and loss, for a PyTorch model that declares none."""
+    places: list[Place] = field(default_factory=lambda: [Place()])
     """By rank: the workers, then any parameter servers. Mirrored replicas share one."""
     gpus_shared: bool = False
     launched_at: float = 0.0
     scratch: Path = Path()
-    """Where a host's workers and their agent leave word for each other."""
+    """A temporary folder on each host, through which its agent and its workers communicate."""
 
     @property
     def on_gpu(self) -> bool:
         return bool(self.places[0].gpus)
 
+    @property
+    def rpc_timeout(self) -> float:
+        """How long the launcher and an agent wait for each other, with a margin over a step's."""
+        return self.config.layout.timeout_seconds + 30
+
     def is_process(self, rank: int) -> bool:
-        """False for a mirrored replica after the first."""
+        """Whether `rank` has its own process. Mirrored replicas are threads of rank 0's."""
         return rank < len(self.places)
 
     def place(self, rank: int) -> Place:
@@ -69,6 +76,7 @@ class Job:
         return self.folder / "logs" / f"rank-{rank}.log"
 
     def marker(self, what: Literal["pid", "training", "status"], rank: int | str) -> Path:
+        """The file that holds a rank's pid or exit status, or exists once it is training."""
         return self.scratch / f"{what}-{rank}"
 
     def who(self, rank: int) -> str:
@@ -76,62 +84,54 @@ class Job:
         role = f"rank {rank}" if server < 0 else f"server {server}"
         return f"{self.config.framework}, {role} on {self.place(rank).host}"
 
-    def as_json(self) -> dict[str, Any]:
-        fields = dataclasses.asdict(self)
-        return fields | {name: str(v) for name, v in fields.items() if isinstance(v, Path)}
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Job":
-        names = ("folder", "data", "start_from", "checkpoint", "reference", "scratch")
-        paths = {name: Path(fields[name]) for name in names if fields[name]}
-        places = [Place(**place) for place in fields["places"]]
-        typed: dict[str, Any] = {**paths, "config": build(fields["config"]), "places": places}
-        return cls(**fields | typed)
-
     def save(self) -> None:
-        (self.scratch / "job.json").write_text(json.dumps(self.as_json()))
+        save_record(self.scratch / "job.json", self)
 
     @classmethod
     def open(cls, scratch: Path) -> "Job":
-        return cls.from_json(read_json(scratch / "job.json"))
+        return load_record(cls, scratch / "job.json")
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A `TwinrunError` as data, so that another process can raise it."""
+
+    class_name: Annotated[str, Predicate(lambda name: hasattr(errors, name))]
+    message: str
+
+    @classmethod
+    def of(cls, error: errors.TwinrunError) -> "Failure":
+        return cls(type(error).__name__, str(error))
+
+    def error(self, prefix: str = "") -> errors.TwinrunError:
+        return getattr(errors, self.class_name)(prefix + self.message)
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """How one rank of a job ended: with a reply, or with a failure."""
+
     rank: int
-    value: Any
-    """What the worker hands back, or the message of its error."""
-    error: str | None = None
-    """The name of a class in `shared.errors`."""
-    ended_at: float = dataclasses.field(default_factory=time.time)
-    known: Literal["frozen", "gone", "recorded"] = "recorded"
-    """How its end is known. Of the first two, `ended_at` is only when it was noticed."""
+    reply: Any = None
+    """As JSON. Its type depends on the task, so `Launcher.run` validates it."""
+    failure: Failure | None = None
+    ended_at: float = field(default_factory=time.time)
+    detected: Literal["frozen", "died", "reported"] = "reported"
+    """Unless the worker reported its end, `ended_at` is only when the agent noticed it."""
 
     @classmethod
-    def failure(cls, rank: int, error: errors.TwinrunError) -> "Outcome":
-        return cls(rank, str(error), type(error).__name__)
-
-    @classmethod
-    def loss(cls, rank: int, message: str, *, frozen: bool = False) -> "Outcome":
-        """Of a worker that could not record its own end."""
-        error = errors.WorkerLostError.__name__
-        return cls(rank, message, error, known="frozen" if frozen else "gone")
+    def lost(cls, rank: int, message: str, *, frozen: bool = False) -> "Outcome":
+        """The outcome of a worker that died or froze before it could report one."""
+        failure = Failure.of(errors.WorkerLostError(message))
+        return cls(rank, failure=failure, detected="frozen" if frozen else "died")
 
     def causal_order(self) -> tuple[bool, bool, float]:
-        """A frozen worker stalls the others, and one that is gone makes the others raise."""
-        return self.known != "frozen", self.known != "gone", self.ended_at
+        """Sorts causes first: a frozen worker stalls the others, and a dead one fails them."""
+        return self.detected != "frozen", self.detected != "died", self.ended_at
 
     def save(self, scratch: Path) -> None:
-        write_text(scratch / f"outcome-{self.rank}.json", json.dumps(vars(self)))  # Keeps NaN.
+        save_record(scratch / f"outcome-{self.rank}.json", self)
 
     @classmethod
     def all_in(cls, scratch: Path) -> list["Outcome"]:
-        return [cls(**read_json(file)) for file in scratch.glob("outcome-*.json")]
-
-    @property
-    def status(self) -> errors.ExitStatus:
-        return getattr(errors, self.error).status if self.error else errors.ExitStatus.OK
-
-    def raise_error(self) -> None:
-        if self.error:
-            raise getattr(errors, self.error)(self.value)
+        return [load_record(cls, file) for file in scratch.glob("outcome-*.json")]

@@ -1,4 +1,4 @@
-"""This process's place under a launcher: the one reader of launchers' ranks and sizes."""
+"""Reads this process's rank and world size from a launcher's environment variables."""
 
 import os
 from collections.abc import Mapping
@@ -16,12 +16,14 @@ _LAUNCHERS = {
     "mpich": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
     "srun": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"),
 }
-# Under a launcher that we do not know, each process would train alone and believe itself the job.
+# Under an unknown launcher, each process would silently train alone.
 _SIZES = (*(size for _, size, _ in _LAUNCHERS.values()), "MV2_COMM_WORLD_SIZE")
 
 
 @dataclass(frozen=True)
 class RankInfo:
+    """This process's rank, the world size, and the launcher that set them, if any."""
+
     rank: int = 0
     size: int = 1
     launcher: str | None = None
@@ -31,10 +33,10 @@ class RankInfo:
     def from_environment(cls, variables: Mapping[str, str] = os.environ) -> "RankInfo":
         for launcher, names in _LAUNCHERS.items():
             if all(name in variables for name in names):
-                rank, size, on_this_host = (variables[name] for name in names)
+                rank, size, local_size = (variables[name] for name in names)
                 if launcher == "srun" and size == "1":  # Such as an interactive shell.
                     break
-                return cls(int(rank), int(size), launcher, on_this_host == size)
+                return cls(int(rank), int(size), launcher, local_size == size)
         if unknown := [name for name in _SIZES if variables.get(name, "1") != "1"]:
             raise InputError(
                 f"{unknown[0]} is set, by no launcher that twinrun knows. Unset it, or use "

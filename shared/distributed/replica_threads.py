@@ -1,4 +1,4 @@
-"""Mirrored replicas live in one process. Each gets a thread, so that it can run a worker's code."""
+"""A process group made of threads, so that MirroredStrategy's replicas can run a worker's code."""
 
 import threading
 from collections.abc import Callable
@@ -8,32 +8,35 @@ T = TypeVar("T")
 
 
 class ReplicaThreads:
-    """Only one thread runs at a time, and it gives way only while it waits in `gather`."""
+    """One thread for each replica. Only one runs at a time, and it yields only in `gather`."""
 
     def __init__(self, size: int, transport: str, common: Any) -> None:
-        self.size, self.transport, self.common = size, transport, common
-        self._turn = threading.Lock()
+        self.size = size
+        self.transport = transport
+        self.common = common
+        """The object that all replicas share. Its `sum` is their allreduce."""
+        self._running = threading.Lock()
         self._values: list[Any] = [None] * size
         self._gathered: list[Any] = []
-        self._barrier = threading.Barrier(size, self._hand_out)
+        self._barrier = threading.Barrier(size, self._publish)
 
     def run(self, work: Callable[["ThreadGroup"], T]) -> T:
-        """Gives what rank 0's work gives. That runs in the calling thread, which gets signals."""
+        """Runs `work` on every replica. Rank 0 uses the calling thread, and gives the result."""
         results: dict[int, T] = {}
         errors: list[BaseException] = []
 
-        def take_part(rank: int) -> None:
-            with self._turn:
+        def run_replica(rank: int) -> None:
+            with self._running:
                 try:
                     results[rank] = work(ThreadGroup(self, rank))
                 except BaseException as error:
                     errors.append(error)
                     self._barrier.abort()
 
-        others = [threading.Thread(target=take_part, args=[r]) for r in range(1, self.size)]
+        others = [threading.Thread(target=run_replica, args=[r]) for r in range(1, self.size)]
         for thread in others:
             thread.start()
-        take_part(0)
+        run_replica(0)
         for thread in others:
             thread.join()
         if errors:
@@ -42,29 +45,31 @@ class ReplicaThreads:
 
     def gather(self, rank: int, value: Any) -> list[Any]:
         self._values[rank] = value
-        self._turn.release()
+        self._running.release()
         try:
             self._barrier.wait()
             return self._gathered
         finally:
-            self._turn.acquire()
+            self._running.acquire()
 
-    def _hand_out(self) -> None:
+    def _publish(self) -> None:
         self._gathered = list(self._values)
 
 
 class ThreadGroup:
     """A replica's view of its group."""
 
-    def __init__(self, turns: ReplicaThreads, rank: int) -> None:
-        self._turns, self.common = turns, turns.common
-        self.rank, self.size, self.transport = rank, turns.size, turns.transport
+    def __init__(self, threads: ReplicaThreads, rank: int) -> None:
+        self._threads = threads
+        self.rank, self.size = rank, threads.size
+        self.transport = threads.transport
+        self.common = threads.common
 
     def gather(self, value: Any) -> list[Any]:
-        return self._turns.gather(self.rank, value)
+        return self._threads.gather(self.rank, value)
 
     def once(self, work: Callable[[], T]) -> T:
-        """Rank 0 does it, for all."""
+        """Runs `work` on rank 0 only, and returns its result on every rank."""
         result: T = self.gather(work() if self.rank == 0 else None)[0]
         return result
 

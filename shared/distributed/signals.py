@@ -1,22 +1,33 @@
-"""A worker's side of a request to stop."""
+"""SIGINT and SIGTERM, which ask a job to save a checkpoint and stop."""
 
 import signal
+from collections.abc import Callable
+from contextlib import ExitStack
 
 from twinrun.shared.distributed.job import Job
 
 
+def handle_stop_signals(handler: Callable[[int, object], None]) -> ExitStack:
+    """Installs `handler` at once. As a context manager, the result restores the previous ones."""
+    restore = ExitStack()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        restore.callback(signal.signal, number, signal.signal(number, handler))
+    return restore
+
+
 class Signals:
-    """Notes the request, which the loop then passes on to the other workers."""
+    """Records that a worker got a stop signal. Its training loop tells the other workers."""
 
     def __init__(self, job: Job, rank: int) -> None:
-        self._job, self._rank = job, rank
+        self._job = job
+        self._rank = rank
         self.received = False
 
     def listen(self) -> None:
+        """Installs the handler, and tells the agent that this worker can now stop cleanly."""
         if self._job.is_process(self._rank):
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, self._note)
+            handle_stop_signals(self._on_signal)
             self._job.marker("training", self._rank).touch()
 
-    def _note(self, *_: object) -> None:
+    def _on_signal(self, *_: object) -> None:
         self.received = True

@@ -1,22 +1,24 @@
-"""Ends a worker that has stalled. Python's own watchdog needs no GIL, and logs every stack."""
+"""Ends a worker that has stalled. faulthandler needs no GIL for that, and logs every stack."""
 
 import faulthandler
 import time
 
-MARK = "Timeout ("
-"""How its entry in the log begins."""
+LOG_PREFIX = b"Timeout ("
+"""How faulthandler's report of a timeout begins."""
 _SET_UP_SECONDS = 600
 """Importing, building and compiling get this on top of the timeout."""
 _STDERR = 2
 
 
 class Watchdog:
+    """Exits the process with status 1 unless it is fed within the timeout."""
+
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._fed_at: float | None = None
 
     def feed(self) -> None:
-        """What follows must end within the timeout."""
+        """Restarts the countdown."""
         now = time.monotonic()
         if self._fed_at is None or now - self._fed_at > 1:  # Arming it starts a thread.
             faulthandler.dump_traceback_later(self._seconds + 1, exit=True, file=_STDERR)
@@ -27,6 +29,6 @@ class Watchdog:
         self._fed_at = None
 
     def rest(self) -> None:
-        """What follows may take any time: a checkpoint, or waiting for another's evaluation."""
+        """Stops the countdown until the next `feed`, as for a checkpoint of any length."""
         faulthandler.cancel_dump_traceback_later()
         self._fed_at = None

@@ -21,7 +21,7 @@ from tests.support import (
     wait_until,
     workers_of,
 )
-from twinrun.shared.distributed.job import Outcome
+from twinrun.shared.distributed.job import Failure, Outcome
 from twinrun.shared.errors import RunError
 from twinrun.shared.train import checkpoints
 from twinrun.shared.train.checkpoints import Checkpoint
@@ -87,9 +87,10 @@ def test_a_frozen_worker_is_named(tmp_path):
 
 
 def test_a_cause_is_named_before_its_effects_though_noticed_after_them():
-    raised = Outcome.failure(0, RunError("Connection closed by peer"))
-    stalled, killed_for_it = Outcome.loss(1, "made no progress"), Outcome.loss(2, "was killed")
-    frozen = Outcome.loss(3, "has been frozen", frozen=True)
+    raised = Outcome(0, failure=Failure.of(RunError("Connection closed by peer")))
+    stalled = Outcome.lost(1, "made no progress")
+    killed_for_it = Outcome.lost(2, "was killed")
+    frozen = Outcome.lost(3, "has been frozen", frozen=True)
     for seen in itertools.permutations([raised, stalled, killed_for_it, frozen]):
         assert sorted(seen, key=Outcome.causal_order) == [frozen, stalled, killed_for_it, raised]
 

@@ -1,12 +1,14 @@
 """Hosts, slots and GPUs. A script stands in for nvidia-smi, since the hardware may be lacking."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from runners.launch import gpus
-from runners.launch.host_info import local_host_info
-from runners.launch.placement import Host, busy_gpus, place
+from runners.launch.host_info import HostInfo, local_host_info
+from runners.launch.placement import Host, busy_gpu_warnings, place
 from runners.launch.rendezvous import first_node
 from runners.timelines import closed
 from tests.support import TINY, twinrun
@@ -36,19 +38,19 @@ def on_gpus(*keys, hosts=None):
 )
 def test_only_the_visible_gpus_count(cards, monkeypatch, visible, uuids):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert [gpu["uuid"] for gpu in gpus.visible()] == uuids
+    assert [gpu.uuid for gpu in gpus.visible()] == uuids
 
 
 def test_each_worker_sees_its_own_gpu_and_a_busy_one_draws_a_warning(cards):
     places = on_gpus("layout.workers=2").places
     assert [each.gpus for each in places] == [["GPU-aa"], ["GPU-bb"]]
-    (warning,) = busy_gpus([Host(local_host_info(), 1)], places)
+    (warning,) = busy_gpu_warnings([Host(local_host_info(), 1)], places)
     assert "97% in use" in warning
 
 
 def test_ranks_that_slurm_gave_a_gpu_each_keep_theirs(cards):
     here = local_host_info()
-    hosts = [Host(here | {"gpus": [gpu]}, 1) for gpu in reversed(here["gpus"])]
+    hosts = [Host(replace(here, gpus=[gpu]), 1) for gpu in reversed(here.gpus)]
     found = on_gpus("layout.workers=3", hosts=hosts)
     assert [each.gpus[0] for each in found.places] == ["GPU-cc", "GPU-bb", "GPU-aa"]
 
@@ -75,18 +77,17 @@ def test_asking_for_a_gpu_without_one(tmp_path):
 def test_every_worker_gets_a_slot_and_no_core_is_bound_twice(shapes):
     hosts = [
         Host(
-            local_host_info()
-            | {"host": f"h{n}", "network": n, "files": n, "cores": [*range(cores)]},
+            HostInfo(f"h{n}", str(n), str(n), [("lo", "127.0.0.1")], [*range(cores)], []),
             slots,
         )
         for n, (slots, cores) in enumerate(shapes)
     ]
     places = place(load([f"layout.workers={sum(h.slots for h in hosts)}"]), hosts).places
     for host in hosts:
-        own = [each for each in places if each.host == host.info["host"]]
-        bound = [core for each in own for core in each.cores]
-        assert (len(own), sum(each.keeps_files for each in own)) == (host.slots, 1)
-        assert sorted(bound) in ([], host.info["cores"])
+        local = [each for each in places if each.host == host.info.name]
+        bound = [core for each in local for core in each.cores]
+        assert (len(local), sum(each.keeps_files for each in local)) == (host.slots, 1)
+        assert sorted(bound) in ([], host.info.cores)
 
 
 @given(
