@@ -1,4 +1,4 @@
-"""Every private name of Keras and TensorFlow that twinrun uses. A missing one raises."""
+"""What twinrun relies on inside Keras and TensorFlow. A private name that is gone raises."""
 
 import sys
 from functools import partial
@@ -9,24 +9,21 @@ import tensorflow as tf
 
 from twinrun.shared.errors import RunError
 
-# For each optimizer: a slot's neutral name, its list of variables, and the setting that adds it.
-_SLOTS: dict[type, list[tuple[str, str, str | None]]] = {
-    keras.optimizers.Adam: [
-        ("momentum", "_momentums", None),
-        ("velocity", "_velocities", None),
-        ("max_velocity", "_velocity_hats", "amsgrad"),
-    ],
-    keras.optimizers.RMSprop: [
-        ("momentum", "_momentums", "momentum"),
-        ("velocity", "_velocities", None),
-        ("average_gradient", "_average_gradients", "centered"),
-    ],
-    keras.optimizers.Adadelta: [
-        ("accumulated_grad", "_accumulated_grads", None),
-        ("accumulated_delta", "_accumulated_delta_vars", None),
-    ],
-    keras.optimizers.SGD: [("momentum", "momentums", "momentum")],
-}
+# Keras 3 keeps AutoGraph out of layers, so it would rewrite only twinrun's code, and slowly.
+compiled = partial(tf.function, autograph=False)
+
+# An optimizer, a slot's neutral name, the list that holds it, and the setting that turns it on.
+_SLOTS = [
+    (keras.optimizers.Adam, "momentum", "_momentums", None),
+    (keras.optimizers.Adam, "velocity", "_velocities", None),
+    (keras.optimizers.Adam, "max_velocity", "_velocity_hats", "amsgrad"),
+    (keras.optimizers.RMSprop, "momentum", "_momentums", "momentum"),
+    (keras.optimizers.RMSprop, "velocity", "_velocities", None),
+    (keras.optimizers.RMSprop, "average_gradient", "_average_gradients", "centered"),
+    (keras.optimizers.Adadelta, "accumulated_grad", "_accumulated_grads", None),
+    (keras.optimizers.Adadelta, "accumulated_delta", "_accumulated_delta_vars", None),
+    (keras.optimizers.SGD, "momentum", "momentums", "momentum"),
+]
 
 
 def _get(owner: Any, name: str) -> Any:
@@ -35,8 +32,7 @@ def _get(owner: Any, name: str) -> Any:
     except (AttributeError, KeyError) as error:
         raise RunError(
             f"twinrun needs the private name `{name}`, which Keras {keras.__version__} with "
-            f"TensorFlow {tf.__version__} does not have. Install the versions that twinrun was "
-            "released with, or update tf_impl/compat.py."
+            f"TensorFlow {tf.__version__} does not have. Install older ones."
         ) from error
 
 
@@ -71,7 +67,7 @@ def wrapped_function(loss: keras.Loss) -> tuple[Any, dict[str, Any]]:
 
 def cast_with_logits(outputs: tf.Tensor, dtype: str) -> tf.Tensor:
     """Casts a tensor and the logits that a softmax or sigmoid leaves on it for the loss."""
-    _get(keras.activations.sigmoid(tf.zeros(())), "_keras_logits")
+    _get(keras.activations.sigmoid(tf.zeros(())), "_keras_logits")  # Raises if it was renamed.
     cast = tf.cast(outputs, dtype)
     if hasattr(outputs, "_keras_logits"):
         cast._keras_logits = tf.cast(outputs._keras_logits, dtype)
@@ -80,11 +76,10 @@ def cast_with_logits(outputs: tf.Tensor, dtype: str) -> tf.Tensor:
 
 def slots(optimizer: keras.Optimizer, variable: keras.Variable) -> dict[str, keras.Variable]:
     """The optimizer's state for a variable, by neutral name. Empty for an unknown optimizer."""
-    rows = next((rows for kind, rows in _SLOTS.items() if isinstance(optimizer, kind)), [])
     return {
         slot: _get(optimizer, attribute)[_get(optimizer, "_get_variable_index")(variable)]
-        for slot, attribute, setting in rows
-        if setting is None or getattr(optimizer, setting)
+        for kind, slot, attribute, setting in _SLOTS
+        if isinstance(optimizer, kind) and (setting is None or getattr(optimizer, setting))
     }
 
 

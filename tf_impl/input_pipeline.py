@@ -1,7 +1,7 @@
-"""Gets a batch into a compiled step: `send` runs before the call, and `receive` inside it."""
+"""Gets a batch into a compiled step: from the host, or from data kept on the device."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -13,7 +13,7 @@ from twinrun.shared.train.replica import ReplicaSpec
 
 
 class DeviceBatch(NamedTuple):
-    """The tensors of one backward pass; the fields are those of `Batch`."""
+    """The tensors of one backward pass. The fields are those of `Batch`."""
 
     inputs: tf.Tensor
     targets: tf.Tensor
@@ -21,41 +21,34 @@ class DeviceBatch(NamedTuple):
     share: tf.Tensor
 
 
-class HostFeed:
-    def send(self, batch: Batch) -> Any:
-        return DeviceBatch(batch.inputs, batch.targets, tuple(batch.masks), np.array(batch.share))
-
-    def receive(self, sent: Any) -> DeviceBatch:
-        return DeviceBatch(*sent)
+def from_host(batch: Batch) -> DeviceBatch:
+    return DeviceBatch(batch.inputs, batch.targets, tuple(batch.masks), np.array(batch.share))
 
 
-class DeviceFeed:
-    """Holds the training set and the masks' pools, so that only row numbers travel."""
+class DeviceDataset:
+    """The training set and the pools of dropout masks on the device, so only indices are copied."""
 
     def __init__(self, spec: ReplicaSpec, sites: list[DropoutSite]) -> None:
-        config, self._data = spec.config, spec.data
-        self._dtype, self._sites = config.dtype, sites if config.dropout == "shared" else []
-        pools = (rng.mask_pool(config.seed, s.name, s.rate, s.size) for s in self._sites)
-        self._inputs, self._targets, *self._pools = (
-            tf.Variable(array, trainable=False)
-            for array in (self._data.train.inputs, self._data.train.targets, *pools)
-        )
+        self._data = spec.data
+        self._dtype = spec.config.dtype
+        self._sites = sites if spec.config.dropout == "shared" else []
+        self._inputs = tf.Variable(spec.data.train.inputs, trainable=False)
+        self._targets = tf.Variable(spec.data.train.targets, trainable=False)
+        pools = (rng.mask_pool(spec.config.seed, s.name, s.rate, s.size) for s in self._sites)
+        self._pools = [tf.Variable(pool, trainable=False) for pool in pools]
 
-    def send(self, batch: Batch) -> Any:
-        return batch.indices, np.array(batch.share)
-
-    def receive(self, sent: Any) -> DeviceBatch:
-        (rows, *starts), data = tf.unstack(sent[0]), self._data
-        inputs, targets = tf.gather(self._inputs, rows), tf.gather(self._targets, rows)
-        if data.kind == "tokens":
-            inputs = tf.cast(inputs, tf.int64)
-        else:
-            offset, scale = (np.asarray(each, self._dtype) for each in (data.offset, data.scale))
-            inputs = (tf.cast(inputs, self._dtype) - offset) / scale
+    def gather(self, indices: tf.Tensor, share: tf.Tensor) -> DeviceBatch:
+        """Does `Dataset.take` and `Batch.masks` in the graph, from `Batch.indices`."""
+        rows, *mask_starts = tf.unstack(indices)
+        tokens = self._data.kind == "tokens"
+        inputs = tf.cast(tf.gather(self._inputs, rows), tf.int64 if tokens else self._dtype)
+        if not tokens:
+            inputs -= np.asarray(self._data.offset, self._dtype)
+            inputs /= np.asarray(self._data.scale, self._dtype)
+        targets = tf.gather(self._targets, rows)
+        targets = targets if self._data.classes else tf.cast(targets, self._dtype)
         masks = [
-            tf.gather(pool, first[:, None] + tf.range(site.size, dtype=tf.int64))
-            for pool, first, site in zip(self._pools, starts, self._sites, strict=True)
+            tf.gather(pool, start[:, None] + tf.range(site.size, dtype=tf.int64))
+            for pool, start, site in zip(self._pools, mask_starts, self._sites, strict=True)
         ]
-        return DeviceBatch(
-            inputs, targets if data.classes else tf.cast(targets, self._dtype), masks, sent[1]
-        )
+        return DeviceBatch(inputs, targets, masks, share)

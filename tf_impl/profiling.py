@@ -1,4 +1,4 @@
-"""TensorFlow's profiler, with its record turned into a trace in Chrome's format."""
+"""TensorFlow's profiler, with its record converted to Chrome's trace format (microseconds)."""
 
 import tempfile
 from collections.abc import Iterator
@@ -9,9 +9,6 @@ from typing import Any
 import tensorflow as tf
 
 from twinrun.shared.files import write_json
-
-_PICOSECONDS = 1e-6
-"""In a trace's microseconds."""
 
 
 @contextmanager
@@ -35,6 +32,6 @@ def _events(space: Any) -> Iterator[dict[str, Any]]:
                 yield where | {
                     "ph": "X",
                     "name": plane.event_metadata[event.metadata_id].name,
-                    "ts": line.timestamp_ns / 1000 + event.offset_ps * _PICOSECONDS,
-                    "dur": event.duration_ps * _PICOSECONDS,
+                    "ts": line.timestamp_ns / 1000 + event.offset_ps * 1e-6,
+                    "dur": event.duration_ps * 1e-6,
                 }

@@ -1,11 +1,15 @@
-"""The optimizer and loss of a Keras model: a factory's, its own from `compile`, or the config's."""
+"""Chooses a Keras model's optimizer and loss: from its `compile`, a factory, or the config."""
 
+import json
+import zipfile
 from typing import Any
 
+import h5py
 import keras
+import numpy as np
 
-from tf_impl import compat, saved_models
-from tf_impl.build import configs_loss, users_loss
+from tf_impl import compat
+from tf_impl.build import in_precision, specified_loss, user_loss
 from tf_impl.inspect.optimizers import OPTIMIZERS, unwrapped
 from tf_impl.objective import Loss, gives_probabilities
 from twinrun.shared.errors import InputError
@@ -24,13 +28,9 @@ from twinrun.shared.model.recipe import (
 )
 from twinrun.shared.train.replica import ReplicaSpec
 
-_OVERRIDES: dict[str, list[Part]] = {
-    "compute_loss": ["loss"],
-    **{
-        name: ["loss", "optimizer"]
-        for name in ("train_step", "make_train_function", "train_on_batch", "fit")
-    },
-}
+# The methods of `keras.Model` that twinrun's step bypasses, so that an override would not run.
+_BYPASSED = ("compute_loss", "train_step", "make_train_function", "train_on_batch", "fit")
+_KERAS_2_ONLY = ("jit_compile", "is_legacy_optimizer")
 _LOSSES = {
     keras.losses.sparse_categorical_crossentropy: "cross_entropy",
     keras.losses.categorical_crossentropy: "cross_entropy",
@@ -42,38 +42,39 @@ _LOSSES = {
 
 
 class RecipeBuilder:
-    """Makes each choice once, and notes it in `recipe`."""
+    """Builds the optimizer and the loss, and records in `recipe` where each came from."""
 
     def __init__(self, spec: ReplicaSpec, model: keras.Model) -> None:
-        self._spec, self._config = spec, spec.config
+        self._spec = spec
+        self._config = spec.config
         self.recipe = Recipe()
-        self._compiled = _compile_arguments(spec, model)
-        for name, parts in _OVERRIDES.items():
-            method = getattr(model, name)
-            if getattr(method, "__func__", None) is not getattr(keras.Model, name):
+        self._saved_optimizer, self._saved_loss, self._loss_weights = _compiled_with(spec, model)
+        for name in _BYPASSED:
+            parts: list[Part] = ["loss"] if name == "compute_loss" else ["loss", "optimizer"]
+            if getattr(getattr(model, name), "__func__", None) is not getattr(keras.Model, name):
                 self.recipe.skip(self._config, f"the Keras model's {name}", parts, OVERRIDE_ADVICE)
-        self.optimizer = self._optimizer()
+        self.optimizer = self._optimizer(self._saved_optimizer)
         rate = compat.rate_source(unwrapped(self.optimizer))
         if callable(rate) and not isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
             advice = "Make it a LearningRateSchedule, which can be followed to the run's end."
-            self.recipe.unexecuted.append(
-                Unexecuted("the Keras rate's function to the end", advice, ["optimizer"])
-            )
+            what = "the Keras rate's function to the end"
+            self.recipe.unexecuted.append(Unexecuted(what, advice, ["optimizer"]))
 
     def another_optimizer(self) -> keras.Optimizer:
-        """Like `optimizer`, for a parameter server."""
-        if self.recipe.sources["optimizer"] == "model":
-            return _changed(self.optimizer, {})
-        return self._configured_optimizer()
+        """A second optimizer with the settings of `optimizer`, for a parameter server."""
+        from_model = self.recipe.sources["optimizer"] == "model"
+        return _changed(self.optimizer, {}) if from_model else self._configured_optimizer()
 
     def loss(self, description: Description, *, masked: bool) -> Loss:
-        spec, recipe, saved = self._spec, self.recipe, self._compiled.get("loss")
-        loss_spec = spec.loss_spec(description.output_shape)
+        recipe = self.recipe
+        saved = self._saved_loss
+        loss_spec = self._spec.loss_spec(description.output_shape)
         declared = "the loss of the Keras model's compile()"
         if saved is not None and recipe.takes_own(self._config, "tf", "loss", declared):
             try:
-                function = self._own_loss(saved)
-                weight = _only(self._compiled.get("loss_weights") or 1)
+                serialized = isinstance(saved, dict) and "class_name" in saved
+                function = keras.losses.get(saved if serialized else _only(saved))
+                weight = _only(self._loss_weights or 1)
             except Exception as error:
                 self._cannot_use("loss", declared, error)
             else:
@@ -81,48 +82,44 @@ class RecipeBuilder:
                 recipe.chose("loss", "model", title)
                 if weight == 1 and not masked:
                     recipe.loss_spec = _spec_of(function, loss_spec, description)
-                return users_loss(spec, function, description, weight)
-        elif saved is None and self._compiled.get("optimizer") and not self._config.loss.tf:
+                return user_loss(self._spec, function, description, weight)
+        elif saved is None and self._saved_optimizer and not self._config.loss.tf:
             declared = "the Keras model as it is compiled, without a loss"
             recipe.skip(self._config, declared, ["loss"], "Give compile() or loss.tf a loss.")
         if factory := self._config.loss.tf:
             recipe.chose("loss", "factory", "loss.tf")
-            return users_loss(spec, spec.factories.call("loss.tf", factory), description)
+            return user_loss(self._spec, self._spec.factories.call("loss.tf", factory), description)
         recipe.chose("loss", "config", loss_spec.name)
-        return configs_loss(loss_spec, description)
+        return specified_loss(loss_spec, description)
 
-    def _own_loss(self, saved: Any) -> Loss:
-        serialized = isinstance(saved, dict) and "class_name" in saved
-        function: Loss = keras.losses.get(saved if serialized else _only(saved))
-        return function
-
-    def _optimizer(self) -> keras.Optimizer:
-        config, recipe, saved = self._config, self.recipe, self._compiled.get("optimizer")
+    def _optimizer(self, saved: Any) -> keras.Optimizer:
+        recipe = self.recipe
         declared = "the optimizer of the Keras model's compile()"
-        if saved is not None and recipe.takes_own(config, "tf", "optimizer", declared):
+        if saved is not None and recipe.takes_own(self._config, "tf", "optimizer", declared):
             refuse_horovod_wrapper("model.tf", saved)
             try:
-                optimizer = self._own_optimizer(saved)
+                optimizer = self._model_optimizer(saved)
             except Exception as error:
                 self._cannot_use("optimizer", declared, error)
             else:
                 recipe.chose("optimizer", "model", type(unwrapped(optimizer)).__name__)
-                recipe.follows_plan = rate_is_explicit(config)
+                recipe.follows_plan = rate_is_explicit(self._config)
                 return optimizer
         optimizer = self._configured_optimizer()
-        source = "factory" if config.optimizer.tf else "config"
-        recipe.chose("optimizer", source, type(unwrapped(optimizer)).__name__)  # type: ignore[arg-type]
-        recipe.follows_plan = not config.optimizer.tf
+        title = type(unwrapped(optimizer)).__name__
+        recipe.chose("optimizer", "factory" if self._config.optimizer.tf else "config", title)
+        recipe.follows_plan = not self._config.optimizer.tf
         return optimizer
 
-    def _own_optimizer(self, saved: Any) -> keras.Optimizer:
-        optimizer, changes = saved_models.optimizer_from(saved), explicit_options(self._config)
-        float(optimizer.learning_rate)  # One that has no single rate raises.
+    def _model_optimizer(self, saved: Any) -> keras.Optimizer:
+        optimizer = _deserialized(saved)
+        changes = explicit_options(self._config)
+        float(optimizer.learning_rate)  # Raises if there is no single rate, as in MultiOptimizer.
         if changes.keys() & set(CLIPS):
             changes = dict.fromkeys(CLIPS) | changes
         if rate_is_explicit(self._config):
             changes["learning_rate"] = self._config.optimizer.lr
-        # One that is built has trained already, and has state that the other side lacks.
+        # A built optimizer has trained already, and has state that the PyTorch one would lack.
         return _changed(optimizer, changes) if changes or optimizer.built else optimizer
 
     def _configured_optimizer(self) -> keras.Optimizer:
@@ -140,23 +137,50 @@ class RecipeBuilder:
 
     def _cannot_use(self, part: Part, declared: str, error: Exception) -> None:
         cause = str(error).strip().partition("\n")[0][:200]
-        self.recipe.unexecuted.append(
-            Unexecuted(declared, f"It failed ({cause}). Give it as {part}.tf.", [part])
-        )
+        advice = f"It failed ({cause}). Give it as {part}.tf."
+        self.recipe.unexecuted.append(Unexecuted(declared, advice, [part]))
 
 
-def _compile_arguments(spec: ReplicaSpec, model: keras.Model) -> dict[str, Any]:
+def _compiled_with(spec: ReplicaSpec, model: keras.Model) -> tuple[Any, Any, Any]:
+    """The optimizer, loss and loss weights. A file's stay serialized, as any may fail to load."""
     path = spec.config.model.tf
-    if path and is_saved_model(path):
-        return saved_models.compile_arguments(path, spec.config.dtype)
-    if not model.compiled:
-        return {}
-    loss, loss_weights = compat.compiled_loss(model)
-    return {"loss": loss, "loss_weights": loss_weights, "optimizer": model.optimizer}
+    if not (path and is_saved_model(path)):
+        return (model.optimizer, *compat.compiled_loss(model)) if model.compiled else (None,) * 3
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            arguments = json.loads(archive.read("config.json")).get("compile_config") or {}
+    else:
+        with h5py.File(path) as file:
+            arguments = json.loads(file.attrs.get("training_config", "{}"))
+        arguments["optimizer"] = arguments.get("optimizer_config")
+    arguments = in_precision(_short_floats(arguments), spec.config.dtype)
+    return arguments.get("optimizer"), arguments.get("loss"), arguments.get("loss_weights")
+
+
+def _deserialized(saved: Any) -> keras.Optimizer:
+    """Deserializes an optimizer that Keras 3 or Keras 2 saved."""
+    if isinstance(saved, dict):
+        config = {k: v for k, v in saved["config"].items() if k not in _KERAS_2_ONLY}
+        if config.pop("decay", 0):
+            raise ValueError("Keras 3 has nothing like Keras 2's `decay`")
+        if "lr" in config:
+            config["learning_rate"] = config.pop("lr")
+        name = saved["class_name"].removeprefix("Custom>")
+        saved = saved | {"class_name": name, "config": config}
+    return keras.optimizers.get(saved)
+
+
+def _short_floats(value: Any) -> Any:
+    """Turns 0.9990000128746033, as Keras saves it, back into 0.999. In float64 they differ."""
+    if isinstance(value, dict):
+        return {key: _short_floats(item) for key, item in value.items()}
+    if isinstance(value, float) and float(np.float32(value)) == value:
+        return float(str(np.float32(value)))
+    return value
 
 
 def _changed(optimizer: keras.Optimizer, changes: dict[str, Any]) -> Any:
-    """A new optimizer. Loss scaling is left off, since it changes no update."""
+    """An unbuilt copy with changed settings. It drops loss scaling, which changes no update."""
     inner = unwrapped(optimizer)
     changed = type(inner).from_config(inner.get_config() | changes)
     compat.copy_decay_exclusions(inner, changed)
@@ -164,13 +188,13 @@ def _changed(optimizer: keras.Optimizer, changes: dict[str, Any]) -> Any:
 
 
 def _only(value: Any) -> Any:
-    """`compile` takes a list or a dict with an entry for each output."""
+    """The one entry of a `compile` argument that may be a list or dict with one per output."""
     (only,) = keras.tree.flatten(value) if not isinstance(value, list | tuple) else value
     return only
 
 
-def _spec_of(function: Any, usual: LossSpec, description: Description) -> LossSpec | None:
-    """None unless PyTorch's side can compute the very same. `usual` is the data's own loss."""
+def _spec_of(function: Any, default: LossSpec, description: Description) -> LossSpec | None:
+    """The loss as PyTorch can compute it exactly, or None. `default` is the config's loss."""
     options: dict[str, Any] = {}
     if isinstance(function, keras.Loss):
         builtin = type(function).__module__.startswith("keras.")
@@ -179,7 +203,7 @@ def _spec_of(function: Any, usual: LossSpec, description: Description) -> LossSp
             return None
         function, options = compat.wrapped_function(function)
     name = next((name for known, name in _LOSSES.items() if function is known), None)
-    if not name or (name == "cross_entropy") != (usual.name == "cross_entropy"):
+    if not name or (name == "cross_entropy") != (default.name == "cross_entropy"):
         return None
     if "entropy" in name and options.pop("from_logits", False) == gives_probabilities(description):
         return None

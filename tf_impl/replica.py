@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tf_impl import profiling
 from tf_impl.build import build_model
-from tf_impl.graphs import compiled
+from tf_impl.compat import compiled
 from tf_impl.inspect import catalog, optimizers
 from tf_impl.inspect.construction import BuildMonitor
 from tf_impl.inspect.describe import trace
@@ -31,7 +31,6 @@ class KerasReplica:
 
     def __init__(self, spec: ReplicaSpec) -> None:
         self.spec = spec
-        self.data_on_device = spec.data_on_device
         self._monitor = BuildMonitor(spec.config)
         self._warnings: list[str] = []
         inputs, _ = spec.probe()
@@ -40,8 +39,9 @@ class KerasReplica:
         with self._monitor.active():
             self.model = build_model(spec)
             with first_use(*first_call):
-                if not all(layer.built for _, layer in catalog.known_layers(self.model)):
+                if not all(layer.built for _, layer in catalog.named_layers(self.model)):
                     self.model(inputs, training=False)
+        self.data_on_device = spec.data_on_device
         self._user_tf32 = tf.config.experimental.tensor_float_32_execution_enabled()
         if spec.on_gpu:
             tf.config.experimental.enable_tensor_float_32_execution(spec.config.tf32)
@@ -54,24 +54,19 @@ class KerasReplica:
         self.recipe = self.recipe_builder.recipe
         self._untrained = self.description.frozen + traced.behind_stop_gradient
         variables = [variable for variable, _ in traced.weights.values()]
+        optimizer = self.recipe_builder.optimizer
         # Checkpoints number the optimizer's variables, so this order must stay.
-        self.recipe_builder.optimizer.build([each for each in variables if each.trainable])
-        self.observer = KerasObserver(
-            self.model,
-            self.recipe_builder.optimizer,
-            loss,
-            traced,
-            disable_fused_dropout=spec.disable_fused_dropout,
-            follows_plan=self.recipe.follows_plan,
-        )
+        optimizer.build([variable for variable in variables if variable.trainable])
+        self.observer = KerasObserver(self.model, optimizer, loss, traced, self.recipe.follows_plan)
         self.updater = self.observer.updater
-        self.objective = Objective(spec, self.model, self.description, loss)
+        self.objective = Objective(spec, self.model, self.description, loss, self.updater)
         self._evaluate = compiled(self.objective.evaluate)
         self._rates = np.empty(0)
         self.statistics = [v for n, (v, _) in traced.weights.items() if n.endswith(STATISTICS)]
         self.seeds = [v for v in self.model.variables if v.name == "seed_generator_state"]
         known = {id(variable) for variable in (*self.seeds, *variables)}
-        self._unnamed: dict[str, catalog.Weight] = {
+        # State that is in no neutral layer, such as a `Normalization` layer's mean.
+        self._unnamed: catalog.Weights = {
             f"tf/model/{index}": (variable, variable.shape)
             for index, variable in enumerate(self.model.non_trainable_variables)
             if id(variable) not in known and variable.dtype != "string"
@@ -112,13 +107,11 @@ class KerasReplica:
         return replace(state, own=state.own | to_neutral(self._unnamed, self.observer.read))
 
     def restore(self, state: TrainingState) -> None:
-        for variable, value in assignments([self.updater], state):
-            assign(variable, value)
+        assign(assignments([self.updater], state))
         self.set_unnamed(state.own)
 
     def set_unnamed(self, native: Tensors) -> list[str]:
-        for name in self._unnamed.keys() & native.keys():
-            assign(self._unnamed[name][0], native[name])
+        assign((v, native[name]) for name, (v, _) in self._unnamed.items() if name in native)
         return [v.path for name, (v, _) in self._unnamed.items() if name not in native]
 
     def planned_rates(self, steps: int) -> np.ndarray:

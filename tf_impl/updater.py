@@ -1,21 +1,21 @@
 """An optimizer with the variables that it updates, and their state in the neutral form."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tf_impl import compat
-from tf_impl.gradients import Gradient, from_rows, scaled, to_rows
-from tf_impl.inspect.catalog import Weight
+from tf_impl.inspect.catalog import Weights
 from tf_impl.inspect.optimizers import kind_of, unwrapped
 from twinrun.shared.model.description import Tensors
-from twinrun.shared.model.gradients import StepGradients
+from twinrun.shared.model.gradients import SparseRows, StepGradients
 from twinrun.shared.model.state import TrainingState
 from twinrun.shared.train.checkpoints import require_same_optimizer
 
+Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
 Read = Callable[[list[keras.Variable]], Sequence[np.ndarray]]
 """Fetches the values of variables, from a local device or a parameter server."""
 
@@ -28,28 +28,22 @@ class Updater:
     """
 
     def __init__(
-        self,
-        optimizer: keras.Optimizer,
-        weights: dict[str, Weight],
-        follows_plan: bool,
-        prefix: str = "tf",
+        self, optimizer: keras.Optimizer, weights: Weights, follows_plan: bool, prefix: str = "tf"
     ) -> None:
         self.optimizer = optimizer
         self.weights = weights
         self._follows_plan = follows_plan
         self.trained = {name: v for name, (v, _) in weights.items() if v.trainable}
-        # Taken now: inside a `StatelessScope`, `value` is not the `tf.Variable`.
-        self._sources = {name: variable.value for name, variable in self.trained.items()}
         self._unconnected: set[str] = set()
         self.kind = kind_of(optimizer) or f"Keras's {type(optimizer).__name__}"
-        self.slots: dict[str, Weight] = {
+        self.slots: Weights = {
             f"{name}/{slot}": (value, weights[name][1])
             for name, variable in self.trained.items()
             for slot, value in compat.slots(optimizer, variable).items()
         }
         known = [compat.step_counter(optimizer), compat.rate_source(optimizer)]
         known += [variable for variable, _ in self.slots.values()]
-        self.native: dict[str, Weight] = {
+        self.native: Weights = {
             f"{prefix}/optimizer/{index}": (variable, variable.shape)
             for index, variable in enumerate(optimizer.variables)
             if not any(variable is each for each in known)
@@ -57,26 +51,29 @@ class Updater:
 
     def gradients(self, tape: tf.GradientTape, loss: tf.Tensor) -> list[Gradient]:
         """Gives zeros for a weight that the loss does not reach. Like `fit`, `apply` skips it."""
-        found = tape.gradient(loss, self._sources)
+        sources = {name: variable.value for name, variable in self.trained.items()}
+        found = tape.gradient(loss, sources)
         self._unconnected.update(name for name in found if found[name] is None)
-        return [
-            tf.zeros_like(v) if found[n] is None else found[n] for n, v in self._sources.items()
-        ]
+        return [tf.zeros_like(v) if found[n] is None else found[n] for n, v in sources.items()]
 
     def neutral_gradients(self, gradients: list[Gradient]) -> StepGradients:
-        named = list(zip(self.trained, gradients, strict=True))
-        return StepGradients(
-            {n: tf.convert_to_tensor(g).numpy().reshape(self.weights[n][1]) for n, g in named},
-            {n: to_rows(g) for n, g in named if isinstance(g, tf.IndexedSlices)},
-        )
+        result = StepGradients({})
+        for name, gradient in zip(self.trained, gradients, strict=True):
+            _, shape = self.weights[name]
+            result.dense[name] = tf.convert_to_tensor(gradient).numpy().reshape(shape)
+            if isinstance(gradient, tf.IndexedSlices):
+                indices = gradient.indices.numpy().astype(np.int64)
+                result.sparse[name] = SparseRows(indices, gradient.values.numpy())
+        return result
 
     def native_gradients(self, gradients: StepGradients) -> list[Gradient]:
-        return [
-            from_rows(gradients.sparse[name], tuple(variable.shape))
-            if name in gradients.sparse
-            else tf.constant(gradients.dense[name].reshape(variable.shape))
-            for name, variable in self.trained.items()
-        ]
+        def convert(name: str, shape: tuple[int, ...]) -> Gradient:
+            if not (rows := gradients.sparse.get(name)):
+                return tf.constant(gradients.dense[name].reshape(shape))
+            values = tf.constant(rows.values.reshape(-1, *shape[1:]))
+            return tf.IndexedSlices(values, tf.constant(rows.indices), tf.constant(shape, tf.int64))
+
+        return [convert(name, tuple(variable.shape)) for name, variable in self.trained.items()]
 
     def take_rate(self, planned: tf.Tensor) -> tf.Tensor:
         """Sets the planned learning rate, if it is followed. Returns the next update's rate."""
@@ -90,16 +87,17 @@ class Updater:
         if optimizer.loss_scale_factor or optimizer is not unwrapped(optimizer):
             # `fit` scales the loss, and the optimizer divides the gradients again.
             scale = optimizer.scale_loss(tf.ones((), keras.config.floatx()))
-            gradients = [scaled(gradient, scale) for gradient in gradients]
+            gradients = [tf.math.scalar_mul(tf.cast(scale, g.dtype), g) for g in gradients]
         pairs = zip(gradients, self.trained.items(), strict=True)
         optimizer.apply_gradients([(g, v) for g, (n, v) in pairs if n not in self._unconnected])
 
 
-def assign(variable: keras.Variable, value: Any) -> None:
-    variable.assign(np.reshape(value, variable.shape).astype(variable.dtype, copy=False))
+def assign(pairs: Iterable[tuple[keras.Variable, Any]]) -> None:
+    for variable, value in pairs:
+        variable.assign(np.reshape(value, variable.shape).astype(variable.dtype, copy=False))
 
 
-def to_neutral(variables: dict[str, Weight], read: Read) -> Tensors:
+def to_neutral(variables: Weights, read: Read) -> Tensors:
     values = read([variable for variable, _ in variables.values()])
     pairs = zip(variables.items(), values, strict=True)
     return {name: np.reshape(value, shape) for (name, (_, shape)), value in pairs}
@@ -116,13 +114,11 @@ def assignments(updaters: list[Updater], state: TrainingState) -> list[tuple[ker
     complete = native.keys() <= state.own.keys()
     require_same_optimizer(state, updaters[0].kind, set(slots) if complete else None)
     saved = state.weights | state.optimizer | state.own
-    return [
-        *((v, saved[name].reshape(v.shape)) for name, (v, _) in (weights | slots | native).items()),
-        *((compat.step_counter(updater.optimizer), state.step) for updater in updaters),
-    ]
+    pairs = [(variable, saved[name]) for name, (variable, _) in (weights | slots | native).items()]
+    return pairs + [(compat.step_counter(updater.optimizer), state.step) for updater in updaters]
 
 
-def _variables(updaters: list[Updater]) -> list[dict[str, Weight]]:
+def _variables(updaters: list[Updater]) -> list[Weights]:
     """The weights, the slots and the native state, each merged over the updaters."""
     parts = zip(*((each.weights, each.slots, each.native) for each in updaters), strict=True)
     return [{name: weight for shard in part for name, weight in shard.items()} for part in parts]

@@ -10,9 +10,18 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 
+def split_the_cpu():
+    """Makes two devices for `MirroredStrategy`, which is possible only before TensorFlow starts."""
+    import tensorflow as tf
+
+    (cpu,) = tf.config.list_physical_devices("CPU")
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+
+
 @pytest.fixture(scope="session")
 def keras_process():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        process.submit(split_the_cpu).result()
         yield process
 
 

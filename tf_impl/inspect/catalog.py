@@ -1,4 +1,4 @@
-"""The Keras layers that we know: their weights in the neutral form, and their settings."""
+"""The Keras layers that twinrun knows: their weights in the neutral form, and their settings."""
 
 import math
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from twinrun.shared.model.description import pooling
 
 Weight = tuple[keras.Variable, tuple[int, ...]]
 """A variable, and the shape that it has in the neutral form."""
+Weights = dict[str, Weight]
 
 _CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
 _TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
@@ -28,30 +29,29 @@ _PLAIN_OPERATIONS = {
     "softmax": layers.Softmax,
     "elu": layers.ELU,
 }
-FUSES_DROPOUT = (layers.RNN, layers.MultiHeadAttention)
 
 
 @dataclass(frozen=True)
 class Part:
-    """One neutral layer. A separable convolution is two."""
+    """One layer in the neutral form. A Keras layer has one part; a separable convolution, two."""
 
     kind: str
-    weights: dict[str, Weight]
+    weights: Weights
     settings: dict[str, Any] = field(default_factory=dict)
     suffix: str = ""
 
 
-def known_layers(layer: keras.Layer, path: str = "") -> Iterator[tuple[str, keras.Layer]]:
-    """Every sublayer by its path, not looking inside those that have neutral parts."""
+def named_layers(layer: keras.Layer, path: str = "") -> Iterator[tuple[str, keras.Layer]]:
+    """Every sublayer by its path, without descending into those that have a neutral form."""
     for child in compat.sublayers(layer, recursive=False):
         yield path + child.name, child
-        if not has_parts(child):
-            yield from known_layers(child, f"{path}{child.name}.")
+        if not has_neutral_form(child):
+            yield from named_layers(child, f"{path}{child.name}.")
 
 
-def has_parts(layer: keras.Layer) -> bool:
+def has_neutral_form(layer: keras.Layer) -> bool:
     if isinstance(layer, layers.TimeDistributed):
-        return has_parts(layer.layer)
+        return has_neutral_form(layer.layer)
     if isinstance(layer, layers.RNN):
         return isinstance(layer.cell, layers.LSTMCell | layers.GRUCell)
     if isinstance(layer, layers.LayerNormalization | layers.GroupNormalization):
@@ -60,10 +60,10 @@ def has_parts(layer: keras.Layer) -> bool:
     return isinstance(layer, _CONVOLUTIONS + _TRANSPOSED + _DEPTHWISE + _SEPARABLE + others)
 
 
-def parts_of(layer: keras.Layer, input_shape: tuple[int, ...]) -> list[Part]:
-    """For a layer that is built."""
+def neutral_parts(layer: keras.Layer, input_shape: tuple[int, ...]) -> list[Part]:
+    """The neutral form of a built layer for which `has_neutral_form` holds."""
     if isinstance(layer, layers.TimeDistributed):
-        return parts_of(layer.layer, input_shape[1:])
+        return neutral_parts(layer.layer, input_shape[1:])
     if isinstance(layer, layers.Dense):
         return [Part("dense", _weights(layer, "kernel", "bias"))]
     if isinstance(layer, _CONVOLUTIONS):
@@ -73,12 +73,12 @@ def parts_of(layer: keras.Layer, input_shape: tuple[int, ...]) -> list[Part]:
         depthwise = _depthwise(layer, layer.kernel, input_shape)
         return [replace(depthwise, weights=depthwise.weights | _weights(layer, "bias"))]
     if isinstance(layer, _SEPARABLE):
-        pointwise = {"kernel": _whole(layer.pointwise_kernel)} | _weights(layer, "bias")
+        kernel = layer.pointwise_kernel
+        pointwise = {"kernel": (kernel, tuple(kernel.shape))} | _weights(layer, "bias")
         depthwise = _depthwise(layer, layer.depthwise_kernel, input_shape)
         return [replace(depthwise, suffix=".depthwise"), Part("conv", pointwise, {}, ".pointwise")]
     if isinstance(layer, _TRANSPOSED):
-        settings = {"strides": list(layer.strides), "dilation": list(layer.dilation_rate)}
-        return [Part("conv_transpose", _weights(layer, "kernel", "bias"), settings)]
+        return [Part("conv_transpose", _weights(layer, "kernel", "bias"), _strides(layer))]
     if isinstance(layer, layers.BatchNormalization):
         weights = _weights(layer, "gamma", "beta", "moving_mean", "moving_variance")
         settings = {"epsilon": layer.epsilon, "momentum": layer.momentum, "variance": "biased"}
@@ -106,7 +106,7 @@ def parts_of(layer: keras.Layer, input_shape: tuple[int, ...]) -> list[Part]:
 
 
 def operation_of(layer: keras.Layer) -> str | None:
-    """What a layer without weights does, in the words that both sides use."""
+    """The name of what a layer without weights does, such as `relu`, alike for both frameworks."""
     if isinstance(layer, layers.Activation):
         return activation_name(layer.activation)
     if isinstance(layer, layers.ReLU | layers.LeakyReLU):
@@ -127,13 +127,13 @@ def activation_name(activation: Any) -> str | None:
     return {"linear": None, "<lambda>": None, "leaky_relu": "leaky_relu(0.2)"}.get(name, name)
 
 
-def _whole(variable: keras.Variable) -> Weight:
-    return variable, tuple(variable.shape)
+def _strides(layer: keras.Layer) -> dict[str, Any]:
+    return {"strides": list(layer.strides), "dilation": list(layer.dilation_rate)}
 
 
-def _weights(layer: keras.Layer, *roles: str) -> dict[str, Weight]:
+def _weights(layer: keras.Layer, *roles: str) -> Weights:
     found = {role: getattr(layer, role, None) for role in roles}
-    return {role: _whole(variable) for role, variable in found.items() if variable is not None}
+    return {role: (v, tuple(v.shape)) for role, v in found.items() if v is not None}
 
 
 def _window(layer: keras.Layer, input_shape: tuple[int, ...]) -> dict[str, Any]:
@@ -144,20 +144,19 @@ def _window(layer: keras.Layer, input_shape: tuple[int, ...]) -> dict[str, Any]:
         total = max((math.ceil(length / stride) - 1) * stride + span - length, 0)
         sides = {"same": [total // 2, total - total // 2], "causal": [span - 1, 0]}
         padding.append(sides.get(layer.padding, [0, 0]))
-    strides, dilation = list(layer.strides), list(layer.dilation_rate)
-    return {"strides": strides, "dilation": dilation, "padding": padding}
+    return _strides(layer) | {"padding": padding}
 
 
 def _depthwise(layer: keras.Layer, kernel: keras.Variable, input_shape: tuple[int, ...]) -> Part:
-    """In the neutral form it is a convolution with a group for each channel."""
+    """Expresses a depthwise convolution as a convolution with a group for each channel."""
     *window, channels, multiplier = kernel.shape
     settings = _window(layer, input_shape) | {"groups": channels}
     return Part("conv", {"kernel": (kernel, (*window, 1, channels * multiplier))}, settings)
 
 
 def _attention(layer: keras.Layer) -> Part:
-    """The heads' axes are joined, which leaves four dense layers."""
-    weights: dict[str, Weight] = {}
+    """Expresses attention as four dense layers, by merging the head and feature axes."""
+    weights: Weights = {}
     for name in ("query", "key", "value", "output"):
         dense = getattr(layer, f"{name}_dense")
         split = 2 if name == "output" else 1

@@ -1,7 +1,8 @@
-"""Watches a Keras model being built: which weights are loaded, and which dtypes it asks for."""
+"""Monitors a Keras model being built: which weights are loaded, and which dtypes it asks for."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial, partialmethod
 from typing import Any
 from unittest.mock import patch
 
@@ -15,79 +16,70 @@ _HALF = ("float16", "bfloat16")
 
 
 class BuildMonitor:
+    """While active, gives layers the config's precision and records how weights are made."""
+
     def __init__(self, config: Config) -> None:
         self._dtype = config.dtype
         self._policy = "mixed_bfloat16" if config.precision == "bfloat16" else config.dtype
+        # The keys are `id`s. The values hold the objects, so that no id is reused.
         self._assigned: dict[int, keras.Variable] = {}
-        self._initializers: dict[int, tuple[keras.Variable, Any]] = {}
-        self._widened: dict[int, Any] = {}
-        # By name, since a saved model is built a second time, from its widened config.
-        self._names: dict[int, tuple[str, str]] = {}
+        self._widened_policies: dict[int, keras.DTypePolicy] = {}
+        self._created: dict[int, tuple[keras.Variable, Any, tuple[str, str]]] = {}
+        # By layer and variable name, since a saved model is built again from its widened config.
         self._half_names: set[tuple[str, str]] = set()
         self.low_precision: set[str] = set()
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Layers get the config's precision, whatever half precision they ask for."""
+        def assign(variable: keras.Variable, original: Callable[..., Any], value: Any) -> Any:
+            self._assigned[id(variable)] = variable
+            return original(variable, value)
+
+        def add_weight(layer: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            variable = original(layer, *args, **kwargs)
+            name = layer.name, variable.name
+            self._created[id(variable)] = variable, kwargs.get("initializer"), name
+            if id(layer.dtype_policy) in self._widened_policies:
+                self._half_names.add(name)
+            return variable
+
         policies = compat.dtype_policies
         keras.config.set_floatx(self._dtype)
         keras.config.set_dtype_policy(self._policy)
         with (
-            patch.object(policies, "get", self._widening(policies.get)),
-            patch.object(keras.Variable, "assign", self._noting_values(keras.Variable.assign)),
-            patch.object(keras.Layer, "add_weight", self._noting_weights(keras.Layer.add_weight)),
+            patch.object(policies, "get", partial(self._widened_policy, policies.get)),
+            patch("keras.Variable.assign", partialmethod(assign, keras.Variable.assign)),
+            patch("keras.Layer.add_weight", partialmethod(add_weight, keras.Layer.add_weight)),
         ):
             yield
         keras.config.set_dtype_policy(self._policy)
 
     def was_loaded(self, variable: keras.Variable) -> bool:
-        if id(variable) in self._assigned:
-            return True
-        _, initializer = self._initializers.get(id(variable), (variable, None))
-        if isinstance(initializer, keras.initializers.Constant):
+        """Whether the value was assigned, or comes from a user's deterministic initializer."""
+        _, initializer, _ = self._created.get(id(variable), (None, None, None))
+        if id(variable) in self._assigned or isinstance(initializer, keras.initializers.Constant):
             return True
         if not callable(initializer) or hasattr(initializer, "seed"):
             return False
         if initializer.__module__.startswith("keras."):
             return False
-        return np.array_equal(*(initializer(variable.shape, dtype=variable.dtype) for _ in "ab"))
+        return np.array_equal(
+            *(initializer(variable.shape, dtype=variable.dtype) for _ in range(2))
+        )
 
     def was_half(self, variable: keras.Variable) -> bool:
-        return self._names.get(id(variable)) in self._half_names
+        return id(variable) in self._created and self._created[id(variable)][2] in self._half_names
 
-    def _widening(self, get: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        def widened(identifier: Any) -> Any:
-            policy = get(identifier)
-            if self._policy != self._dtype:
-                return policy
-            if policy.variable_dtype in _HALF:
-                self.low_precision.add(f"{policy.variable_dtype} weights")
-            elif policy.compute_dtype in _HALF:
-                self.low_precision.add(f"mixed {policy.compute_dtype}")
-            else:  # A mixed model's head is float32.
-                return (
-                    get(self._dtype) if self.low_precision and policy.name == "float32" else policy
-                )
-            wide = get(self._dtype)
-            self._widened[id(wide)] = wide
-            return wide
-
-        return widened
-
-    def _noting_values(self, assign: Callable[..., Any]) -> Callable[..., Any]:
-        def noted(variable: keras.Variable, value: Any) -> Any:
-            self._assigned[id(variable)] = variable
-            return assign(variable, value)
-
-        return noted
-
-    def _noting_weights(self, add_weight: Callable[..., Any]) -> Callable[..., Any]:
-        def noted(layer: keras.Layer, *arguments: Any, **keywords: Any) -> keras.Variable:
-            variable = add_weight(layer, *arguments, **keywords)
-            self._names[id(variable)] = layer.name, variable.name
-            if id(layer.dtype_policy) in self._widened:
-                self._half_names.add((layer.name, variable.name))
-            self._initializers[id(variable)] = variable, keywords.get("initializer")
-            return variable
-
-        return noted
+    def _widened_policy(self, get: Callable[[Any], Any], identifier: Any) -> keras.DTypePolicy:
+        policy = get(identifier)
+        if self._policy != self._dtype:  # The config itself asks for mixed precision.
+            return policy
+        if policy.variable_dtype in _HALF:
+            self.low_precision.add(f"{policy.variable_dtype} weights")
+        elif policy.compute_dtype in _HALF:
+            self.low_precision.add(f"mixed {policy.compute_dtype}")
+        else:  # A mixed model's last layer is usually float32.
+            return get(self._dtype) if self.low_precision and policy.name == "float32" else policy
+        wide = get(self._dtype)
+        self._widened_policies[id(wide)] = wide
+        return wide

@@ -1,8 +1,9 @@
-"""Seeing into a Keras model while it is traced, and giving it our dropout masks."""
+"""Forward hooks for a Keras model: records its layers' calls and replaces its dropout."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import keras
@@ -11,118 +12,105 @@ import tensorflow as tf
 from tf_impl import compat
 from tf_impl.inspect import catalog
 
-OnDropout = Callable[[tf.Tensor, float, tuple[int, ...]], tf.Tensor]
-"""Given the input, the rate and the mask's shape; gives the output."""
+OnDropout = Callable[[tf.Tensor, float, tuple[int, ...], bool], tf.Tensor]
+"""Replaces dropout. Takes the input, the rate, the mask's shape and whether the seed is fixed."""
 _TF_DROPOUT = tf.nn.dropout
-"""Given a number as its seed, this one still draws anew at each step. Keras's does not."""
 
 
 @dataclass(frozen=True)
 class LayerCall:
+    """One call of a layer, with its tensors in the traced graph."""
+
     path: str
     layer: keras.Layer
     inputs: list[tf.Tensor]
     outputs: list[tf.Tensor]
     before_activation: tf.Tensor | None
-    """None if the layer has an activation that cannot be seen into."""
+    """None for `TimeDistributed`, whose inner activation is not hooked."""
     training: bool
 
 
-@contextmanager
-def _swapped(owner: Any, name: str, stand_in: Any) -> Iterator[None]:
-    """Goes past Keras's attribute tracking, which would take a stand-in for new state."""
-    own = vars(owner)
-    saved = {name: own[name]} if name in own else {}
-    own[name] = stand_in
-    try:
-        yield
-    finally:
-        del own[name]
-        own.update(saved)
+def _patch(stack: ExitStack, owner: Any, name: str, replacement: Any) -> None:
+    """Patches until `stack` closes. Bypasses Keras's tracking, which would take it for state."""
+    attributes = vars(owner)
+    stack.callback(attributes.update, {name: attributes[name]} if name in attributes else {})
+    stack.callback(attributes.pop, name)  # Callbacks run in reverse, so this one is first.
+    attributes[name] = replacement
 
 
+@dataclass
 class HookedModel:
-    """Its work is done at tracing, so a compiled step pays nothing for it."""
+    """Calls a model with hooks in place. They run at tracing, and cost a compiled step nothing."""
 
-    def __init__(
-        self, model: keras.Model, on_dropout: OnDropout | None, disable_fused_dropout: bool = False
-    ) -> None:
-        self._model, self._on_dropout, self._disable_fused_dropout = (
-            model,
-            on_dropout,
-            disable_fused_dropout,
-        )
-        self.calls: list[LayerCall] = []
-        self.fused_dropout: dict[str, float] = {}
-        self.fixed_seeds: list[bool] = []
-        """For each dropout that was handed on."""
-        self._fused_layer: str | None = None
+    model: keras.Model
+    on_dropout: OnDropout | None
+    disable_fused_dropout: bool = False
+    calls: list[LayerCall] = field(default_factory=list)
+    fused_dropout: dict[str, float] = field(default_factory=dict)
+    """The dropout rate inside each recurrent or attention layer, by path."""
+    _fused_layer: str | None = None
 
     def __call__(self, inputs: tf.Tensor, *, training: bool) -> tf.Tensor:
-        random = compat.backend_random
         with ExitStack() as stack:
-            stack.enter_context(_swapped(random, "dropout", self._dropout(random.dropout)))
-            stack.enter_context(_swapped(tf.nn, "dropout", self._dropout(tf.nn.dropout)))
-            paths = {id(layer): (path, layer) for path, layer in catalog.known_layers(self._model)}
-            for path, layer in paths.values():
-                if catalog.has_parts(layer) or catalog.operation_of(layer):
-                    stack.enter_context(_swapped(layer, "call", self._recording(path, layer)))
-            return self._model(inputs, training=training)
+            for module in compat.backend_random, tf.nn:
+                _patch(stack, module, "dropout", partial(self._dropout, module.dropout))
+            unique = {id(layer): (path, layer) for path, layer in catalog.named_layers(self.model)}
+            for path, layer in unique.values():
+                if catalog.has_neutral_form(layer) or catalog.operation_of(layer):
+                    _patch(stack, layer, "call", self._hook(path, layer))
+            return self.model(inputs, training=training)
 
-    def _recording(self, path: str, layer: keras.Layer) -> Callable[..., Any]:
-        call, graph = layer.call, tf.compat.v1.get_default_graph()
+    def _hook(self, path: str, layer: keras.Layer) -> Callable[..., Any]:
+        call = layer.call
+        graph = tf.compat.v1.get_default_graph()
 
-        def recorded(*arguments: Any, **keywords: Any) -> Any:
-            seen: list[tf.Tensor] = []
+        def hooked_call(*args: Any, **kwargs: Any) -> Any:
+            activation_inputs: list[tf.Tensor] = []
             with ExitStack() as stack:
-                if isinstance(layer, catalog.FUSES_DROPOUT):
-                    stack.enter_context(_swapped(self, "_fused_layer", path))
+                if isinstance(layer, keras.layers.RNN | keras.layers.MultiHeadAttention):
+                    _patch(stack, self, "_fused_layer", path)
                 elif activation := vars(layer).get("activation"):
 
-                    def watched(value: tf.Tensor) -> tf.Tensor:
-                        seen.append(value)
+                    def hooked_activation(value: tf.Tensor) -> tf.Tensor:
+                        activation_inputs.append(value)
                         return activation(value)
 
-                    stack.enter_context(_swapped(layer, "activation", watched))
-                outputs = call(*arguments, **keywords)
-            given = tf.nest.flatten(
-                [arguments, [v for k, v in keywords.items() if "mask" not in k]]
-            )
-            output = tf.nest.flatten(outputs)[0]
-            hidden = isinstance(layer, keras.layers.TimeDistributed)
-            if getattr(output, "graph", None) is graph:  # Not inside a loop or a branch.
+                    _patch(stack, layer, "activation", hooked_activation)
+                result = call(*args, **kwargs)
+            outputs = tf.nest.flatten(result)
+            if getattr(outputs[0], "graph", None) is graph:  # Not inside a loop or a branch.
+                given = tf.nest.flatten([args, [v for k, v in kwargs.items() if "mask" not in k]])
                 inputs = [value for value in given if tf.is_tensor(value)]
-                before = None if hidden else seen[-1] if seen else output
-                training = bool(keywords.get("training"))
-                self.calls.append(
-                    LayerCall(path, layer, inputs, tf.nest.flatten(outputs), before, training)
-                )
-            return outputs
+                before = activation_inputs[-1] if activation_inputs else outputs[0]
+                before = None if isinstance(layer, keras.layers.TimeDistributed) else before
+                training = bool(kwargs.get("training"))
+                self.calls.append(LayerCall(path, layer, inputs, outputs, before, training))
+            return result
 
-        return recorded
+        return hooked_call
 
-    def _dropout(self, native: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
-        def dropout(x: tf.Tensor, rate: float, noise_shape: Any = None, **rest: Any) -> tf.Tensor:
-            if not rate:
-                return x
-            if self._fused_layer:
-                self.fused_dropout.setdefault(self._fused_layer, float(rate))
-                return x if self._disable_fused_dropout else native(x, rate, noise_shape, **rest)
-            if not self._on_dropout:
-                return native(x, rate, noise_shape, **rest)
-            wanted = [None] * x.shape.rank if noise_shape is None else noise_shape
-            shape = tuple(size or full for size, full in zip(wanted, x.shape, strict=True))
-            self.fixed_seeds.append(isinstance(rest.get("seed"), int) and native is not _TF_DROPOUT)
-            return self._on_dropout(x, float(rate), shape)
-
-        return dropout
+    def _dropout(
+        self, native: Any, x: tf.Tensor, rate: float, noise_shape: Any = None, **kwargs: Any
+    ) -> tf.Tensor:
+        if not rate:
+            return x
+        if self._fused_layer:
+            self.fused_dropout.setdefault(self._fused_layer, float(rate))
+            return x if self.disable_fused_dropout else native(x, rate, noise_shape, **kwargs)
+        if not self.on_dropout:
+            return native(x, rate, noise_shape, **kwargs)
+        wanted = [None] * x.shape.rank if noise_shape is None else noise_shape
+        shape = tuple(size or full for size, full in zip(wanted, x.shape, strict=True))
+        # With an integer seed, Keras's dropout repeats its mask each step; TensorFlow's does not.
+        fixed_seed = isinstance(kwargs.get("seed"), int) and native is not _TF_DROPOUT
+        return self.on_dropout(x, float(rate), shape, fixed_seed)
 
 
 def masked_dropout(masks: Sequence[tf.Tensor]) -> OnDropout | None:
     """Dropout that applies the given keep masks in turn. An empty mask drops nothing."""
     remaining = iter(masks)
 
-    def drop(inputs: tf.Tensor, rate: float, shape: tuple[int, ...]) -> tf.Tensor:
+    def drop(inputs: tf.Tensor, rate: float, shape: tuple[int, ...], _: bool) -> tf.Tensor:
         if not (mask := next(remaining)).shape[-1]:
             return inputs
         keep = tf.cast(tf.reshape(mask, [-1, *shape[1:]]), inputs.dtype)

@@ -2,14 +2,14 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tf_impl import compat
-from tf_impl.graphs import compiled
+from tf_impl.compat import compiled
 from tf_impl.inspect import catalog, optimizers
 from tf_impl.inspect.describe import TracedModel, trace
 from tf_impl.inspect.hooks import HookedModel, masked_dropout
@@ -18,11 +18,11 @@ from tf_impl.updater import Updater, assign, to_neutral
 from twinrun.shared.model.description import Tensors
 from twinrun.shared.model.gradients import StepGradients
 from twinrun.shared.model.optimizer import OptimizerSettings
-from twinrun.shared.parity.observer import Alternative, Observation
+from twinrun.shared.parity.observer import Alternative, HasAlternatives, Observation
 from twinrun.shared.train.plan import Batch
 
 
-class KerasObserver:
+class KerasObserver(HasAlternatives):
     """Reads and probes a built model, its optimizer and its loss, whichever loop trains them.
 
     Like any pass in training mode, `observe` and `with_all_dropout` move the batch-norm statistics
@@ -35,14 +35,12 @@ class KerasObserver:
         optimizer: keras.Optimizer,
         loss: Loss,
         sample: np.ndarray | TracedModel,
-        *,
-        disable_fused_dropout: bool = True,
         follows_plan: bool = False,
     ) -> None:
-        """`sample` is a batch of inputs, or a trace made from one."""
+        """`sample` is a batch of inputs, or its trace. Call this in the model's strategy scope."""
         self._model = model
         self._loss = loss
-        self._disable_fused_dropout = disable_fused_dropout
+        self._strategy = tf.distribute.get_strategy()
         self._traced = sample if isinstance(sample, TracedModel) else trace(model, sample, {})
         self.description = self._traced.description
         self.device_index = 0
@@ -60,8 +58,7 @@ class KerasObserver:
         return to_neutral(self.updater.weights, self.read)
 
     def set_weights(self, weights: Tensors) -> None:
-        for name, (variable, _) in self.updater.weights.items():
-            assign(variable, weights[name])
+        assign((variable, weights[name]) for name, (variable, _) in self.updater.weights.items())
 
     def optimizer_state(self) -> Tensors:
         return to_neutral(self.updater.slots, self.read)
@@ -81,7 +78,7 @@ class KerasObserver:
         return Observation(flat, outputs.numpy(), float(loss), dense)
 
     def set_epsilon(self, layer: str, epsilon: float) -> None:
-        for path, sublayer in catalog.known_layers(self._model):
+        for path, sublayer in catalog.named_layers(self._model):
             if self._traced.layer_names.get(path) == (layer, layer):
                 sublayer.epsilon = epsilon
         self._compile()
@@ -106,17 +103,17 @@ class KerasObserver:
         for dense, unconstrained in variants:
             real_values = self.read([*trained, *state])
             if (dense, unconstrained) in self._alternative_states:
-                _assign_all(state, self._alternative_states[dense, unconstrained])
+                assign(zip(state, self._alternative_states[dense, unconstrained], strict=True))
             for variable, constraint in constrained:
                 variable.constraint = None if unconstrained else constraint
             updater.take_rate(tf.constant(rate, tf.float64))
             given = updater.native_gradients(StepGradients(gradients.dense) if dense else gradients)
-            self._model.distribute_strategy.run(updater.apply, (given,))
+            self._strategy.run(updater.apply, (given,))
             self._alternative_states[dense, unconstrained] = self.read(state)
             alternative = Alternative(dense, unconstrained, self.weights(), self.optimizer_state())
             for variable, constraint in constrained:
                 variable.constraint = constraint
-            _assign_all([*trained, *state], real_values)
+            assign(zip([*trained, *state], real_values, strict=True))
             yield alternative
 
     def _compile(self) -> None:
@@ -129,7 +126,7 @@ class KerasObserver:
     def _recorded_pass(
         self, inputs: tf.Tensor, targets: tf.Tensor, masks: list[tf.Tensor], gradients: bool
     ) -> tuple[dict[str, tf.Tensor], tf.Tensor, tf.Tensor, list[tf.Tensor]]:
-        hooked = HookedModel(self._model, masked_dropout(masks), self._disable_fused_dropout)
+        hooked = HookedModel(self._model, masked_dropout(masks), disable_fused_dropout=True)
         with tf.GradientTape() as tape:
             outputs = hooked(inputs, training=True)
             loss = self._loss(targets, outputs)
@@ -144,8 +141,3 @@ class KerasObserver:
             if call.before_activation is not None:
                 activations[f"{last}/output{suffix}"] = call.before_activation
         return activations, outputs, loss, self.updater.gradients(tape, total) if gradients else []
-
-
-def _assign_all(variables: list[keras.Variable], values: Sequence[np.ndarray]) -> None:
-    for variable, value in zip(variables, values, strict=True):
-        assign(variable, value)

@@ -5,24 +5,19 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.optimizers import SGD, Adadelta, Adam, AdamW, RMSprop
 
 from tf_impl import compat
-from tf_impl.graphs import compiled
+from tf_impl.compat import compiled
 from twinrun.shared.model.optimizer import CLIPS, OptimizerSettings
 from twinrun.shared.model.recipe import OptimizerSpec, horizon
 
-OPTIMIZERS = {
-    "adamw": keras.optimizers.AdamW,
-    "adam": keras.optimizers.Adam,
-    "adadelta": keras.optimizers.Adadelta,
-    "rmsprop": keras.optimizers.RMSprop,
-    "sgd": keras.optimizers.SGD,
-}
+OPTIMIZERS = {each.__name__.lower(): each for each in (AdamW, Adam, Adadelta, RMSprop, SGD)}
 _SETTINGS = ("beta_1", "beta_2", "rho", "epsilon", "momentum", "nesterov", "amsgrad", "centered")
 
 
 def unwrapped(optimizer: keras.Optimizer) -> keras.Optimizer:
-    """The one that does the updating."""
+    """The inner optimizer of a `LossScaleOptimizer`; any other optimizer itself."""
     scales = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
     return optimizer.inner_optimizer if scales else optimizer
 
@@ -44,20 +39,21 @@ def settings(optimizer: keras.Optimizer, variable: keras.Variable) -> OptimizerS
 
 
 def planned_rates(optimizer: keras.Optimizer, steps: int) -> np.ndarray:
+    """The learning rate of each step. A schedule is followed to its end, even past `steps`."""
     optimizer = unwrapped(optimizer)
     schedule = compat.rate_source(optimizer)
     if not isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule):
         return np.full(steps + 1, keras.ops.convert_to_numpy(optimizer.learning_rate), np.float64)
-    each = compiled(lambda step: tf.cast(schedule(step), tf.float64))
-    every = compiled(lambda all_steps: tf.map_fn(each, all_steps, fn_output_signature=tf.float64))
+    rate_at = compiled(lambda step: tf.cast(schedule(step), tf.float64))
+    rates_at = compiled(lambda numbers: tf.map_fn(rate_at, numbers, fn_output_signature=tf.float64))
     steps = max(steps, horizon(vars(schedule)))
-    return np.asarray(every(tf.range(steps, dtype=optimizer.iterations.dtype)))
+    return np.asarray(rates_at(tf.range(steps, dtype=optimizer.iterations.dtype)))
 
 
 def spec_of(
     optimizer: keras.Optimizer, trained: dict[str, keras.Variable], rates: np.ndarray
 ) -> OptimizerSpec | None:
-    """None for an optimizer that `torch_impl.optimizers` lacks."""
+    """What PyTorch needs to repeat the optimizer. None if `torch_impl.optimizers` lacks it."""
     optimizer = unwrapped(optimizer)
     name = next((name for name, known in OPTIMIZERS.items() if type(optimizer) is known), None)
     if not name or optimizer.gradient_accumulation_steps:
@@ -72,6 +68,4 @@ def spec_of(
 
 
 def _options(optimizer: keras.Optimizer) -> dict[str, Any]:
-    return {
-        name: getattr(optimizer, name) for name in _SETTINGS + CLIPS if hasattr(optimizer, name)
-    }
+    return {key: getattr(optimizer, key) for key in _SETTINGS + CLIPS if hasattr(optimizer, key)}

@@ -17,6 +17,8 @@ from twinrun.shared.train.step import StepLoop, take_steps
 
 
 class TensorFlowGroup(HorovodGroup):
+    """A Horovod group whose allreduce takes TensorFlow tensors."""
+
     def allreduce(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         with tf.device("/CPU:0") if self.through_host else nullcontext():
             return list(self.hvd.grouped_allreduce(tensors, op=self.hvd.Sum))

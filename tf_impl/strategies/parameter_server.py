@@ -13,12 +13,12 @@ import numpy as np
 import tensorflow as tf
 
 from tf_impl import compat
-from tf_impl.graphs import compiled
-from tf_impl.inspect.catalog import Weight
+from tf_impl.compat import compiled
+from tf_impl.inspect.catalog import Weights
 from tf_impl.replica import KerasReplica
 from tf_impl.step import Stepper
 from tf_impl.strategies import process
-from tf_impl.updater import Updater, assignments, state_of
+from tf_impl.updater import Updater, assignments, state_of, to_neutral
 from twinrun.shared.distributed.job import Job
 from twinrun.shared.model.description import STATISTICS, Tensors
 from twinrun.shared.model.state import TrainingState
@@ -28,15 +28,13 @@ from twinrun.shared.train.replica import ReplicaSpec
 from twinrun.shared.train.step import StepMetrics
 
 v1 = tf.compat.v1
-_ENDLESS = 2**62
+_SERVER = "/job:ps/task:{}/CPU:0"
+_COUNTER_LIMIT = 2**62  # `count_up_to` increments atomically, and needs a limit.
 
 
-def _device(server: int) -> Any:
-    return tf.device(f"/job:ps/task:{server}/CPU:0")
-
-
-def _start(job: Job, rank: int) -> tuple[tf.distribute.Server, Any]:
-    workers, addresses = job.config.layout.workers, [f"{p.address}:{p.port}" for p in job.places]
+def _start_task(job: Job, rank: int) -> tuple[tf.distribute.Server, Any]:
+    workers = job.config.layout.workers
+    addresses = [f"{place.address}:{place.port}" for place in job.places]
     name, index = ("worker", rank) if rank < workers else ("ps", rank - workers)
     # A task that knew of other workers would wait for them, and fail with them.
     options = v1.ConfigProto(
@@ -48,36 +46,39 @@ def _start(job: Job, rank: int) -> tuple[tf.distribute.Server, Any]:
     return tf.distribute.Server(cluster, name, index, config=options), options
 
 
-def _end_queue(server: int) -> tf.queue.FIFOQueue:
-    with _device(server):
+def _shutdown_queue(server: int) -> tf.queue.FIFOQueue:
+    with tf.device(_SERVER.format(server)):
         return tf.queue.FIFOQueue(1, tf.int32, (), shared_name="end")
 
 
 def serve(job: Job, rank: int, spec: ReplicaSpec) -> None:
-    server, options = _start(job, rank)
+    server, options = _start_task(job, rank)
     with tf.Graph().as_default(), v1.Session(server.target, config=options) as session:
-        session.run(_end_queue(rank - job.config.layout.workers).dequeue())
-    time.sleep(1)  # For the chief to get its answer.
+        session.run(_shutdown_queue(rank - job.config.layout.workers).dequeue())
+    time.sleep(1)  # Lets the reply to the chief's enqueue go out.
 
 
 class TensorFlowServers:
+    """A worker's session with the parameter servers. It implements `Servers`."""
+
     transport = "grpc"
 
     def __init__(self, job: Job, rank: int, replica: KerasReplica) -> None:
-        self._replica, self._stepper = replica, Stepper(replica, None)
-        self._server, options = _start(job, rank)
-        held = shards(replica.description, job.config.layout.servers)
+        self._replica = replica
+        self._stepper = Stepper(replica, None)
+        self._server, options = _start_task(job, rank)
+        sharded = shards(replica.description, job.config.layout.servers)
         self._session = v1.Session(self._server.target, tf.Graph(), options)
-        self._weights: dict[str, Weight] = {}
+        self._weights: Weights = {}
         self._updaters: list[Updater] = []
         with self._session.graph.as_default():
-            for server, names in enumerate(held):
-                with _device(server):
+            for server, names in enumerate(sharded):
+                with tf.device(_SERVER.format(server)):
                     self._build_shard(names, f"tf/server {server}")
-            with _device(0):
+            with tf.device(_SERVER.format(0)):
                 self._build_counts()
                 self._build_pull_and_push()
-            self._ends = [_end_queue(server).enqueue(1) for server in range(len(held))]
+            self._shutdown = [_shutdown_queue(server).enqueue(1) for server in range(len(sharded))]
         self._ready = False
 
     def step_alone(self, batch: Batch) -> tuple[Tensors, StepMetrics]:
@@ -88,17 +89,19 @@ class TensorFlowServers:
 
     def initialize(self, state: TrainingState) -> None:
         with self._session.graph.as_default():
-            self._session.run([v.initializer for v in v1.global_variables() if v is not self._open])
+            self._session.run(
+                [v.initializer for v in v1.global_variables() if v is not self._opened]
+            )
         values = [(variable.value, value) for variable, value in assignments(self._updaters, state)]
         values += [(v.value, state.weights[name]) for name, (v, _) in self._weights.items()]
         values += [(self._step, state.step), (self._tickets, state.step)]
         for variable, value in values:
-            start = variable.initializer
-            self._session.run(start, {start.inputs[1]: np.reshape(value, variable.shape)})
-        self._session.run(self._open.initializer)
+            assign = variable.initializer
+            self._session.run(assign, {assign.inputs[1]: np.reshape(value, variable.shape)})
+        self._session.run(self._opened.initializer)  # The other workers wait for this.
 
     def tally(self, name: Tally, add: int = 0) -> int:
-        while not self._ready and not self._session.run(self._is_open):
+        while not self._ready and not self._session.run(self._is_opened):
             time.sleep(0.05)
         self._ready = True
         return int(self._session.run(self._tallies[name], {self._addend: add}))
@@ -109,8 +112,7 @@ class TensorFlowServers:
 
     def pull(self) -> tuple[int, Tensors]:
         step, *values = self._pull()
-        pairs = zip(self._weights.items(), values, strict=True)
-        return int(step), {name: np.reshape(value, shape) for (name, (_, shape)), value in pairs}
+        return int(step), to_neutral(self._weights, lambda _: values)
 
     def push(self, changes: Tensors, update: list[float]) -> None:
         values = (changes[name].reshape(self._weights[name][0].shape) for name in self._changes)
@@ -120,24 +122,21 @@ class TensorFlowServers:
         return list(self._take_updates().tolist())
 
     def state(self, step: int) -> TrainingState:
-        state = state_of(
-            self._updaters, step, lambda each: self._session.run([v.value for v in each])
-        )
+        run = self._session.run
+        state = state_of(self._updaters, step, lambda variables: run([v.value for v in variables]))
         state.weights.update(self.pull()[1])
         return state
 
     def close(self) -> None:
-        self._session.run(self._ends)
+        self._session.run(self._shutdown)
 
     def _build_shard(self, names: list[str], prefix: str) -> None:
         """Creates one server's copies of the named weights, and an optimizer for them."""
         for name in names:
-            local, shape = self._replica.updater.weights[name]
-            remote = keras.Variable(
-                "zeros", local.shape, local.dtype, local.trainable, name=local.name
-            )
-            remote.constraint = local.constraint
-            self._weights[name] = remote, shape
+            v, shape = self._replica.updater.weights[name]
+            copy = keras.Variable("zeros", v.shape, v.dtype, v.trainable, name=v.name)
+            copy.constraint = v.constraint
+            self._weights[name] = copy, shape
         weights = {name: self._weights[name] for name in names}
         if trained := [variable for variable, _ in weights.values() if variable.trainable]:
             optimizer = self._replica.recipe_builder.another_optimizer()
@@ -146,40 +145,38 @@ class TensorFlowServers:
             self._updaters.append(Updater(optimizer, weights, follows_plan, prefix))
 
     def _build_counts(self) -> None:
-        self._step, self._tickets, self._open = (tf.Variable(np.int64(0)) for _ in range(3))
-        self._is_open, self._addend = self._open.is_initialized(), v1.placeholder(tf.int64, ())
+        self._step, self._tickets, self._opened = (tf.Variable(np.int64(0)) for _ in range(3))
+        self._is_opened = self._opened.is_initialized()
+        self._addend = v1.placeholder(tf.int64, ())
         counts = {name: tf.Variable(np.int64(0)) for name in TALLIES}
-        self._tallies = {
-            name: tf.identity(v.assign_add(self._addend)) for name, v in counts.items()
-        }
-        self._take_ticket = self._session.make_callable(
-            [self._tickets.count_up_to(_ENDLESS), counts["stopped"].read_value()]
-        )
+        self._tallies = {n: tf.identity(v.assign_add(self._addend)) for n, v in counts.items()}
+        ticket = self._tickets.count_up_to(_COUNTER_LIMIT)
+        self._take_ticket = self._session.make_callable([ticket, counts["stopped"].read_value()])
 
     def _build_pull_and_push(self) -> None:
         names = [field.name for field in fields(Update)]
         update = v1.placeholder(tf.float64, [len(names)])
-        noted = dict(zip(names, tf.unstack(update), strict=True))
-        self._changes, done = {}, []
+        record = dict(zip(names, tf.unstack(update), strict=True))
+        self._changes = {}
+        done = []
         for name, (variable, _) in self._weights.items():
             if variable.trainable or name.endswith(STATISTICS):
                 with tf.device(variable.value.device):
                     self._changes[name] = change = v1.placeholder(variable.dtype, variable.shape)
                     done += [] if variable.trainable else [variable.value.assign(change)]
-        planned = noted["rate"]
+        planned = record["rate"]
         for updater in self._updaters:
             with tf.device(compat.step_counter(updater.optimizer).value.device):
                 gradients = [self._changes[name] for name in updater.trained]
-                noted["rate"] = compiled(_update)(updater, gradients, planned)
-                done.append(noted["rate"])
+                record["rate"] = compiled(_update)(updater, gradients, planned)
+                done.append(record["rate"])
         with tf.control_dependencies(done):
-            step = self._step.count_up_to(_ENDLESS)
-        noted["staleness"] = tf.cast(step, tf.float64) - noted["staleness"]
+            step = self._step.count_up_to(_COUNTER_LIMIT)
+        record["staleness"] = tf.cast(step, tf.float64) - record["staleness"]
         queue = tf.queue.FIFOQueue(-1, tf.float64, [update.shape], shared_name="updates")
         call = self._session.make_callable
-        self._push = call(
-            queue.enqueue(tf.stack([*noted.values()])), [update, *self._changes.values()]
-        )
+        enqueue = queue.enqueue(tf.stack([*record.values()]))
+        self._push = call(enqueue, [update, *self._changes.values()])
         self._take_updates = call(queue.dequeue_many(queue.size()))
         read_at = self._step.read_value()
         with tf.control_dependencies([read_at]):

@@ -1,4 +1,4 @@
-"""Settings of the whole process, alike for every TensorFlow strategy."""
+"""TensorFlow's process-wide settings, which all strategies share."""
 
 import tensorflow as tf
 
@@ -13,11 +13,11 @@ def configure(job: Job, rank: int, replicas: int = 1) -> None:
     tf.debugging.set_log_device_placement(job.config.layout.log_placement)
     if not place.gpus:
         return
-    cards = tf.config.list_physical_devices("GPU")
-    if len(cards) != len(place.gpus):
+    gpus = tf.config.list_physical_devices("GPU")
+    if len(gpus) != len(place.gpus):
         raise InputError(
             f"TensorFlow cannot use the GPU on {place.host}; {job.log(rank)} says why. "
             "Install tensorflow[and-cuda] for python.tf, or set layout.device=cpu."
         )
-    for card in cards if len(cards) == replicas else ():  # Cut cards have limits in its place.
-        tf.config.experimental.set_memory_growth(card, True)
+    for gpu in gpus if len(gpus) == replicas else ():  # A split GPU has memory limits instead.
+        tf.config.experimental.set_memory_growth(gpu, True)
