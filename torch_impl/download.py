@@ -110,7 +110,7 @@ def _fetch_cifar(entry: Entry, folder: Path) -> None:
 
 def _export(entry: Entry, folder: Path) -> None:
     dataset_class = getattr(datasets, entry.torchvision_class)
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     with _unpacking_folder(folder) as root:
         for name in entry.downloads:
             if (folder / name).is_file():
@@ -120,7 +120,7 @@ def _export(entry: Entry, folder: Path) -> None:
             samples = dataset_class(str(root), download=True, transform=np.asarray, **arguments)
             _keep_downloads(entry, root, folder)
             images, labels = zip(*(samples[row] for row in range(len(samples))), strict=True)
-            arrays[f"x_{split}"], arrays[f"y_{split}"] = np.stack(images), np.array(labels)
+            arrays |= {f"x_{split}": np.stack(images), f"y_{split}": np.array(labels)}
     with replacing(folder / EXPORT_FILE) as scratch, scratch.open("wb") as file:
         np.savez(file, allow_pickle=False, **arrays)
 

@@ -24,7 +24,7 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     return torch.from_numpy(array).to(device, non_blocking=True)
 
 
-def copy_batch(batch: Batch, device: torch.device) -> DeviceBatch:
+def from_host(batch: Batch, device: torch.device) -> DeviceBatch:
     """Makes the batch and its dropout masks on the host, and copies them to the device."""
     masks = [to_device(mask.view(np.uint8), device) for mask in batch.masks]
     return DeviceBatch(to_device(batch.inputs, device), to_device(batch.targets, device), masks)

@@ -1,6 +1,7 @@
 """Chooses the optimizer and loss: a factory's, the model's, the Keras model's or the config's."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -98,18 +99,21 @@ class RecipeBuilder:
                     recipe.unexecuted.append(Unexecuted(what, advice, ["optimizer"]))
                 return updater, self._declared_updater
         keras = self._keras_recipe_for("optimizer")
-        make = self._config_updater
-        source: Source = "config"
+        parameters: list[Tensor] = [p for p in self._model.parameters() if p.requires_grad]
+        make: Callable[[], Updater]
         if self._config.optimizer.torch:
             make = self._factory_updater
-            source = "factory"
+            source: Source = "factory"
             recipe.follows_plan = False
         elif keras and keras.optimizer_spec:
-            make = self._matching_updater
+            make = partial(matching_updater, keras, parameters, self._trace.weights)
             source = "keras"
             recipe.follows_plan = keras.follows_plan
-        elif keras:
-            self._cannot_match("optimizer", keras)
+        else:
+            make = partial(config_updater, self._config, parameters, self._trace.weights)
+            source = "config"
+            if keras:
+                self._cannot_match("optimizer", keras)
         updater = make()
         recipe.chose("optimizer", source, type(updater.optimizer).__name__)
         return updater, make
@@ -131,10 +135,6 @@ class RecipeBuilder:
         advice = f"It has no match for that {part} as it is set. Give the port's as {part}.torch."
         self.recipe.unexecuted.append(Unexecuted(what, advice, [part]))
 
-    @property
-    def _parameters(self) -> list[Tensor]:
-        return [parameter for parameter in self._model.parameters() if parameter.requires_grad]
-
     def _declared_updater(self) -> Updater:
         model: Any = self._model
         made = model.configure_optimizers()
@@ -145,30 +145,3 @@ class RecipeBuilder:
         factory = str(self._config.optimizer.torch)
         made = self._spec.factories.call("optimizer.torch", factory, self._model)
         return user_updater("optimizer.torch", made, self._spec.plan.steps_per_epoch)
-
-    def _matching_updater(self) -> Updater:
-        keras = self._spec.keras_recipe
-        weights = self._trace.weights
-        assert keras and keras.optimizer_spec
-        names = [name for name in keras.optimizer_spec.undecayed if name in weights]
-        undecayed = {tensor for name in names for tensor in weights[name].tensors}
-        updater = matching_updater(keras.optimizer_spec, self._parameters, undecayed)
-        return self._clip_as_keras(Updater(updater.optimizer) if keras.follows_plan else updater)
-
-    def _config_updater(self) -> Updater:
-        return self._clip_as_keras(config_updater(self._config, self._parameters))
-
-    def _clip_as_keras(self, updater: Updater) -> Updater:
-        """Makes `clipnorm` clip Keras's tensors: three kernels of attention, one GRU bias."""
-
-        def clipped_together(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
-            given = set(parameters)
-            for weight in self._trace.weights.values():
-                grads: list[Any] = [each.grad for each in weight.tensors if each in given]
-                if grads and weight.join == "stack":
-                    yield grads
-                else:
-                    yield from ([each if each.is_sparse else weight.view(each)] for each in grads)
-
-        vars(updater.optimizer)["clipped_together"] = clipped_together
-        return updater

@@ -52,7 +52,7 @@ class TorchReplica:
             self.model.get_parameter(name).requires_grad_(False)  # DDP would wait for them.
         self.parameters: list[Tensor] = [p for p in self.model.parameters() if p.requires_grad]
         weights = self._trace.weights
-        self.statistics = [w.tensors[0] for n, w in weights.items() if n.endswith(STATISTICS)]
+        self.statistics = {n: w.tensors[0] for n, w in weights.items() if n.endswith(STATISTICS)}
         self._builder = RecipeBuilder(spec, self.model, self._trace)
         self.recipe = self._builder.recipe
         self.updater = self._builder.updater
@@ -117,9 +117,8 @@ class TorchReplica:
             else:
                 parameter.grad = parameter.new_tensor(value).reshape_as(parameter).to_sparse(1)
 
-    def weights(self, names: list[str] | None = None) -> Tensors:
-        weights = self._trace.weights
-        return {name: weights[name].read() for name in (weights if names is None else names)}
+    def weights(self) -> Tensors:
+        return self.observer.weights()
 
     def set_weights(self, weights: Tensors) -> None:
         self.observer.set_weights(weights)

@@ -18,9 +18,6 @@ def split_by_sparsity(
     """Yields the lists in up to two parts: those with dense gradients, and those with sparse."""
     lists = parameters, gradients, *slots
     sparse = [gradient.is_sparse for gradient in gradients]
-    if not any(sparse):
-        yield lists
-        return
     for wanted in set(sparse):
         yield tuple([t for t, s in zip(each, sparse, strict=True) if s == wanted] for each in lists)
 

@@ -1,5 +1,6 @@
 """Builds an optimizer with its scheduler: a user's, the config's, or a Keras one's match."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,10 +9,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from torch_impl import optimizers
+from torch_impl.inspect.catalog import Weight
 from twinrun.shared.config.schema import Config, OptimizerConfig
 from twinrun.shared.errors import InputError
 from twinrun.shared.model.advice import refuse_horovod_wrapper
-from twinrun.shared.model.recipe import OptimizerSpec
+from twinrun.shared.model.recipe import OptimizerSpec, Recipe
 
 OPTIMIZERS: dict[str, tuple[Any, Any]] = {
     "adamw": (optimizers.AdamW, torch.optim.AdamW),
@@ -75,25 +77,44 @@ class _ListScheduler:
         return {"steps": len(self._rates)}
 
 
-def config_updater(config: Config, parameters: list[Tensor]) -> Updater:
+def config_updater(config: Config, parameters: list[Tensor], weights: dict[str, Weight]) -> Updater:
     settings = config.optimizer
     if config.semantics == "native":
         return Updater(_native_optimizer(settings, parameters))
-    return Updater(OPTIMIZERS[settings.name][0](parameters, settings.lr, **settings.options))
+    return Updater(_keras_optimizer(settings, parameters, settings.lr, weights))
 
 
 def matching_updater(
-    spec: OptimizerSpec, parameters: list[Tensor], undecayed: set[Tensor]
+    keras: Recipe, parameters: list[Tensor], weights: dict[str, Weight]
 ) -> Updater:
+    spec = keras.optimizer_spec
+    assert spec
+    undecayed = {t for name in spec.undecayed if name in weights for t in weights[name].tensors}
     groups: list[dict[str, Any]] = [
         {"params": [each for each in parameters if each not in undecayed]},
         {"params": [each for each in parameters if each in undecayed], "weight_decay": 0.0},
     ]
-    groups = [group for group in groups if group["params"]]
-    optimizer = OPTIMIZERS[spec.name][0](groups, spec.rates[0], **spec.options)
-    return Updater(
-        optimizer, _ListScheduler(optimizer, spec.rates) if len(spec.rates) > 1 else None
-    )
+    optimizer = _keras_optimizer(spec, [g for g in groups if g["params"]], spec.rates[0], weights)
+    scheduled = len(spec.rates) > 1 and not keras.follows_plan
+    return Updater(optimizer, _ListScheduler(optimizer, spec.rates) if scheduled else None)
+
+
+def _keras_optimizer(
+    spec: OptimizerConfig | OptimizerSpec, params: list[Any], lr: float, weights: dict[str, Weight]
+) -> Optimizer:
+    def clipped_together(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
+        """Makes `clipnorm` clip Keras's tensors: three kernels of attention, one GRU bias."""
+        given = set(parameters)
+        for weight in weights.values():
+            grads: list[Any] = [each.grad for each in weight.tensors if each in given]
+            if grads and weight.join == "stack":
+                yield grads
+            else:
+                yield from ([each if each.is_sparse else weight.view(each)] for each in grads)
+
+    optimizer: Optimizer = OPTIMIZERS[spec.name][0](params, lr, **spec.options)
+    vars(optimizer)["clipped_together"] = clipped_together
+    return optimizer
 
 
 def _native_optimizer(settings: OptimizerConfig, parameters: list[Tensor]) -> Optimizer:
@@ -119,20 +140,17 @@ def _native_optimizer(settings: OptimizerConfig, parameters: list[Tensor]) -> Op
 
 def user_updater(key: str, made: Any, steps_per_epoch: int) -> Updater:
     """Takes `optimizer`, `(optimizer, scheduler)`, and what `configure_optimizers` returns."""
-    optimizer: Any = made
-    scheduler: Any = None
-    interval = "step"
+    parts: Any = made, None
+    per_epoch = isinstance(made, dict)
     if isinstance(made, dict):
-        optimizer, scheduler = made.get("optimizer"), made.get("lr_scheduler")
-        interval = "epoch"
+        parts = made.get("optimizer"), made.get("lr_scheduler")
     elif isinstance(made, list | tuple) and len(made) in (1, 2):
-        optimizer, scheduler = (*made, None)[:2]
-        if all(isinstance(part, list) and len(part) == 1 for part in made):
-            optimizer, scheduler = optimizer[0], scheduler and scheduler[0]
-            interval = "epoch"
+        per_epoch = all(isinstance(part, list) and len(part) == 1 for part in made)
+        parts = [part[0] for part in made] if per_epoch else made
+    optimizer, scheduler = (*parts, None)[:2]
     frequency = 1
     if isinstance(scheduler, dict):
-        interval = scheduler.get("interval", "epoch")
+        per_epoch = scheduler.get("interval", "epoch") != "step"
         frequency = scheduler.get("frequency", 1)
         scheduler = scheduler["scheduler"]
     refuse_horovod_wrapper(key, optimizer)
@@ -146,4 +164,4 @@ def user_updater(key: str, made: Any, steps_per_epoch: int) -> Updater:
             "ReduceLROnPlateau follows a metric, so two runs cannot be held to one schedule. "
             "Return the optimizer alone, or with a scheduler that follows the step."
         )
-    return Updater(optimizer, scheduler, frequency * (1 if interval == "step" else steps_per_epoch))
+    return Updater(optimizer, scheduler, frequency * (steps_per_epoch if per_epoch else 1))

@@ -20,16 +20,12 @@ Selector = Callable[[Tensor], Tensor]
 """Maps a parameter to a tensor of its shape, such as its gradient or an optimizer's slot."""
 
 
-def _identity(tensor: Tensor) -> Tensor:
-    return tensor
-
-
 @dataclass(frozen=True)
 class Weight:
     """Maps one tensor of the neutral form to the parameters or buffers that hold it."""
 
     tensors: tuple[Tensor, ...]
-    view: Callable[[Tensor], Tensor] = _identity
+    view: Callable[[Tensor], Tensor] = torch.detach
     """A writable view with Keras's axes."""
     orders: dict[int, Tensor | None] = field(default_factory=dict)
     """For an axis of the view, the index in PyTorch of each position in Keras."""
@@ -43,7 +39,9 @@ class Weight:
     def read(self, select: Selector | None = None) -> np.ndarray:
         """Copies the weight, or what `select` maps it to. A sum's terms share one gradient."""
         if self.join == "stack":
-            value = torch.stack([(select or _identity)(tensor).detach() for tensor in self.tensors])
+            value = torch.stack(
+                [(select or torch.detach)(tensor).detach() for tensor in self.tensors]
+            )
         elif select:
             value = self.view(select(self.trained[0]).detach())
         else:
@@ -66,7 +64,7 @@ class Weight:
             first = (self.trained or self.tensors)[0]
             shares = [(t, value if t is first else torch.zeros_like(value)) for t in self.tensors]
         for tensor, share in shares:
-            target = self.view((select or _identity)(tensor).detach())
+            target = self.view((select or torch.detach)(tensor).detach())
             target.copy_(share.reshape(target.shape))
 
 

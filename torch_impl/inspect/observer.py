@@ -1,6 +1,7 @@
 """Reads and probes a live PyTorch model, its loss and its optimizer, in the neutral form."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Self
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch.optim import Optimizer
 
 from torch_impl.build import Loss
 from torch_impl.gradients import GradientHooks
-from torch_impl.input_pipeline import copy_batch, to_device
+from torch_impl.input_pipeline import from_host, to_device
 from torch_impl.inspect import optimizers
 from torch_impl.inspect.describe import forward_hooks
 from torch_impl.inspect.precision import Float32OverflowDetector, HalfPrecisionOverride
@@ -52,17 +53,16 @@ class TorchObserver:
         """
         device = next(model.parameters()).device
         half = HalfPrecisionOverride()
-        with (
-            torch.random.fork_rng([device] if device.type == "cuda" else []),
-            half.watch_autocast(),
-        ):
+        gpus = [device] if device.type == "cuda" else []
+        with torch.random.fork_rng(gpus), half.watch_autocast():
             traced = TracedModel(model, to_device(sample, device), options, half)
         updater = Updater(optimizer)
         optimizer.register_step_pre_hook(lambda *_: updater.record_rates())
         return cls(Objective(traced, loss, device), updater, GradientHooks([], defer=False))
 
-    def weights(self) -> Tensors:
-        return {name: weight.read() for name, weight in self._trace.weights.items()}
+    def weights(self, names: Iterable[str] | None = None) -> Tensors:
+        weights = self._trace.weights
+        return {name: weights[name].read() for name in (weights if names is None else names)}
 
     def set_weights(self, weights: Tensors) -> None:
         for name, value in weights.items():
@@ -103,7 +103,7 @@ class TorchObserver:
                     values[f"{point.layer}/{end}{suffix}"] = point.order.to_keras(tensor).numpy()
 
         objective = self._objective
-        device_batch = copy_batch(batch, objective.device)
+        device_batch = from_host(batch, objective.device)
         overflows = Float32OverflowDetector()
         with torch.set_grad_enabled(gradients), forward_hooks(objective.model, record), overflows:
             outputs = objective.outputs(device_batch.inputs, device_batch.masks)

@@ -48,10 +48,8 @@ class TracedModel:
         with self.evaluating(), self.overrides(), collecting_warnings(self.warnings):
             self.sample_outputs: Tensor = model(inputs.clone())  # Initializes lazy modules.
         self.trace = trace(self, inputs)
-        fusing: Any = filter(
-            fuses_dropout, model.modules() if options.disable_fused_dropout else ()
-        )
-        self._fused_rates = {module: module.dropout for module in fusing}
+        modules: Any = model.modules() if options.disable_fused_dropout else ()
+        self._fused_rates = {module: module.dropout for module in modules if fuses_dropout(module)}
         self._switch_fused_dropout(on=False)
 
     def model_input(self, inputs: Tensor) -> Tensor:

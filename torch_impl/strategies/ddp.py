@@ -1,6 +1,5 @@
 """`framework=torch_ddp`: a plain step through `DistributedDataParallel`."""
 
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -10,8 +9,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from torch_impl.gradients import gathered
 from torch_impl.replica import TorchReplica
-from torch_impl.step import Reducer, TrainStep
-from torch_impl.strategies import process, rendezvous
+from torch_impl.step import TrainStep
+from torch_impl.strategies import process
 from torch_impl.strategies.horovod import build
 from twinrun.shared.distributed.group import Group, SingleWorker
 from twinrun.shared.distributed.job import Job
@@ -32,10 +31,10 @@ class TorchGroup:
         self._device = "cuda" if job.on_gpu else "cpu"
         distributed.init_process_group(
             "cpu:gloo,cuda:nccl" if self.backend == "nccl" else "gloo",
-            store=rendezvous.store(job, rank),
+            store=process.store(job, rank),
             rank=rank,
             world_size=job.config.layout.workers,
-            timeout=rendezvous.NEVER,
+            timeout=process.NEVER,
         )
         self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
 
@@ -52,18 +51,14 @@ class TorchGroup:
         distributed.destroy_process_group()
 
 
-class DdpReducer(Reducer):
+class DdpStep(TrainStep):
     """Has DDP sum each bucket of gradients during the backward pass."""
 
     def __init__(self, replica: TorchReplica, ddp: DistributedDataParallel, group: Group) -> None:
         super().__init__(replica)
         self._group = group
-        self._ddp = ddp
-        self._compresses = replica.spec.config.layout.compression == "fp16"
+        self.without_communication = ddp.no_sync
         ddp.register_comm_hook(None, self._sum_bucket)
-
-    def without_communication(self) -> AbstractContextManager[Any]:
-        return self._ddp.no_sync()
 
     def last_backward(self, total: Tensor, extras: Tensor) -> None:
         summing = distributed.all_reduce(extras, async_op=True)
@@ -73,13 +68,13 @@ class DdpReducer(Reducer):
     def _sum_bucket(self, _: None, bucket: distributed.GradBucket) -> Future[Tensor]:
         """Sums where DDP would average: each worker's gradients are weighted by its share."""
         if bucket.is_last():
-            self.stopwatch.start()
+            self.wait_began = self.now()
         gradients = bucket.buffer()
         if gradients.is_sparse:
             joined: Future[Tensor] = Future()
             joined.set_result(gathered(gradients, self._group.gather))
             return joined
-        sent = gradients.half() if self._compresses else gradients
+        sent = gradients.half() if self.compresses else gradients
 
         def received(summing: Future[Any]) -> Tensor:
             summing.wait()  # Raises if a peer was lost.
@@ -94,9 +89,10 @@ def join(job: Job, rank: int) -> Group:
 
 
 def fit(replica: TorchReplica, group: Group, loop: StepLoop) -> None:
-    reducer = Reducer(replica)
     if group.size > 1:
         ddp = DistributedDataParallel(replica.objective, **DDP_OPTIONS)
-        reducer = DdpReducer(replica, ddp, group)
-        reducer.objective = ddp
-    take_steps(loop, TrainStep(replica, reducer).step)
+        step: TrainStep = DdpStep(replica, ddp, group)
+        step.objective = ddp
+    else:
+        step = TrainStep(replica)
+    take_steps(loop, step)

@@ -7,7 +7,7 @@ from torch_impl.compat import foreach
 from torch_impl.gradients import gathered, gradient_of
 from torch_impl.optimizers import flat_view
 from torch_impl.replica import TorchReplica
-from torch_impl.step import Reducer, TrainStep
+from torch_impl.step import TrainStep
 from torch_impl.strategies import process
 from twinrun.shared.distributed.group import Group, HorovodGroup, SingleWorker
 from twinrun.shared.distributed.job import Job
@@ -30,27 +30,25 @@ class TorchHorovodGroup(HorovodGroup):
         return total.item()
 
 
-class HorovodReducer(Reducer):
+class HorovodStep(TrainStep):
     """Sums the gradients in one grouped allreduce after the backward pass."""
 
     def __init__(self, replica: TorchReplica, group: TorchHorovodGroup) -> None:
         super().__init__(replica)
-        self._parameters = replica.parameters
         self._group = group
-        self._compresses = replica.spec.config.layout.compression == "fp16"
 
     def last_backward(self, total: Tensor, extras: Tensor) -> None:
         self.backward(total)
-        self.stopwatch.start()
+        self.wait_began = self.now()
         gradients = []
-        for parameter in self._parameters:
+        for parameter in self.replica.parameters:
             if (gradient := gradient_of(parameter)).is_sparse:
                 parameter.grad = gathered(gradient, self._group.gather)
             else:
                 gradients.append(flat_view(gradient))
-        sent = [each.half() for each in gradients] if self._compresses else gradients
+        sent = [each.half() for each in gradients] if self.compresses else gradients
         self._group.allreduce([*sent, extras], "step")
-        if self._compresses:
+        if self.compresses:
             foreach.copy_(gradients, sent)
 
 
@@ -68,7 +66,7 @@ def build(spec: ReplicaSpec, group: Group) -> TorchReplica:
 
 
 def fit(replica: TorchReplica, group: Group, loop: StepLoop) -> None:
-    reducer = Reducer(replica)
-    if isinstance(group, TorchHorovodGroup):
-        reducer = HorovodReducer(replica, group)
-    take_steps(loop, TrainStep(replica, reducer).step)
+    step = (
+        HorovodStep(replica, group) if isinstance(group, TorchHorovodGroup) else TrainStep(replica)
+    )
+    take_steps(loop, step)

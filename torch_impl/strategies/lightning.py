@@ -7,8 +7,8 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.optim import Optimizer
 
 from torch_impl.replica import TorchReplica
-from torch_impl.step import Reducer, TrainStep
-from torch_impl.strategies.ddp import DDP_OPTIONS, DdpReducer, build, join
+from torch_impl.step import TrainStep
+from torch_impl.strategies.ddp import DDP_OPTIONS, DdpStep, build, join
 from twinrun.shared.distributed.group import Group
 from twinrun.shared.train.step import StepLoop
 
@@ -54,15 +54,15 @@ class _Module(LightningModule):
 
     def on_train_start(self) -> None:
         wrapped = self.trainer.strategy.model
-        reducer = Reducer(self._replica)
         if isinstance(wrapped, torch.nn.parallel.DistributedDataParallel):
-            reducer = DdpReducer(self._replica, wrapped, self._group)
-        reducer.backward = self.manual_backward
-        self._train_step = TrainStep(self._replica, reducer)
+            self._train_step: TrainStep = DdpStep(self._replica, wrapped, self._group)
+        else:
+            self._train_step = TrainStep(self._replica)
+        self._train_step.backward = self.manual_backward
 
     def training_step(self, step: int) -> None:
         batch = self._loop.begin(step)
-        metrics = self._train_step.step(batch, self._loop.intercept)
+        metrics = self._train_step(batch, self._loop.intercept)
         self.trainer.should_stop = not self._loop.end(batch, metrics)
 
     def cpu(self) -> "_Module":

@@ -14,10 +14,10 @@ from torch.distributed import register_rendezvous_handler, rpc
 
 from torch_impl.compat import tcp_only
 from torch_impl.replica import TorchReplica
-from torch_impl.step import Reducer, TrainStep
-from torch_impl.strategies import process, rendezvous
+from torch_impl.step import TrainStep
+from torch_impl.strategies import process
 from twinrun.shared.distributed.job import Job
-from twinrun.shared.model.description import STATISTICS, Tensors
+from twinrun.shared.model.description import Tensors
 from twinrun.shared.model.gradients import StepGradients
 from twinrun.shared.model.state import TrainingState
 from twinrun.shared.train.asynchronous import Tally, Update, shards
@@ -53,11 +53,11 @@ class _Server:
         return None if self._counts["stopped"] else self.tally("tickets", 1)
 
     def pull(self) -> tuple[int, Tensors]:
-        return self._counts["step"], self._replica.weights(self._names)
+        return self._counts["step"], self._replica.observer.weights(self._names)
 
     def push(self, changes: Tensors, update: Update, counts: bool) -> None:
         statistics = {
-            name: changes.pop(name) for name in list(changes) if name.endswith(STATISTICS)
+            name: changes.pop(name) for name in self._replica.statistics if name in changes
         }
         self._replica.set_weights(statistics)
         self._replica.set_gradients(StepGradients(changes))
@@ -74,7 +74,7 @@ class _Server:
     def state(self, step: int) -> TrainingState:
         state = self._replica.state(step)
         slots = {n: v for n, v in state.optimizer.items() if n.rpartition("/")[0] in self._names}
-        return replace(state, weights=self._replica.weights(self._names), optimizer=slots)
+        return replace(state, weights=self._replica.observer.weights(self._names), optimizer=slots)
 
     def close(self) -> None:
         self.ended.set()
@@ -87,12 +87,12 @@ def _on_server(method: str, *arguments: Any) -> Any:
 
 def _join(job: Job, rank: int) -> None:
     def handler(*_: Any, **__: Any) -> Iterator[tuple[Any, int, int]]:
-        yield rendezvous.store(job, rank), rank, len(job.places)
+        yield process.store(job, rank), rank, len(job.places)
 
     register_rendezvous_handler("twinrun", handler)
     options = rpc.TensorPipeRpcBackendOptions(
         init_method="twinrun://",
-        rpc_timeout=rendezvous.NEVER.total_seconds(),
+        rpc_timeout=process.NEVER.total_seconds(),
         num_worker_threads=4,
         **tcp_only(rpc.TensorPipeRpcBackendOptions),
     )
@@ -117,17 +117,16 @@ class TorchServers:
 
     def __init__(self, job: Job, replica: TorchReplica) -> None:
         self._replica = replica
-        self._train_step = TrainStep(replica, Reducer(replica))
+        self._train_step = TrainStep(replica)
         self._first = job.config.layout.workers
         self._shards = shards(replica.description, job.config.layout.servers)
-        self._statistics = [
-            name for held in self._shards for name in held if name.endswith(STATISTICS)
-        ]
         self._ready = False
 
     def step_alone(self, batch: Batch) -> tuple[Tensors, StepMetrics]:
-        metrics, _ = self._train_step.backward(batch)
-        changes = self._replica.gradients().dense | self._replica.weights(self._statistics)
+        metrics, _ = self._train_step.compute_gradients(batch)
+        changes = self._replica.gradients().dense | self._replica.observer.weights(
+            self._replica.statistics
+        )
         return changes, StepMetrics(*[*metrics.tolist(), batch.rate])
 
     def initialize(self, state: TrainingState) -> None:

@@ -1,9 +1,16 @@
-"""Settings of the whole process, alike for every PyTorch strategy."""
+"""What every PyTorch strategy's process starts with: its settings, and the rendezvous."""
+
+import socket
+from datetime import timedelta
 
 import torch
+from torch.distributed import TCPStore
 
 from twinrun.shared.distributed.job import Job
 from twinrun.shared.errors import InputError
+
+NEVER = timedelta(days=20)
+"""A timeout that never fires. twinrun's watchdog ends a stalled job instead."""
 
 
 def configure(job: Job, rank: int) -> None:
@@ -16,3 +23,18 @@ def configure(job: Job, rank: int) -> None:
         )
     # As TensorFlow does, cuDNN tries its algorithms on each new shape.
     torch.backends.cudnn.benchmark = job.task in ("train", "time")
+
+
+def store(job: Job, rank: int) -> TCPStore:
+    """Joins the store through which a job's processes find each other. Rank 0 serves it."""
+    address, port = job.places[0].address, job.places[0].port
+    # Left to open its own socket, the store would listen on every interface.
+    listener = None if rank else socket.create_server((address, port)).detach()
+    return TCPStore(
+        address,
+        port,
+        is_master=rank == 0,
+        timeout=NEVER,
+        wait_for_workers=False,
+        master_listen_fd=listener,
+    )
