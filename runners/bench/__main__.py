@@ -8,7 +8,7 @@ from runners import console, output
 from runners.bench import summary
 from runners.bench.summary import Key
 from runners.bench.sweep import Case, cases_of, in_order
-from runners.check.__main__ import checked
+from runners.check.running import run_check
 from runners.cli import KEYS_HELP, execute
 from runners.experiment import Experiment, config_from
 from runners.launch.launcher import Launcher
@@ -95,12 +95,12 @@ def _parity(
                 config = _checkable(layout.config(experiment.config, reference))
                 exact = replace(experiment, config=config, frameworks=[reference, *ports])
                 try:
-                    result = checked(exact, folder)
+                    result = run_check(exact, folder)
                 except RunError as error:
                     findings.append(f"The check of {', '.join(ports)} did not finish. {error}")
                     continue
-                found |= {name: port["verdict"] for name, port in result["ports"].items()}
-                findings += [result["summary"]] if result["verdict"] != "pass" else []
+                found |= {name: port.verdict for name, port in result.ports.items()}
+                findings += [result.summary] if result.verdict != "pass" else []
         for case in (case for case in cases if case[:2] == layout[:2]):
             verdicts |= {(case, name): verdict for name, verdict in found.items()}
     return verdicts, list(dict.fromkeys(findings))

@@ -14,7 +14,6 @@ from runners.compare.result import CompareResult, Criterion, EquivalenceCriterio
 from twinrun.shared.config.schema import Config
 from twinrun.shared.data.dataset import Dataset
 from twinrun.shared.errors import InputError
-from twinrun.shared.records import from_json
 from twinrun.shared.train.results import Evaluation, RunResult
 from twinrun.shared.train.run_folder import Run, command_of, read_result
 
@@ -60,7 +59,7 @@ class Context:
 
 
 def apply_criteria(config: Config, runs: Runs, context: Context) -> Iterator[Criterion]:
-    yield from from_json(list[Criterion], context.inspection.tests)
+    yield from context.inspection.tests
     judge = _Judge(config, runs, context.data)
     tests = judge.learning(), judge.equivalence(), judge.baseline(context.baseline), judge.floor()
     for test in chain(*tests):

@@ -1,69 +1,79 @@
-"""What `compare` looks at before it trains: all that training from the seed would cover up."""
+"""What `compare` looks at before it trains: the differences that training would hide."""
 
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from runners import output
+from runners.compare.result import Criterion
 from runners.experiment import Experiment
 from twinrun.shared.config.schema import is_asynchronous
 from twinrun.shared.model.pairing import require_paired
-from twinrun.shared.parity import inspections, latent
+from twinrun.shared.parity import substitutions
 from twinrun.shared.parity.evidence import Evidence
-from twinrun.shared.parity.measures import Cause
+from twinrun.shared.parity.findings import Accepted, Cause, Finding, Wording
 from twinrun.shared.parity.scope import Scope, scope_of
-from twinrun.shared.parity.sides import Sides
-from twinrun.shared.parity.stepping import TensorFile
-from twinrun.shared.parity.weights import OwnWeights
+from twinrun.shared.parity.sides import Pair, Sides
+from twinrun.shared.parity.stages.settings import precision_cause
+from twinrun.shared.parity.stages.weights import InitialWeights
+from twinrun.shared.parity.trace import TensorFile
 
 
 @dataclass(frozen=True)
 class Inspection:
+    """What the two models' declarations and initial weights show, without any training."""
+
     scope: Scope
-    tests: list[dict[str, Any]] = field(default_factory=list)
-    """Those that are no pass."""
-    accepted: list[dict[str, str]] = field(default_factory=list)
+    tests: list[Criterion] = field(default_factory=list)
+    """Only those that did not pass."""
+    accepted: list[Accepted] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     has_stand_ins: bool = False
-    """If so, runs that end apart show nothing against the port."""
+    """twinrun replaced a loss or an optimizer, so runs that end apart prove no fault."""
 
 
 def inspect(experiment: Experiment, folder: Path) -> Inspection:
-    config, scratch = experiment.config, folder / output.REFERENCE
+    config = experiment.config
     if config.model.built_in and not config.optimizer.tf:  # A factory's may average weights.
         return Inspection(scope_of(config, dict.fromkeys(experiment.sides), config.precision))
-    first, last = experiment.sides[0], experiment.sides[-1]
+    scratch = folder / output.REFERENCE
+    first = experiment.sides[0]
+    last = experiment.sides[-1]
+    evidence = Evidence(config.parity.accept)
     try:
         for side in sorted(experiment.sides):
             experiment.info(side, folder, weights_to=scratch / side)
         infos = {side: experiment.infos[side] for side in experiment.sides}
         require_paired({side: info.description for side, info in infos.items()})
-        sides = Sides(first, last, infos[first], infos[last], config)
-        evidence = Evidence(config.parity.accept)
-        own = OwnWeights(sides, TensorFile(scratch / first), TensorFile(scratch / last))
-        own.compare(evidence, checking=False)
+        sides = Sides(Pair(first, last), Pair(infos[first], infos[last]), config)
+        weights = InitialWeights(sides, sides.names.map(lambda s: TensorFile.open(scratch / s)))
+        weights.compare(evidence, replays_steps=False)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-    inspections.inspect(sides, evidence)
-    if cause := latent.precision_cause(sides):
-        evidence.doubts.append(_sentence(cause))
-    if inspections.averages_gradients(config) and any(s.gradient_hooks for s in infos.values()):
-        evidence.doubts.append(inspections.LOCAL_HOOKS)
-    squared = any(info.squares_each_row for info in infos.values())
+    wording = Wording(sides)
+    substitutions.review(sides, evidence)
+    if cause := precision_cause(sides):
+        evidence.doubts.append(
+            Finding(cause.kind, "{text:verbatim}", text=_sentence(wording.cause(cause)))
+        )
+    if substitutions.averages_gradients(config) and any(i.gradient_hooks for i in sides.infos):
+        evidence.doubts.append(substitutions.LOCAL_HOOKS)
+    squared = any(info.squares_each_row for info in sides.infos)
     if any(map(is_asynchronous, experiment.frameworks)) and squared:
         words = "Parameter servers sum an embedding's gradient first, which Keras's fit does not"
-        evidence.doubt([Cause("sparse_updates", words)])
-    findings = [
-        *(("fail", _sentence(cause)) for cause in evidence.causes.get("weights", [])),
-        *(("inconclusive", doubt) for doubt in dict.fromkeys(evidence.doubts)),
+        evidence.doubt_unless_accepted([Finding("sparse_updates", words)])
+    failures = [_sentence(wording.cause(each)) for each in evidence.causes.get("weights", [])]
+    framework = experiment.frameworks[-1]
+    tests = [
+        Criterion(test="inspection", framework=framework, verdict=verdict, words=words)
+        for verdict, texts in (("fail", failures), ("inconclusive", wording.texts(evidence.doubts)))
+        for words in texts
     ]
-    about = {"test": "inspection", "framework": experiment.frameworks[-1]}
     return Inspection(
         scope_of(config, dict(infos), config.precision),
-        [about | {"verdict": verdict, "words": sides.in_users_names(w)} for verdict, w in findings],
-        [{"name": c.kind, "difference": sides.in_users_names(c.words)} for c in evidence.accepted],
-        list(dict.fromkeys(evidence.warnings)),
+        tests,
+        wording.accepted(evidence.accepted),
+        wording.texts(evidence.warnings),
         bool(evidence.excused),
     )
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from runners.compare.equivalence import Equivalence
+from twinrun.shared.parity.findings import Accepted
 from twinrun.shared.parity.scope import Scope
 from twinrun.shared.train.results import AsyncStats, Evaluation, ResultHeader
 
@@ -67,7 +68,7 @@ class CompareResult(ResultHeader):
     tests: list[EquivalenceCriterion | Criterion]
     target: float | None
     warnings: list[str]
-    accepted: list[dict[str, str]] = field(default_factory=list)
+    accepted: list[Accepted] = field(default_factory=list)
     scope: Scope | None = None
     seeds: list[int]
     runs: dict[str, FrameworkSummary]

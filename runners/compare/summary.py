@@ -23,7 +23,7 @@ def summarize(
     tests = [*apply_criteria(config, runs, context)] if context and len(runs[reference]) > 1 else []
     warnings = context.inspection.warnings if context else _initializer_warnings(runs)
     if context and not tests:
-        warnings = [test["words"] for test in context.inspection.tests] + warnings
+        warnings = [test.words for test in context.inspection.tests] + warnings
     summaries = {label: _over_seeds(each, target) for label, each in runs.items()}
     result = CompareResult(
         command="compare",
@@ -51,7 +51,7 @@ def _verdict_text(result: CompareResult) -> str:
         return "One seed shows differences and gives no verdict. For one, use seeds=5, or check."
     lines = [f"{result.verdict.upper()} over {len(result.seeds)} seeds."]
     lines += [f"  {test.verdict}: {test.words}" for test in result.tests]
-    lines += [f"  accepted: {each['name']}: {each['difference']}" for each in result.accepted]
+    lines += [f"  accepted: {each.name}: {each.difference}" for each in result.accepted]
     return "\n".join(lines + result.scope.lines())
 
 

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from runners.compare.criteria import Runs, step_losses
 from runners.compare.summary import step_differences
+from twinrun.shared.parity.measures import Measure
 
 COLORS = ("#e8710a", "#1a73e8", "#8e44ad", "#0b8043", "#5f6368")
 _DASHES = ("-", (0, (5, 2)), (0, (1.2, 1.8)))
@@ -126,17 +127,17 @@ def bars(values: dict[str, float], unit: str, form: str) -> Markup:
     return chart.svg()
 
 
-def ratios(measures: list[dict[str, Any]], steps: int) -> Markup:
+def ratios(measures: list[Measure], steps: int) -> Markup:
     """Difference over tolerance: a row for each layer, a column for each step of each stage."""
     once = ("weights", "batch", "schedule", "settings", "probe")
-    measures = [each for each in measures if each["stage"] not in once]
-    layers = list(dict.fromkeys(each["layer"] for each in measures))
-    stages = list(dict.fromkeys(each["stage"] for each in measures))
+    measures = [each for each in measures if each.stage not in once]
+    layers = list(dict.fromkeys(each.layer for each in measures))
+    stages = list(dict.fromkeys(each.stage for each in measures))
     grid = np.full((len(layers), len(stages) * (steps + 1) - 1), np.nan)
     for each in measures:
-        column = stages.index(each["stage"]) * (steps + 1) + each["step"] - 1
-        at = layers.index(each["layer"]), column
-        grid[at] = np.fmax(grid[at], np.log10(np.clip(each["ratio"], 1e-10, 1e6)))
+        column = stages.index(each.stage) * (steps + 1) + each.step - 1
+        at = layers.index(each.layer), column
+        grid[at] = np.fmax(grid[at], np.log10(np.clip(each.ratio, 1e-10, 1e6)))
     chart = Chart(11, 1.3 + 0.28 * len(layers))
     # The break at 1 is sharp, so that passing and failing cannot be mistaken for each other.
     shades = [(0, "#eef7f0"), (0.5, "#3f9f62"), (0.5, "#f6a49b"), (1, "#a50e0e")]
@@ -147,9 +148,9 @@ def ratios(measures: list[dict[str, Any]], steps: int) -> Markup:
         edgecolors="white",
         linewidth=0.6,
     )
-    if first := next((each for each in measures if each["ratio"] > 1), None):
-        column = stages.index(first["stage"]) * (steps + 1) + first["step"] - 0.5
-        chart.axes.plot(column, layers.index(first["layer"]) + 0.5, "o", mfc="white", mec="black")
+    if first := next((each for each in measures if each.ratio > 1), None):
+        column = stages.index(first.stage) * (steps + 1) + first.step - 0.5
+        chart.axes.plot(column, layers.index(first.layer) + 0.5, "o", mfc="white", mec="black")
     starts = np.arange(len(stages)) * (steps + 1)
     shown = np.unique(np.linspace(1, steps, min(steps, 5)).astype(int))
     columns = [start + step - 0.5 for start in starts for step in shown]

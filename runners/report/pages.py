@@ -1,5 +1,6 @@
 """Fills the reports' templates. Everything but the charts' SVG is escaped."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from matplotlib import rc_context
 
 from runners.bench.summary import BenchResult
 from runners.bench.summary import table as bench_table
+from runners.check.result import CheckedPort, CheckResult
 from runners.compare.criteria import Runs
 from runners.compare.result import CompareResult
 from runners.compare.summary import same_steps, table
@@ -16,8 +18,9 @@ from runners.report import bench_charts, charts
 from twinrun.shared.config.loading import title, to_yaml
 from twinrun.shared.config.schema import Config
 from twinrun.shared.files import write_text
-from twinrun.shared.parity.measures import SAFETY
-from twinrun.shared.parity.stepping import STRESS
+from twinrun.shared.parity.measures import Measure, worst_by
+from twinrun.shared.parity.tolerances import SAFETY
+from twinrun.shared.parity.tracer import GRADIENT_SCALE
 from twinrun.shared.records import to_json
 from twinrun.shared.train import run_folder
 
@@ -48,14 +51,16 @@ def write_compare_report(folder: Path, config: Config, runs: Runs, result: Compa
     _write(folder, config, to_json(result), sides, **values)
 
 
-def write_check_report(folder: Path, config: Config, result: dict[str, Any]) -> None:
-    ports = result["ports"]
-    measures = {name: _in_users_names(port) for name, port in ports.items()}
+def write_check_report(folder: Path, config: Config, result: CheckResult) -> None:
+    measures = {name: _in_users_names(port) for name, port in result.ports.items()}
     with rc_context(charts.STYLE):
-        maps = {name: charts.ratios(each, result["steps"]) for name, each in measures.items()}
-    worst = {name: _worst_by_tensor(each) for name, each in measures.items()}
-    sides = {result["frameworks"][0]: result["reference"], **ports}
-    _write(folder, config, result, sides, maps=maps, worst=worst, safety=SAFETY, stress=STRESS)
+        maps = {name: charts.ratios(each, result.steps) for name, each in measures.items()}
+    worst = {name: worst_by(each, lambda m: (m.stage, m.name)) for name, each in measures.items()}
+    saved = to_json(result)
+    sides = {result.frameworks[0]: saved["reference"], **saved["ports"]}
+    _write(
+        folder, config, saved, sides, maps=maps, worst=worst, safety=SAFETY, scale=GRADIENT_SCALE
+    )
 
 
 def write_bench_report(folder: Path, config: Config, result: BenchResult) -> None:
@@ -82,17 +87,9 @@ def _curves(runs: Runs) -> dict[str, Markup]:
     return curves
 
 
-def _in_users_names(port: dict[str, Any]) -> list[dict[str, Any]]:
-    titles = {layer["name"]: layer["title"] for layer in port["layers"]}
-    return [each | {"layer": titles.get(each["layer"], each["layer"])} for each in port["measures"]]
-
-
-def _worst_by_tensor(measures: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    worst: dict[tuple[str, ...], dict[str, Any]] = {}
-    for each in measures:
-        key = each["stage"], each["layer"], each["tensor"]
-        worst[key] = max(worst.get(key, each), each, key=lambda measure: measure["ratio"])
-    return list(worst.values())
+def _in_users_names(port: CheckedPort) -> list[Measure]:
+    titles = {layer.name: layer.title for layer in port.layers}
+    return [replace(each, layer=titles.get(each.layer, each.layer)) for each in port.measures]
 
 
 def _write(

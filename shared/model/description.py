@@ -18,6 +18,8 @@ Tensors = dict[str, np.ndarray]
 """Arrays in Keras's layouts, by neutral name: `conv_1/kernel`."""
 
 STATISTICS = ("moving_mean", "moving_variance")
+COUNTS_PADDING = " counting the padding"
+"""Ends the name of an average pooling whose divisor includes the padding."""
 PROBE_SAMPLES = 3
 """The size of the batch with which a model is traced."""
 
@@ -110,6 +112,8 @@ class Description:
     """Rates, by layer, of dropout inside a fused kernel, whose masks twinrun cannot replace."""
     unused: list[str] = field(default_factory=list)
     """Weights that the forward pass never touches."""
+    after_flatten: list[str] = field(default_factory=list)
+    """Kernels whose rows are in another order than Keras's, since they follow a flatten."""
     notes: list[str] = field(default_factory=list)
 
     def layer(self, name: str) -> Layer | None:
@@ -212,3 +216,7 @@ def broadcast_shape(mask: Sequence[int], tensor: Sequence[int]) -> str:
 def pooling(kind: str, size: tuple[int, ...], stride: tuple[int, ...], note: str = "") -> str:
     """The name of a pooling operation in `Flow.operations`."""
     return f"{kind} pooling {'x'.join(map(str, size))} stride {'x'.join(map(str, stride))}{note}"
+
+
+def is_pooling(operation: str) -> bool:
+    return "pooling" in operation or operation in ("mean", "max")

@@ -1,13 +1,10 @@
 """A step's gradients in Keras's layouts, with an embedding's also kept as sparse rows."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from twinrun.shared.model.description import Tensors
-
-CLIPS = ("clipnorm", "global_clipnorm", "clipvalue")
 
 
 @dataclass(frozen=True)
@@ -40,9 +37,3 @@ class StepGradients:
     def replacing(self, dense: Tensors) -> "StepGradients":
         sparse = {name: rows for name, rows in self.sparse.items() if name not in dense}
         return StepGradients(self.dense | dense, sparse)
-
-
-def squares_each_row(settings: dict[str, Any]) -> bool:
-    """Whether it matters to an optimizer that a sparse gradient's rows are kept apart."""
-    linear = settings.get("kind") == "sgd" and not any(map(settings.get, CLIPS))
-    return settings.get("style") == "keras" and bool(settings["decoupled"]) and not linear

@@ -26,3 +26,8 @@ class OptimizerSettings:
         """Whether a repeated row of a sparse gradient updates unlike the sum of its repeats."""
         linear = self.kind == "sgd" and not any(map(self.options.get, CLIPS))
         return self.style == "keras" and self.decoupled and not linear
+
+    @property
+    def coupled_decay(self) -> float:
+        """The weight decay that it adds to the gradient."""
+        return 0.0 if self.decoupled else self.options.get("weight_decay") or 0.0

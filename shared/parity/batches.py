@@ -1,4 +1,4 @@
-"""The samples of a check's steps: the run's first batches, made to hold what is rare."""
+"""The samples of a check's steps: the run's first batches, with rare targets swapped in."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from twinrun.shared.train.plan import Plan
 
 def samples_of_steps(plan: Plan, data: Dataset, steps: int) -> list[np.ndarray]:
     """Each step's global batch. One is short, and steps are added if the classes need the room."""
-    needed = _telling_samples(data)
+    needed = _needed_samples(data)
     batches = [plan.samples(step) for step in range(1, steps + 1)]
     while sum(map(len, batches)) <= len(needed):
         batches.append(plan.samples(len(batches) + 1))
@@ -24,7 +24,7 @@ def samples_of_steps(plan: Plan, data: Dataset, steps: int) -> list[np.ndarray]:
     return np.split(samples, np.cumsum([len(batch) for batch in batches[:-1]]))
 
 
-def _telling_samples(data: Dataset) -> np.ndarray:
+def _needed_samples(data: Dataset) -> np.ndarray:
     """One of each class, or those with the lowest and the highest target."""
     targets = data.train.targets
     if data.classes:

@@ -3,50 +3,59 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from twinrun.shared.parity.measures import Cause, Measure, Stage
+from twinrun.shared.parity.findings import Finding
+from twinrun.shared.parity.measures import Measure, Stage, first_differing
 
 
 @dataclass
 class Evidence:
+    """One worker's measures and findings, from which the verdict is made."""
+
     acceptable: tuple[str, ...]
+    """The kinds of finding in `parity.accept`."""
     measures: list[Measure] = field(default_factory=list)
-    causes: dict[Stage, list[Cause]] = field(default_factory=dict)
+    causes: dict[Stage, list[Finding]] = field(default_factory=dict)
     """For each stage in which a difference begins. An empty list: nothing explains it."""
-    accepted: list[Cause] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
+    accepted: list[Finding] = field(default_factory=list)
+    doubts: list[Finding] = field(default_factory=list)
+    """Reasons why the verdict cannot be a pass, though nothing may differ."""
     excused: set[Stage] = field(default_factory=set)
-    """The stages in which a stand-in of ours could be the reason for a difference."""
-    warnings: list[str] = field(default_factory=list)
-    notes: dict[str, str] = field(default_factory=dict)
-    not_compared: list[str] = field(default_factory=list)
+    """The stages in which a substitute of twinrun's could be the reason for a difference."""
+    warnings: list[Finding] = field(default_factory=list)
+    notes: dict[str, Finding] = field(default_factory=dict)
+    """The latest of each kind."""
     workers_disagree: bool = False
 
-    def enter(
+    def add(
         self,
         measures: Iterable[Measure],
-        explain: Callable[[], list[Cause]] = list,
+        diagnose: Callable[[], list[Finding]] = list,
         *,
         downstream: bool = False,
     ) -> bool:
-        """Whether any differs. A stage's first difference is explained; `downstream` of another,
-        it counts as a difference of its own only if it has a cause of its own."""
+        """Adds measures, diagnoses a stage's first difference, and says whether any differs.
+
+        `downstream` of an earlier difference, one counts as new only if it has a cause.
+        """
         measures = list(measures)
         self.measures += measures
-        first = next((each for each in measures if each.differs), None)
+        first = first_differing(measures)
         if first and first.stage not in self.causes:
-            causes = self.unaccepted(explain())
+            causes = self.unaccepted(diagnose())
             if causes or not downstream:
                 self.causes[first.stage] = causes
         return first is not None
 
-    def unaccepted(self, causes: Iterable[Cause]) -> list[Cause]:
-        """The others are noted as accepted."""
-        causes = list(causes)
-        self.accepted += [cause for cause in causes if cause.kind in self.acceptable]
-        return [cause for cause in causes if cause.kind not in self.acceptable]
+    def unaccepted(self, findings: Iterable[Finding]) -> list[Finding]:
+        """Records the findings that the user accepts, and returns the others."""
+        findings = list(findings)
+        self.accepted += [each for each in findings if each.kind in self.acceptable]
+        return [each for each in findings if each.kind not in self.acceptable]
 
-    def doubt(self, causes: Iterable[Cause]) -> None:
-        """Each keeps the verdict from being a pass, unless the user accepts it."""
-        for cause in self.unaccepted(causes):
-            vouch = f"If it is as you mean it, say so with parity.accept=[{cause.kind}]."
-            self.doubts.append(" ".join(filter(None, (f"{cause.words}.", cause.fix, vouch))))
+    def doubt_unless_accepted(self, findings: Iterable[Finding]) -> None:
+        for each in self.unaccepted(findings):
+            fix = f"{each.fix} If it is as you mean it, say so with parity.accept=[{each.kind}]."
+            self.doubts.append(Finding(each.kind, f"{each.words}.", fix.lstrip(), **each.fields))
+
+    def note(self, finding: Finding) -> None:
+        self.notes[finding.kind] = finding

@@ -1,17 +1,12 @@
-"""How far apart two tensors are, and how far apart rounding alone could put them."""
+"""How far apart a tensor is on the two sides."""
 
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 import numpy as np
-
-from twinrun.shared.config.schema import Precision
-from twinrun.shared.model.description import STATISTICS, Tensors
-from twinrun.shared.train import rng
-
-SAFETY = 16
-"""A tolerance is this many times the noise, which is one random draw of a random quantity."""
+from pydantic import computed_field
 
 Stage = Literal[
     "weights",
@@ -28,36 +23,12 @@ Stage = Literal[
     "probe",
 ]
 STAGES: tuple[Stage, ...] = get_args(Stage)
-"""In the order in which a step goes through them."""
-
-
-@dataclass(frozen=True)
-class Rounding:
-    unit: float
-    """The relative error that a right port may have in any constant."""
-    nudge: float
-    """How far the weights are moved to measure what such an error does."""
-    resolution: float
-    """The spacing of the numbers themselves."""
-
-    @classmethod
-    def of(cls, precision: Precision) -> "Rounding":
-        if precision == "float32":
-            return cls(unit=2.0**-20, nudge=2.0**-20, resolution=2.0**-23)
-        # Keras rounds some constants to float32. A nudge of that size would now and then flip a
-        # ReLU and blur the tolerance, so a far smaller one is made and its effect scaled up.
-        return cls(unit=2.0**-24, nudge=2.0**-40, resolution=2.0**-52)
-
-    def noise(self, value: Any, nudged: Any) -> float:
-        return distance(value, nudged) * self.unit / self.nudge
-
-    def tolerance(self, noise: float, size: float) -> float:
-        return SAFETY * (noise + self.unit * size)
+"""The stages of a check, in the order in which a step goes through them."""
 
 
 @dataclass(frozen=True)
 class Measure:
-    """One tensor at one step, on both sides."""
+    """The difference between the sides in one tensor at one step, and its tolerance."""
 
     step: int
     stage: Stage
@@ -71,12 +42,17 @@ class Measure:
     """The tolerance was widened, because rounding can flip a ReLU or a maximum here."""
 
     @property
+    def name(self) -> str:
+        return f"{self.layer}/{self.tensor}"
+
+    @property
     def finite(self) -> bool:
         return math.isfinite(self.difference + self.tolerance + self.size)
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def ratio(self) -> float:
-        """Above 1 is a difference."""
+        """The difference as a multiple of the tolerance."""
         if not self.finite or (self.difference and not self.tolerance):
             return 1e300
         return self.difference and self.difference / self.tolerance
@@ -85,16 +61,21 @@ class Measure:
     def differs(self) -> bool:
         return self.ratio > 1
 
-    def is_blunt(self, size: float | None = None) -> bool:
-        """Whether its tolerance is so large a share of the size that it could hide anything."""
+    def is_loose(self, size: float | None = None) -> bool:
+        """Whether the tolerance is so large a share of the size that it could hide anything."""
         return self.tolerance > 0.1 * (self.size if size is None else size)
 
 
-@dataclass(frozen=True)
-class Cause:
-    kind: str
-    words: str
-    fix: str = ""
+def first_differing(measures: list[Measure]) -> Measure | None:
+    return next((measure for measure in measures if measure.differs), None)
+
+
+def worst_by(measures: Iterable[Measure], key: Callable[[Measure], object]) -> list[Measure]:
+    """The measure with the largest ratio among each group that shares a key."""
+    worst: dict[object, Measure] = {}
+    for each in measures:
+        worst[key(each)] = max(worst.get(key(each), each), each, key=lambda measure: measure.ratio)
+    return list(worst.values())
 
 
 def magnitude(value: Any) -> float:
@@ -115,17 +96,7 @@ def best_factor(value: np.ndarray, basis: np.ndarray, tolerance: float) -> float
     return factor if distance(value, factor * basis) <= tolerance else None
 
 
-def nudged(weights: Tensors, amount: float, *purpose: object) -> Tensors:
-    """Each weight times 1 + u, with u uniform within `amount`. Zeros, and so exact ties, stay."""
-    moved = dict(weights)
-    for name, value in weights.items():
-        if name.endswith(STATISTICS):
-            continue  # Both sides are handed the very same ones, and no constant rounds them.
-        factor = rng.uniform(rng.stream(0, "nudge", name, *purpose), value.shape)
-        moved[name] = (value + value * (factor * amount)).astype(value.dtype, copy=False)
-    return moved
-
-
 def split_name(name: str) -> tuple[str, str]:
-    layer, _, tensor = name.rpartition("/")
-    return layer, tensor
+    """`conv_1/kernel` as its layer and its role."""
+    layer, _, role = name.rpartition("/")
+    return layer, role

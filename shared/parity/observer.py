@@ -26,6 +26,10 @@ class Observation:
     overflows: list[str] = field(default_factory=list)
     """The functions that would have given an infinity in float32. Only PyTorch reports them."""
 
+    @property
+    def tensors(self) -> Tensors:
+        return self.values | {"output": self.output}
+
 
 @dataclass(frozen=True)
 class Alternative:
@@ -97,6 +101,9 @@ class HasGradientHooks(Protocol):
 class Restartable(Protocol):
     """A replica whose optimizer can be made anew, and stepped without a pass. PyTorch's is one."""
 
+    @property
+    def observer(self) -> Observer: ...
+
     def restart_optimizer(self) -> None: ...
 
     def set_gradients(self, gradients: StepGradients) -> None: ...
@@ -113,7 +120,7 @@ class Checkable(Protocol):
     @property
     def recipe(self) -> Recipe: ...
 
-    def info(self) -> ModelInfo: ...
+    def info(self, *, with_spec: bool = False) -> ModelInfo: ...
 
     def planned_rates(self, steps: int) -> np.ndarray:
         """Learning rates: a row for each parameter group. A user's schedule may go past `steps`."""

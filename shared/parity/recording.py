@@ -1,140 +1,139 @@
-"""The reference's side of a check: trains, and writes down each step with its rounding noise.
+"""The reference's side of a check: trains, and saves a trace that includes its rounding noise."""
 
-The noise is measured here, so that no fault of the other side can widen its own tolerance.
-"""
-
-import dataclasses
-import json
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
-from twinrun.shared.distributed.group import Group, equal_on_all_workers
+from twinrun.shared.distributed.group import Group
 from twinrun.shared.distributed.job import Job
 from twinrun.shared.errors import RunError
-from twinrun.shared.files import write_text
 from twinrun.shared.model.description import STATISTICS, Tensors
 from twinrun.shared.model.gradients import StepGradients
-from twinrun.shared.parity import probes
-from twinrun.shared.parity.measures import nudged
-from twinrun.shared.parity.observer import Observation
-from twinrun.shared.parity.stepping import CheckedSide
+from twinrun.shared.parity import probing
+from twinrun.shared.parity.observer import Checkable, HasAlternatives, Observation
+from twinrun.shared.parity.stages.statistics import bessel_terms
+from twinrun.shared.parity.tolerances import Rounding, perturbed
+from twinrun.shared.parity.trace import ForwardPass, Probes, TensorMap, Update
+from twinrun.shared.parity.tracer import CheckReply, Tracer
+from twinrun.shared.records import save_record
 from twinrun.shared.train.plan import Batch
 from twinrun.shared.train.replica import ReplicaSpec
-from twinrun.shared.train.run_folder import save_tensors
 from twinrun.shared.train.step import Intercept, PendingMetrics
 
-Replica = Any
 
+class Recording(Tracer):
+    """The reference's `StepLoop`."""
 
-class Recording(CheckedSide):
     def __init__(
-        self, job: Job, spec: ReplicaSpec, replica: Replica, group: Group, own_weights: Tensors
+        self, job: Job, spec: ReplicaSpec, replica: Checkable, group: Group, initial: Tensors
     ) -> None:
-        super().__init__(job, spec, replica, group)
+        super().__init__(job, spec, replica, group, "reference")
         self.intercept: Intercept | None = self._on_gradients
-        self._keeps_files = job.place(group.rank).keeps_files and job.is_process(group.rank)
-        self._step = 0
-        self._facts: dict[str, Any] = {}
-        self._local_gradients: Tensors = {}
-        self._nudged_gradients: Tensors = {}
-        self._rate = 0.0
-        self._save_once("own", own_weights)
-        self._save_once("weights", replica.weights())
+        self._rounding = Rounding.of(spec.config.precision)
+        self._initial = self.files.shared("initial", initial)
+        self._before: TensorMap = self.files.shared("0-weights", self.observer.weights())
 
     def begin(self, step: int) -> Batch:
-        self._step, batch, weights = step, self.batch(step), self.replica.weights()
-        # A lone worker's gradients are those of the step itself, which saves a backward pass.
-        in_parts = self.group.size > 1 or len(batch.passes()) > 1
-        seen, values = self._pass(batch, weights, gradients=in_parts)
-        moved = nudged(weights, self.rounding.nudge, step)
-        seen_nudged, values_nudged = self._pass(batch, moved, gradients=True)
-        self.replica.set_weights(weights)  # Mirrored replicas share them, and take turns below.
-        noise = self._noise(values, values_nudged)
-        statistics = {name: noise[name] for name in noise if name.endswith(STATISTICS)}
-        self._facts = {
-            "noise": noise | self.worst_of_all_workers(statistics),
-            "optimizer": self.replica.optimizer_settings(step),
-        }
-        self._local_gradients, self._nudged_gradients = seen.gradients, seen_nudged.gradients
-        local = {f"local/{name}": value for name, value in seen.gradients.items()}
-        given = {"inputs": batch.inputs, "targets": batch.targets}
-        save_tensors(self.tensor_path(step, f"rank-{self.group.rank}"), values | local | given)
+        self._batch = batch = self.batch(step)
+        weights = self.observer.weights()
+        # A single pass's gradients are those of the step itself, which saves a backward pass.
+        several_passes = self.group.size > 1 or len(batch.passes()) > 1
+        seen, values = self._observe(weights, gradients=several_passes)
+        moved = perturbed(weights, self._rounding.perturbation, step)
+        seen_moved, values_moved = self._observe(moved, gradients=True)
+        self.observer.set_weights(weights)  # Mirrored replicas share them, and take turns below.
+        noise = self._rounding.noise(values, values_moved)
+        noise |= self.max_over_workers({n: noise[n] for n in noise if n.endswith(STATISTICS)})
+        saved = self.files.local(f"{step}-forward", values)
+        self._forward = ForwardPass(values=saved, loss=seen.loss, noise=noise)
+        self._optimizer = self.optimizer_settings(step)
+        self._local_gradients = seen.gradients
+        self._perturbed_gradients = seen_moved.gradients
         if step == 1:
-            self._probe(batch, weights, seen.output, in_parts)
-            self.replica.set_weights(weights)
-        self._rate = batch.rate
+            self.probes = self._probe(weights, seen.output, several_passes)
+            self.observer.set_weights(weights)
         return batch
 
     def end(self, batch: Batch, metrics: PendingMetrics) -> bool:
-        self._save_once("weights", self.replica.weights())
-        self._save_once("state", self.replica.optimizer_state())
-        facts = self._facts | {"totals": dataclasses.asdict(metrics())}
-        write_text(self.facts_path(batch.step), json.dumps(facts))  # NaN must stay NaN here.
+        terms = self.group.gather(bessel_terms(self.description, self._forward, batch.share))
+        summed = {layer: np.sum([each[layer] for each in terms], axis=0) for layer in terms[0]}
+        step = self.trace_step(
+            batch,
+            metrics,
+            before=self._before,
+            forward=self._forward,
+            backward=self._backward,
+            optimizer=self._optimizer,
+            alternatives=self._alternatives,
+            bessel_terms=self.files.shared(f"{batch.step}-bessel", summed),
+        )
+        self.traced.append(step)
+        self._before = step.update.weights
         return batch.step < self.steps[-1]
 
-    def finish(self) -> dict[str, Any]:
-        if not equal_on_all_workers(self.replica.weights(), self.group):
+    def finish(self) -> CheckReply:
+        if not self.traced[-1].workers_agree:
             raise RunError("The reference's workers ended with different weights.")
-        info = dataclasses.asdict(self.replica.info(with_spec=True))
-        facts = {"framework": self.spec.config.framework, "survey": info}
-        write_text(self.facts_path(0), json.dumps(facts))
-        self._save_once("rates", {"rates": self.replica.planned_rates(self.run_length)})
-        return {
-            "code_sha256": self.spec.factories.hashes(),
-            "transport": self.group.transport,
-            "steps": len(self.steps),
-            "survey": info,
-        }
+        info = self.replica.info(with_spec=True)
+        save_record(self.reference_path, self.trace(info, self._initial))
+        return self.reply(info)
 
-    def _noise(self, values: Tensors, nudged_values: Tensors) -> dict[str, float]:
-        return {name: self.rounding.noise(values[name], nudged_values[name]) for name in values}
-
-    def _probe(self, batch: Batch, weights: Tensors, outputs: np.ndarray, gradients: bool) -> None:
-        def passed(weights: Tensors) -> Tensors:
-            self.replica.set_weights(weights)
-            seen = self.replica.observe(batch, gradients=gradients)
-            return seen.values | {"output": seen.output}
-
-        large = probes.amplified(self.description, weights)
-        with np.errstate(all="ignore"):
-            values = passed(large)
-            self._facts["probe"] = {
-                "noise": self._noise(values, passed(nudged(large, self.rounding.nudge)))
-            }
-        fitted = values["fitted outputs"] = probes.nearly_fitted(self.description, outputs, batch)
-        values["fitted loss"] = np.array([self.replica.loss_of(fitted, batch.targets)])
-        if self.description.fused_dropout:
-            self.replica.set_weights(weights)
-            values["dropout"] = probes.dropout_passes(self.replica, self.description, batch)
-        save_tensors(self.tensor_path(1, f"probe-{self.group.rank}"), values)
-
-    def _pass(self, batch: Batch, weights: Tensors, gradients: bool) -> tuple[Observation, Tensors]:
-        self.replica.set_weights(weights)
-        evaluation = self.replica.predict(self.eval_inputs)
-        seen = self.replica.observe(batch, gradients=gradients)
-        after = self.replica.weights()
+    def _observe(self, weights: Tensors, gradients: bool) -> tuple[Observation, Tensors]:
+        """A pass from these weights, and all its tensors whose noise is measured."""
+        self.observer.set_weights(weights)
+        evaluation = self.observer.predict(self.eval_inputs)
+        seen = self.observer.observe(self._batch, gradients=gradients)
+        after = self.observer.weights()
         statistics = {name: after[name] for name in after if name.endswith(STATISTICS)}
-        ends = {"output": seen.output, "loss": np.array([seen.loss]), "evaluation": evaluation}
-        return seen, seen.values | statistics | ends
+        ends = {"loss": np.array([seen.loss]), "evaluation": evaluation}
+        return seen, seen.tensors | statistics | ends
+
+    def _probe(self, weights: Tensors, outputs: np.ndarray, gradients: bool) -> Probes:
+        def values_at(weights: Tensors) -> Tensors:
+            self.observer.set_weights(weights)
+            return self.observer.observe(batch, gradients=gradients).tensors
+
+        batch = self._batch
+        large = probing.amplified(self.description, weights)
+        with np.errstate(all="ignore"):
+            values = values_at(large)
+            moved = values_at(perturbed(large, self._rounding.perturbation))
+            noise = self._rounding.noise(values, moved)
+        probed = {"fitted": probing.nearly_fitted(self.description, outputs, batch)}
+        fitted_loss = self.observer.loss_of(probed["fitted"], batch.targets)
+        if self.description.fused_dropout:
+            self.observer.set_weights(weights)
+            probed["dropout"] = probing.dropout_passes(self.observer, self.description, batch)
+        return Probes(
+            amplified=ForwardPass(values=self.files.local("amplified", values), noise=noise),
+            outputs=self.files.local("probes", probed),
+            fitted_loss=fitted_loss if np.isfinite(fitted_loss) else None,
+        )
 
     def _on_gradients(self, found: StepGradients) -> StepGradients:
-        gradients, given = found.dense, found.scaled(self.stress(self._step))
-        local = self._local_gradients or gradients
-        noise = {n: self.rounding.noise(local[n], self._nudged_gradients[n]) for n in gradients}
-        self._facts["gradient_noise"] = self.worst_of_all_workers(noise)
-        self._local_gradients = self._nudged_gradients = {}
-        self._save_once("gradients", gradients)
-        self._save_once("indices", {name: rows.indices for name, rows in found.sparse.items()})
-        self._save_once("rows", {name: rows.values for name, rows in found.sparse.items()})
-        kinds: list[tuple[bool, bool]] = []
-        for each in self.replica.alternatives(given, self._rate) if self._keeps_files else ():
-            self._save_once(f"weights-{len(kinds)}", dict(each.weights))
-            self._save_once(f"state-{len(kinds)}", dict(each.state))
-            kinds.append((each.dense, each.unconstrained))
-        self._facts["alternatives"] = self.group.gather(kinds)[0]
-        return given.replacing(self.replica.hooked(given.dense))
+        step = self._batch.step
+        local = self._local_gradients
+        noise = self._rounding.noise(local or found.dense, self._perturbed_gradients)
+        self._local_gradients = self._perturbed_gradients = {}  # To free their memory.
+        self._backward = replace(
+            self.trace_gradients(step, found),
+            noise=self.max_over_workers(noise),
+            local=self.files.local(f"{step}-local-gradients", local),
+        )
+        scaled = found.scaled(self.gradient_scale(step))
+        self._alternatives: list[Update] = self.group.gather(self._save_alternatives(scaled))[0]
+        return scaled.replacing(self.hooked(scaled.dense))
 
-    def _save_once(self, what: str, tensors: Tensors) -> None:
-        if self._keeps_files:
-            save_tensors(self.tensor_path(self._step, what), tensors)
+    def _save_alternatives(self, gradients: StepGradients) -> list[Update]:
+        if not (self.files.is_writer and isinstance(self.observer, HasAlternatives)):
+            return []
+        step = self._batch.step
+        return [
+            Update(
+                weights=self.files.shared(f"{step}-weights-{index}", dict(each.weights)),
+                state=self.files.shared(f"{step}-state-{index}", dict(each.state)),
+                dense=each.dense,
+                unconstrained=each.unconstrained,
+            )
+            for index, each in enumerate(self.observer.alternatives(gradients, self._batch.rate))
+        ]

@@ -24,6 +24,8 @@ _STARTS = {
 
 @dataclass(frozen=True)
 class Scope:
+    """Phrases for the parts of an experiment, by whose they were. `ours` are twinrun's."""
+
     yours: list[str] = field(default_factory=list)
     ours: list[str] = field(default_factory=list)
     not_looked_at: list[str] = field(default_factory=list)
@@ -34,7 +36,7 @@ class Scope:
 
 
 def scope_of(config: Config, infos: dict[Side, ModelInfo | None], precision: str) -> Scope:
-    """A built-in model needs no survey. `precision` is the one that the models ran in."""
+    """A built-in model needs no `ModelInfo`. `precision` is the one that the models ran in."""
     scope = Scope()
     for part, plural in _PARTS.items():
         found = {f"{_SIDES[s]}'s {part}": _part(config, s, infos[s], part) for s in infos}

@@ -1,13 +1,14 @@
 """From every worker's evidence to one verdict."""
 
-import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from twinrun.shared.model.pairing import ambiguity_note
 from twinrun.shared.parity.evidence import Evidence
-from twinrun.shared.parity.measures import STAGES, Cause, Measure, Stage
+from twinrun.shared.parity.findings import Accepted, Cause, Finding, Wording
+from twinrun.shared.parity.measures import STAGES, Measure, Stage, worst_by
 from twinrun.shared.parity.sides import Sides
 
 _UNKNOWN_FIXES: dict[Stage, str] = {
@@ -19,173 +20,203 @@ _UNKNOWN_FIXES: dict[Stage, str] = {
 }
 
 
-def judge(sides: Sides, workers: list[Evidence]) -> dict[str, Any]:
-    measures, first, named = _worst(workers), workers[0], sides.in_users_names
-    every = [measure for measure in measures if measure.differs]
-    differing = [measure for measure in every if measure.stage not in first.excused]
-    doubts = [] if differing else [*first.doubts, *_excuse(every, workers)]
-    doubts += [] if every else _doubts(measures, workers)
-    accepted = dict.fromkeys(cause for worker in workers for cause in worker.accepted)
-    return {
-        "verdict": "fail" if differing else "inconclusive" if doubts else "pass",
-        "divergence": _divergence(sides, differing, workers) if differing else None,
-        "reason": named(" ".join(dict.fromkeys(doubts))) or None,
-        "accepted": [{"name": cause.kind, "difference": named(cause.words)} for cause in accepted],
-        "warnings": first.warnings + ([] if every else list(map(named, _unseen(sides, measures)))),
-        "notes": list(
-            map(named, [*sides.theirs.notes, *sides.ours.notes, *_notes(first, measures)])
-        ),
-        "worst_ratio": max(measure.ratio for measure in measures),
-        "measures": [dataclasses.asdict(each) | {"ratio": each.ratio} for each in measures],
-        "layers": [
-            {"name": layer.name, "title": sides.title(layer.name)}
-            | {"own_names": [layer.own_name, partner.own_name]}
-            | {"settings": [layer.settings, partner.settings]}
-            for layer in sides.theirs.layers
-            if (partner := sides.ours.layer(layer.name))
+@dataclass(frozen=True, kw_only=True)
+class Divergence:
+    """The first tensor that differs, and the causes of all the stages that differ."""
+
+    framework: str
+    step: int
+    stage: Stage
+    layer: str
+    own_names: dict[str, str]
+    tensor: str
+    difference: float
+    tolerance: float
+    amount: str
+    cause: str
+    fix: str
+    causes: list[Cause]
+    pairing: str | None
+
+
+@dataclass(frozen=True)
+class PairedLayer:
+    """A layer's neutral name, and its name and settings on each side."""
+
+    name: str
+    title: str
+    own_names: list[str]
+    settings: list[dict[str, Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    """The outcome of a check for one candidate. docs/run-folders.md explains the fields."""
+
+    verdict: Literal["pass", "fail", "inconclusive"]
+    divergence: Divergence | None
+    reason: str | None
+    accepted: list[Accepted]
+    warnings: list[str]
+    notes: list[str]
+    worst_ratio: float
+    measures: list[Measure]
+    layers: list[PairedLayer]
+
+
+def judge(sides: Sides, workers: list[Evidence]) -> Verdict:
+    wording = Wording(sides)
+    measures = _worst(workers)
+    differing = [measure for measure in measures if measure.differs]
+    failing = [measure for measure in differing if measure.stage not in workers[0].excused]
+    doubts = workers[0].doubts.copy()
+    warnings = workers[0].warnings.copy()
+    if differing:
+        doubts.append(_excuse(differing[0].stage, workers, wording))
+    else:
+        doubts += _doubts(measures, workers)
+        warnings += _unseen(sides, measures)
+    return Verdict(
+        verdict="fail" if failing else "inconclusive" if doubts else "pass",
+        divergence=_divergence(sides, failing, workers) if failing else None,
+        reason=" ".join(wording.texts(doubts)) if doubts and not failing else None,
+        accepted=wording.accepted(each for worker in workers for each in worker.accepted),
+        warnings=wording.texts(warnings),
+        notes=wording.texts(_notes(sides, workers[0], measures)),
+        worst_ratio=max(measure.ratio for measure in measures),
+        measures=measures,
+        layers=[
+            PairedLayer(
+                a.name, sides.title(a.name), [a.own_name, b.own_name], [a.settings, b.settings]
+            )
+            for a, b in sides.layers
         ],
-    }
-
-
-def _excuse(excused: list[Measure], workers: list[Evidence]) -> Iterator[str]:
-    if excused:
-        stage = excused[0].stage
-        causes = (cause.words for worker in workers for cause in worker.causes.get(stage, []))
-        known = "; ".join(dict.fromkeys(causes))
-        yield (
-            f"The sides differ in the {stage} stage{known and f' ({known})'}, but a stand-in of "
-            "twinrun's took part in it."
-        )
+    )
 
 
 def _worst(workers: list[Evidence]) -> list[Measure]:
     """Each tensor's worst over the workers, in the order in which training meets them."""
-    worst: dict[tuple[int, Stage, str, str], Measure] = {}
-    for each in (measure for worker in workers for measure in worker.measures):
-        key = each.step, each.stage, each.layer, each.tensor
-        worst[key] = max(worst.get(key, each), each, key=lambda measure: measure.ratio)
-    return sorted(worst.values(), key=lambda measure: (measure.step, STAGES.index(measure.stage)))
+    every = (measure for worker in workers for measure in worker.measures)
+    worst = worst_by(every, lambda measure: (measure.step, measure.stage, measure.name))
+    return sorted(worst, key=lambda measure: (measure.step, STAGES.index(measure.stage)))
 
 
-def _divergence(sides: Sides, differing: list[Measure], workers: list[Evidence]) -> dict[str, Any]:
-    first = differing[0]
-    causes = [
-        dataclasses.replace(c, words=sides.in_users_names(c.words), fix=sides.in_users_names(c.fix))
-        for c in dict.fromkeys(_causes(differing, workers))
-    ]
+def _causes_in(stage: Stage, workers: list[Evidence]) -> list[Finding]:
+    return [cause for worker in workers for cause in worker.causes.get(stage, [])]
+
+
+def _excuse(stage: Stage, workers: list[Evidence], wording: Wording) -> Finding:
+    known = "; ".join(dict.fromkeys(wording.cause(c).words for c in _causes_in(stage, workers)))
+    words = (
+        "The sides differ in the {stage} stage{causes:verbatim}, but a stand-in of twinrun's took "
+        "part in it."
+    )
+    return Finding("excused", words, stage=stage, causes=known and f" ({known})")
+
+
+def _divergence(sides: Sides, failing: list[Measure], workers: list[Evidence]) -> Divergence:
+    first = failing[0]
+    causes = list(dict.fromkeys(map(Wording(sides).cause, _causes(failing, workers))))
+    models = dict(zip(sides.names, sides.models, strict=True))
+    layers = {side: layer for side, model in models.items() if (layer := model.layer(first.layer))}
     unexplained = any(cause.kind in ("unknown", "connections", "activation") for cause in causes)
-    unexplained |= any(x.interchangeable for x in sides.theirs.layers if x.name == first.layer)
-    models = {sides.their_name: sides.theirs, sides.our_name: sides.ours}
-    return {
-        "framework": sides.our_name,
-        "step": first.step,
-        "stage": first.stage,
-        "layer": first.layer,
-        "own_names": {
-            n: x.own_name for n, model in models.items() if (x := model.layer(first.layer))
-        },
-        "tensor": first.tensor,
-        "difference": first.difference,
-        "tolerance": first.tolerance,
-        "amount": _amount(first),
-        "cause": "; ".join(dict.fromkeys(cause.words for cause in causes)),
-        "fix": " ".join(dict.fromkeys(cause.fix for cause in causes if cause.fix)),
-        "causes": [dataclasses.asdict(cause) for cause in causes],
-        "pairing": ambiguity_note(models) if unexplained and first.stage == "forward" else None,
-    }
+    unexplained |= any(x.interchangeable for x in sides.reference.layers if x.name == first.layer)
+    amount = f"{first.difference:.2g}, against a tolerance of {first.tolerance:.2g}"
+    if first.stage == "settings":
+        amount = "nothing that these steps measure, but the settings differ"
+    return Divergence(
+        framework=sides.names.candidate,
+        step=first.step,
+        stage=first.stage,
+        layer=first.layer,
+        own_names={side: layer.own_name for side, layer in layers.items()},
+        tensor=first.tensor,
+        difference=first.difference,
+        tolerance=first.tolerance,
+        amount=amount,
+        cause="; ".join(dict.fromkeys(cause.words for cause in causes)),
+        fix=" ".join(dict.fromkeys(cause.fix for cause in causes if cause.fix)),
+        causes=causes,
+        pairing=ambiguity_note(models) if unexplained and first.stage == "forward" else None,
+    )
 
 
-def _amount(measure: Measure) -> str:
-    if measure.stage == "settings":
-        return "nothing that these steps measure, but the settings differ"
-    return f"{measure.difference:.2g}, against a tolerance of {measure.tolerance:.2g}"
-
-
-def _causes(differing: list[Measure], workers: list[Evidence]) -> Iterator[Cause]:
-    if not (first := differing[0]).finite:
-        words = f"NaN or infinity in the {first.stage} stage of {first.layer}"
-        yield Cause("not_finite", words, "Lower the rate, or look for a division by zero.")
+def _causes(failing: list[Measure], workers: list[Evidence]) -> Iterator[Finding]:
+    if not (first := failing[0]).finite:
+        words = "NaN or infinity in the {at.stage} stage of {at.layer}"
+        fix = "Lower the rate, or look for a division by zero."
+        yield Finding("not_finite", words, fix, at=first)
         return
-    begun = [stage for stage in STAGES if any(stage in worker.causes for worker in workers)]
-    begun = [stage for stage in begun if stage not in workers[0].excused]
-    found = {s: [cause for w in workers for cause in w.causes.get(s, [])] for s in begun}
-    for stage in begun or [first.stage]:
-        if found.get(stage):
-            yield from found[stage]
-        else:
-            place = next((each for each in differing if each.stage == stage), first)
-            words = f"unknown (in the {stage} stage, at {place.layer})"
-            yield Cause("unknown", words, _UNKNOWN_FIXES.get(stage, ""))
+    begun = {stage for worker in workers for stage in worker.causes} - workers[0].excused
+    for stage in sorted(begun, key=STAGES.index) or [first.stage]:
+        layer = next((each for each in failing if each.stage == stage), first).layer
+        words = "unknown (in the {stage} stage, at {layer})"
+        unknown = Finding("unknown", words, _UNKNOWN_FIXES.get(stage, ""), stage=stage, layer=layer)
+        yield from _causes_in(stage, workers) or [unknown]
 
 
-def _doubts(measures: list[Measure], workers: list[Evidence]) -> Iterator[str]:
+def _doubts(measures: list[Measure], workers: list[Evidence]) -> Iterator[Finding]:
     """Reasons why agreement proves nothing."""
     outputs = [each for each in measures if each.stage in ("forward", "evaluation") and each.size]
-    if random := next(filter(Measure.is_blunt, outputs), None):
-        yield (
-            f"The reference does not repeat its own {random.stage} pass at {random.layer}. "
-            "Take out random layers other than dropout, and dropout that stays on in evaluation."
-        )
+    if random := next(filter(Measure.is_loose, outputs), None):
+        words = "The reference does not repeat its own {at.stage} pass at {at.layer}."
+        fix = "Take out random layers other than dropout, and dropout that stays on in evaluation."
+        yield Finding("random", words, fix, at=random)
         return
-    gradients = [each for each in measures if each.stage == "gradient"]
-    largest = max((each.size for each in gradients), default=0.0)
-    moved = any(each.stage == "update" and each.size and not each.is_blunt() for each in measures)
+    largest = max((each.size for each in measures if each.stage == "gradient"), default=0.0)
+    moved = any(each.stage == "update" and each.size and not each.is_loose() for each in measures)
     if not (largest and moved):
-        yield "Nothing was learned: the gradients or the updates are zero. Check the rate and data."
+        words = "Nothing was learned: the gradients or the updates are zero."
+        yield Finding("nothing_learned", words, "Check the rate and data.")
         return
-    if vague := [
-        n
-        for n, every in _by_tensor(gradients)
-        if all(e.at_kink or e.is_blunt(largest) for e in every)
-    ]:
-        yield (
-            f"The gradient of {vague[0]} was too sensitive to rounding to be compared at any "
-            "step. Try more steps or a smaller batch."
-        )
+    for name, steps in _gradients(measures).items():
+        if all(each.at_kink or each.is_loose(largest) for each in steps):
+            words = (
+                "The gradient of {name} was too sensitive to rounding to be compared at any step."
+            )
+            yield Finding("sensitive", words, "Try more steps or a smaller batch.", name=name)
+            break
     if any(worker.workers_disagree for worker in workers):
-        yield "The tested side's workers hold slightly different weights after an update."
+        words = "The tested side's workers hold slightly different weights after an update."
+        yield Finding("workers_disagree", words)
 
 
-def _unseen(sides: Sides, measures: list[Measure]) -> Iterator[str]:
-    gradients = _by_tensor(each for each in measures if each.stage == "gradient")
-    if idle := [name for name, every in gradients if not any(each.size for each in every)]:
-        yield f"{', '.join(idle)} had no gradient at any step, so little was checked there."
+def _unseen(sides: Sides, measures: list[Measure]) -> Iterator[Finding]:
+    """Warnings of what agreement in these steps says little about."""
+    gradients = _gradients(measures).items()
+    if idle := [name for name, steps in gradients if not any(each.size for each in steps)]:
+        words = "{tensors} had no gradient at any step, so little was checked there."
+        yield Finding("no_gradient", words, tensors=idle)
     waived = {f"batchnorm_{name}": name for name in ("epsilon", "momentum", "variance")}
     waived |= {"layernorm_epsilon": "epsilon"}
-    ignored = {
-        "padding",
-        "backwards",
-        "own dropout",
-        "recurrent dropout",
-        *(waived.get(kind) for kind in sides.accepted),
-    }
-    for layer in sides.theirs.layers:
+    ignored = {"padding", "backwards", "own dropout", "recurrent dropout"}
+    ignored |= {waived[kind] for kind in sides.accepted if kind in waived}
+    words = (
+        "The setting '{setting}' of {layer} is {values}, which made no measurable difference in "
+        "these steps."
+    )
+    for layer in sides.reference.layers:
         for name, values in sides.differing_settings(layer.name).items():
             if name not in ignored:
-                yield (
-                    f"The setting '{name}' of {layer.name} is {sides.both(*values)}, which made "
-                    "no measurable difference in these steps."
-                )
+                yield Finding("setting", words, setting=name, layer=layer.name, values=values)
 
 
-def _notes(evidence: Evidence, measures: list[Measure]) -> Iterator[str]:
+def _notes(sides: Sides, evidence: Evidence, measures: list[Measure]) -> Iterator[Finding]:
+    yield from (Finding("model", "{text}", text=n) for model in sides.models for n in model.notes)
     yield from evidence.notes.values()
-    if evidence.not_compared:
-        yield (
-            f"The outputs of {', '.join(evidence.not_compared)} have another form on each side, "
-            "so they were compared only through the layers that follow."
+    if steps := sorted({each.step for each in measures if each.at_kink}):
+        words = (
+            "At step {steps}, rounding put a value on either side of a kink, such as a ReLU's. "
+            "The gradients' tolerance there is the measured jump."
         )
-    if kinks := sorted({each.step for each in measures if each.at_kink}):
-        yield (
-            f"At step {', '.join(map(str, kinks))}, rounding put a value on either side of a kink, "
-            "such as a ReLU's. The gradients' tolerance there is the measured jump."
-        )
+        yield Finding("kink", words, steps=steps)
     if not any(each.stage == "state" for each in measures):
-        yield "There was no optimizer state to compare; the updates stand for it."
+        words = "There was no optimizer state to compare; the updates stand for it."
+        yield Finding("no_state", words)
 
 
-def _by_tensor(measures: Iterable[Measure]) -> Iterable[tuple[str, list[Measure]]]:
-    grouped = defaultdict(list)
-    for measure in measures:
-        grouped[f"{measure.layer}/{measure.tensor}"].append(measure)
-    return grouped.items()
+def _gradients(measures: list[Measure]) -> dict[str, list[Measure]]:
+    by_tensor = defaultdict(list)
+    for measure in (each for each in measures if each.stage == "gradient"):
+        by_tensor[measure.name].append(measure)
+    return by_tensor

@@ -224,7 +224,7 @@ def trace(traced: "TracedModel", inputs: Tensor) -> ModelTrace:
     for points in (points for calls in seen.hook_points.values() for points in calls):
         points |= {end: HookPoint(names[path], order) for end, (path, order) in points.items()}
     return ModelTrace(
-        description=replace(description, notes=_flatten_notes(weights)),
+        description=_noting_flattens(description, weights),
         weights=weights,
         trained=trained,
         hook_points=seen.hook_points,
@@ -275,10 +275,11 @@ def _output_keys(module: Any, keys: Tensor, output: Tensor, index: int) -> Tenso
     return keys if keys.shape == output.shape and index == 0 else keys_for(output.shape)
 
 
-def _flatten_notes(weights: dict[str, catalog.Weight]) -> list[str]:
-    return [
-        f"PyTorch flattens in another order than Keras (C, H, W against H, W, C), so the rows of "
+def _noting_flattens(description: Description, weights: dict[str, catalog.Weight]) -> Description:
+    names = [n for n, w in weights.items() if n.endswith("/kernel") and w.orders.get(0) is not None]
+    notes = [
+        "PyTorch flattens in another order than Keras (C, H, W against H, W, C), so the rows of "
         f"{name} were matched up. Reorder them likewise if you copy weights yourself."
-        for name, weight in weights.items()
-        if name.endswith("/kernel") and weight.orders.get(0) is not None
+        for name in names
     ]
+    return replace(description, after_flatten=names, notes=notes)

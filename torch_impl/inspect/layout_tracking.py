@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch_impl.compat import SET_GRAD_ENABLED, tree_leaves
 from torch_impl.inspect.dropout import DropoutCall, attention_rate
 from torch_impl.inspect.layout import axes_of, channels_first, keys_for, ranks
-from twinrun.shared.model.description import Flow, pooling
+from twinrun.shared.model.description import COUNTS_PADDING, Flow, pooling
 
 _MOVES = {
     *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
@@ -206,4 +206,4 @@ def _operation(name: str, args: Any, kwargs: dict[str, Any]) -> str | None:
     if name.startswith("max"):
         return pooling("max", size, stride)
     counted = any(per_axis(settings.get("padding", 0))) and settings.get("count_include_pad", True)
-    return pooling("average", size, stride, " counting the padding" if counted else "")
+    return pooling("average", size, stride, COUNTS_PADDING if counted else "")

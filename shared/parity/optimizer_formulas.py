@@ -2,14 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
 
 from twinrun.shared.model.description import Tensors
-from twinrun.shared.model.gradients import CLIPS
+from twinrun.shared.model.optimizer import CLIPS, OptimizerSettings
 
 Clip = tuple[str, float]
 
@@ -25,6 +25,8 @@ _SAMPLE = 512
 
 @dataclass(frozen=True)
 class Formula:
+    """An optimizer's update rule for one tensor, apart from the learning rate."""
+
     kind: str
     beta_1: float = 0.0
     beta_2: float = 0.0
@@ -46,17 +48,21 @@ class Formula:
     """How many trained tensors add up to this one: an LSTM's bias in PyTorch has two."""
 
     @classmethod
-    def declared(cls, settings: dict[str, Any], fallback: "Formula | None" = None) -> "Formula":
+    def declared(
+        cls, settings: OptimizerSettings, copies: int, fallback: "Formula | None" = None
+    ) -> "Formula":
         """An optimizer of an unknown class is taken for `fallback` in all that it leaves unsaid."""
-        unknown = settings["style"] is None and fallback is not None
-        base = fallback if unknown and fallback else cls(settings["kind"])
-        said = {f.name: settings[f.name] for f in fields(cls) if f.name in settings}
-        said |= {"kind": base.kind} if unknown else {}
-        if clip := next(((name, settings[name]) for name in CLIPS if settings.get(name)), None):
+        options = settings.options
+        base = fallback if fallback and settings.style is None else cls(settings.kind)
+        said: dict[str, Any] = {f.name: options[f.name] for f in fields(cls) if f.name in options}
+        if clip := next(((name, options[name]) for name in CLIPS if options.get(name)), None):
             said["clip"] = clip
-        if style := settings["style"]:
-            said |= {"epsilon_style": style, "momentum_style": style}
-        return replace(base, **said).normalized()
+        if settings.style:
+            said |= {"epsilon_style": settings.style, "momentum_style": settings.style}
+        return replace(base, decoupled=settings.decoupled, copies=copies, **said).normalized()
+
+    def with_fields_of(self, other: "Formula", names: Iterable[str]) -> "Formula":
+        return replace(self, **{name: getattr(other, name) for name in names})
 
     @property
     def known(self) -> bool:
@@ -64,11 +70,11 @@ class Formula:
 
     @property
     def is_plain_sgd(self) -> bool:
-        """For which decay added to the gradient is the same as decoupled decay."""
+        """Whether decay that is added to the gradient is the same as decoupled decay."""
         return self.kind == "sgd" and not (self.momentum or self.clip)
 
     def normalized(self) -> "Formula":
-        """Choices that have no effect are all spelled one way."""
+        """The same formula, with one spelling for the choices that have no effect."""
         return replace(
             self,
             epsilon_style=self.epsilon_style if self.kind in ("adam", "rmsprop") else "keras",
@@ -107,6 +113,8 @@ class Formula:
 
 @dataclass(frozen=True)
 class StepInput:
+    """A weight and its gradient before an update, with the norms that clipping needs."""
+
     weight: np.ndarray
     gradient: np.ndarray
     norm: float
@@ -122,13 +130,14 @@ class Simulation:
     """Applies a formula to one tensor, or to a sample of its elements, step after step."""
 
     def __init__(self, formula: Formula) -> None:
-        self._formula, self._steps = formula, 0
+        self._formula = formula
+        self._steps = 0
         self._held: Tensors = {}
         self._rate = 0.0
 
     @property
     def slots(self) -> Tensors:
-        """In Keras's scale."""
+        """The optimizer's state, in Keras's scale."""
         formula = self._formula
         if formula.momentum_style == "keras":
             return self._held
@@ -136,11 +145,14 @@ class Simulation:
         return self._held | {"momentum": self._held["momentum"] * sign * self._rate}
 
     def update(self, given: StepInput, rate: float) -> np.ndarray:
-        formula, gradient = self._formula, self._clipped(given)
-        self._steps, self._rate = self._steps + 1, rate
+        formula = self._formula
+        gradient = self._clipped(given)
+        self._steps += 1
+        self._rate = rate
         decay = formula.weight_decay * given.weight
         if not formula.decoupled:
-            gradient, decay = gradient + decay, 0 * decay
+            gradient = gradient + decay
+            decay = np.zeros_like(decay)
         change = getattr(self, f"_{formula.kind}")(gradient.astype(np.float64), rate)
         return np.asarray(formula.copies * change - rate * decay)
 
@@ -179,7 +191,8 @@ class Simulation:
         return np.asarray(-corrected * mean / (np.sqrt(square) + epsilon))
 
     def _adadelta(self, gradient: np.ndarray, rate: float) -> np.ndarray:
-        rho, epsilon = self._formula.rho, self._formula.epsilon
+        rho = self._formula.rho
+        epsilon = self._formula.epsilon
         square = self._accumulate("accumulated_grad", rho, (1 - rho) * gradient**2)
         past = self._held.get("accumulated_delta", 0.0)
         delta = -gradient * np.sqrt((past + epsilon) / (square + epsilon))
@@ -187,7 +200,8 @@ class Simulation:
         return np.asarray(rate * delta)
 
     def _rmsprop(self, gradient: np.ndarray, rate: float) -> np.ndarray:
-        formula, rho = self._formula, self._formula.rho
+        formula = self._formula
+        rho = formula.rho
         square = self._accumulate("velocity", rho, (1 - rho) * gradient**2)
         if formula.centered:
             square = square - self._accumulate("average_gradient", rho, (1 - rho) * gradient) ** 2

@@ -1,0 +1,69 @@
+"""The `result.json` of `twinrun check`, and its summary."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from twinrun.shared.config.schema import Framework
+from twinrun.shared.parity.findings import Accepted
+from twinrun.shared.parity.scope import Scope
+from twinrun.shared.parity.verdict import Divergence, Verdict
+from twinrun.shared.train.results import Layout, Provenance, ResultHeader
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckedSide(Provenance, Layout):
+    """The code that one framework ran, and where."""
+
+    code_sha256: dict[str, str]
+    transport: str
+    lost: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckedPort(CheckedSide, Verdict):
+    """One candidate, with its verdict."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckResult(ResultHeader):
+    """A finished check. `verdict` is the worst of the ports', and `divergence` their first."""
+
+    verdict: str
+    divergence: Divergence | None
+    frameworks: list[str]
+    workers: int
+    steps: int
+    precision: str
+    tolerance_floor: float
+    scope: Scope
+    accepted: list[Accepted]
+    warnings: list[str]
+    notes: list[str]
+    reference: CheckedSide
+    ports: dict[Framework, CheckedPort]
+    summary: str = ""
+
+
+def summary_lines(result: CheckResult) -> Iterator[str]:
+    reference = result.frameworks[0]
+    for name, port in result.ports.items():
+        if found := port.divergence:
+            names = ", ".join(f"{layer} in {side}" for side, layer in found.own_names.items())
+            layer = f"{names} (twinrun's {found.layer})" if names else found.layer
+            yield f"FAIL: {name} does not train like {reference}."
+            yield f"  where: step {found.step}, {found.stage}, {layer}, {found.tensor}"
+            yield f"  by:    {found.amount}"
+            for cause in found.causes:
+                yield f"  cause: {cause.words}" + (f"\n  fix:   {cause.fix}" if cause.fix else "")
+            if found.pairing:
+                yield found.pairing
+        elif port.reason:
+            yield f"INCONCLUSIVE for {name} against {reference}. {port.reason}"
+        else:
+            yield (
+                f"PASS: {name} trains like {reference}. {len(port.measures):,} comparisons over "
+                f"{result.steps} step{'s' * (result.steps > 1)} in {result.precision}; the largest "
+                f"difference is {port.worst_ratio:.2g} of its tolerance."
+            )
+        yield from (f"  accepted: {each.name}: {each.difference}" for each in port.accepted)
+    yield from result.scope.lines()

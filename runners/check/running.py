@@ -1,0 +1,87 @@
+"""Runs a check: the reference records its steps, and then each other framework replays them."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from runners import console, output
+from runners.check.result import CheckedPort, CheckedSide, CheckResult, summary_lines
+from runners.experiment import Experiment
+from runners.verdicts import overall
+from twinrun.shared.config.schema import Framework, Precision, side_of
+from twinrun.shared.distributed.job import Task
+from twinrun.shared.errors import Float64UnavailableError
+from twinrun.shared.parity.scope import scope_of
+from twinrun.shared.parity.tolerances import Rounding
+from twinrun.shared.parity.tracer import CheckReply
+
+
+def run_check(experiment: Experiment, folder: Path, float32_asked: bool = False) -> CheckResult:
+    if float32_asked:
+        return _check_in("float32", experiment, folder, [])
+    try:
+        return _check_in("float64", experiment, folder, [])
+    except Float64UnavailableError as error:
+        warning = f"float64 is not available for this model. {error}"
+    return _check_in("float32", experiment, folder, [warning])
+
+
+def _check_in(
+    precision: Precision, experiment: Experiment, folder: Path, warnings: list[str]
+) -> CheckResult:
+    traces = folder / output.REFERENCE
+
+    def run(task: Task, framework: Framework) -> tuple[CheckReply, CheckedSide]:
+        config = replace(experiment.config, framework=framework, precision=precision)
+        subfolder = folder / framework
+        start = experiment.start_from(config, subfolder) if task == "record" else None
+        if side_of(framework) == "torch":
+            experiment.read_keras_recipe(subfolder)
+        job = experiment.job(task, config, subfolder, start_from=start, reference=traces)
+        with console.status.status(f"Stepping {framework}"):
+            done = experiment.launcher.run(job, CheckReply)
+        return done.reply, CheckedSide(
+            code_sha256=done.reply.code_sha256,
+            transport=done.reply.transport,
+            lost=done.lost,
+            **vars(done.layout),
+            **vars(experiment.provenance(framework)),
+        )
+
+    first, *others = experiment.frameworks
+    ports: dict[Framework, CheckedPort] = {}
+    try:
+        recorded, reference = run("record", first)
+        experiment.infos[side_of(first)] = recorded.info
+        infos = {side_of(first): recorded.info}
+        for name in others:
+            replayed, side = run("replay", name)
+            infos[side_of(name)] = replayed.info
+            ports[name] = CheckedPort(**vars(replayed.verdict), **vars(side))
+    finally:
+        shutil.rmtree(traces, ignore_errors=True)
+    floor = Rounding.of(precision).tolerance(0, 1)
+    if precision == "float32":
+        warnings.append(
+            f"Single steps were checked in float32, with a weaker tolerance: at least {floor:.1e} "
+            "of a tensor's size, and far more for gradients. Small faults can pass."
+        )
+    every = ports.values()
+    result = CheckResult(
+        command="check",
+        experiment=experiment.config.name,
+        verdict=overall(port.verdict for port in every),
+        divergence=next((port.divergence for port in every if port.divergence), None),
+        frameworks=list(experiment.frameworks),
+        workers=experiment.config.layout.workers,
+        steps=recorded.steps,
+        precision=precision,
+        tolerance_floor=floor,
+        scope=scope_of(experiment.config, dict(infos), precision),
+        accepted=list(dict.fromkeys(each for port in every for each in port.accepted)),
+        warnings=[*warnings, *dict.fromkeys(each for port in every for each in port.warnings)],
+        notes=[*experiment.data.notes, *dict.fromkeys(n for port in every for n in port.notes)],
+        reference=reference,
+        ports=ports,
+    )
+    return replace(result, summary="\n".join(summary_lines(result)))

@@ -1,0 +1,87 @@
+"""The comparator: takes two traces through the stages of a check. It touches no model."""
+
+from collections.abc import Callable
+
+from twinrun.shared.config.schema import Config
+from twinrun.shared.parity import dropout, substitutions
+from twinrun.shared.parity.evidence import Evidence
+from twinrun.shared.parity.sides import Pair, Sides
+from twinrun.shared.parity.soak import ProvenOptimizer
+from twinrun.shared.parity.stages import batch, loss, probes, settings, statistics
+from twinrun.shared.parity.stages.forward import Forward, epsilon_differences
+from twinrun.shared.parity.stages.gradients import Gradients
+from twinrun.shared.parity.stages.schedule import Schedules
+from twinrun.shared.parity.stages.update import Updates
+from twinrun.shared.parity.stages.weights import InitialWeights
+from twinrun.shared.parity.trace import Trace, TraceStep
+
+AnyWorker = Callable[[object], bool]
+"""Says whether a condition holds on any worker."""
+
+
+def compare(
+    reference: Trace, candidate: Trace, config: Config, any_worker: AnyWorker = bool
+) -> tuple[Evidence, ProvenOptimizer | None]:
+    """The evidence of one worker's two traces, and a user's optimizer if it merits a soak test.
+
+    Traces stay on the hosts that wrote them. So each worker compares its own two, and learns
+    through `any_worker` whether an earlier stage differs on another.
+    """
+    traces = Pair(reference, candidate)
+    sides = Sides(traces.map(lambda t: t.framework), traces.map(lambda t: t.info), config)
+    evidence = Evidence(config.parity.accept)
+    weights = InitialWeights(sides, traces.map(lambda trace: trace.initial_weights))
+    weights.compare(evidence, replays_steps=True)
+    substitutions.review(sides, evidence)
+    settings.warn_of_tf32(sides, evidence)
+    dropout.review(sides, evidence)
+    evidence.unaccepted(epsilon_differences(sides).values())
+
+    updates = Updates(sides)
+    for steps in map(Pair, reference.steps, candidate.steps):
+        loss_differs = _compare_passes(sides, evidence, steps, any_worker)
+        expected, actual = steps
+        gradients = Gradients(sides, expected, actual.backward, actual.optimizer)
+        gradients.compare(evidence, downstream=loss_differs)
+        loss.compare_global(sides, evidence, steps, downstream=loss_differs)
+        updates.add_step(steps, gradients)
+        evidence.workers_disagree |= not actual.workers_agree
+        if actual.changed_by_hooks and substitutions.averages_gradients(config):
+            evidence.doubts.append(substitutions.LOCAL_HOOKS)
+    probes.warn_of_overflow(evidence, candidate)
+
+    last = len(reference.steps)
+    schedules = Schedules.of(sides, traces.map(lambda trace: trace.schedule["rates"]))
+    updates_differ = updates.compare(evidence, schedules)
+    agreed_rates = schedules.compare(
+        evidence,
+        updates.momentum_causes(),
+        checked_steps=last,
+        run_length=candidate.run_length,
+        updates_differ=updates_differ,
+    )
+    updates_judged = "update" not in evidence.excused
+    latent = list(updates.latent_causes()) if updates_judged and not updates_differ else []
+    settings.compare(sides, evidence, latent + updates.candidate_only_sparse(), last)
+
+    # Where anything else differs, a probe may show no more than that.
+    if any_worker(evidence.causes.keys() - evidence.excused):
+        return evidence, None
+    probes.compare(sides, evidence, traces)
+    users = candidate.info.recipe.sources["optimizer"] in ("factory", "model")
+    if not (users and updates_judged and (formulas := updates.proven_formulas())):
+        return evidence, None
+    return evidence, ProvenOptimizer(formulas, agreed_rates, gradients.hooks_in_optimizer, last)
+
+
+def _compare_passes(
+    sides: Sides, evidence: Evidence, steps: Pair[TraceStep], any_worker: AnyWorker
+) -> bool:
+    """Compares what a step's forward pass leaves. Says whether it differs up to the loss."""
+    forward = Forward(sides, steps.reference, steps.map(lambda step: step.forward))
+    fed_wrongly = batch.compare(evidence, steps)
+    differs = any_worker(forward.compare(evidence, fed_wrongly=fed_wrongly) or fed_wrongly)
+    loss_differs = loss.compare(sides, evidence, steps, fed_wrongly=fed_wrongly, downstream=differs)
+    forward.compare_evaluation(evidence, downstream=differs)
+    statistics.compare(sides, evidence, steps, downstream=differs)
+    return any_worker(loss_differs) or differs

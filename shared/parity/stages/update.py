@@ -1,0 +1,359 @@
+"""The update and state stages: each weight's update, and the optimizer's state after it.
+
+Both optimizers get the reference's gradients, so whatever differs here is the optimizer's doing.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from twinrun.shared.model.description import STATISTICS, Tensors
+from twinrun.shared.model.optimizer import OptimizerSettings
+from twinrun.shared.parity.evidence import Evidence
+from twinrun.shared.parity.findings import Finding
+from twinrun.shared.parity.measures import (
+    Measure,
+    Stage,
+    distance,
+    first_differing,
+    magnitude,
+    split_name,
+)
+from twinrun.shared.parity.optimizer_causes import accepted_fields, formula_causes, sparse_cause
+from twinrun.shared.parity.optimizer_formulas import Formula, Simulation, StepInput, sample_of
+from twinrun.shared.parity.sides import Pair, Sides
+from twinrun.shared.parity.stages.gradients import Gradients
+from twinrun.shared.parity.stages.schedule import Schedules
+from twinrun.shared.parity.tolerances import SAFETY
+from twinrun.shared.parity.trace import TraceStep, Update
+
+_TORCH_CLIP_EPSILON = 1e-6
+"""What `clip_grad_norm_` adds to the norm that it divides by."""
+_LATENT_FIELDS = (
+    *(("weight_decay", "decoupled"), ("amsgrad",), ("clip",), ("centered",), ("nesterov",)),
+    *(("epsilon", "epsilon_style"), ("beta_1",), ("beta_2",), ("rho",), ("momentum",)),
+)
+"""The fields of a `Formula` that can differ without a few steps showing it."""
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """A few hundred elements of one tensor at one step, and the measure of its whole update."""
+
+    given: StepInput
+    rates: Pair[float]
+    updates: Pair[np.ndarray]
+    measure: Measure
+
+
+@dataclass
+class _History:
+    """The updates of one tensor that both sides train, and the formulas that they declare."""
+
+    formulas: Pair[Formula]
+    samples: list[_Sample] = field(default_factory=list)
+    expected: Formula | None = None
+    """The reference's formula with the accepted differences, if it is one that twinrun knows."""
+    simulations: tuple[Simulation, Simulation] | None = None
+    """Of the reference's formula without and with the accepted differences, if there are any."""
+
+    def is_reproduced_by(self, formula: Formula, side: int, rates_of: int | None = None) -> bool:
+        """Whether `formula` gives the updates of a side: 0 is the reference and 1 the candidate."""
+        simulation = Simulation(formula)
+        for each in self.samples:
+            observed = each.updates[side]
+            growth = max(1, magnitude(observed) / (each.measure.size or math.inf))
+            rate = each.rates[side if rates_of is None else rates_of]
+            with np.errstate(all="ignore"):
+                update = simulation.update(each.given, rate)
+            if not distance(update, observed) <= each.measure.tolerance * growth:
+                return False
+        return True
+
+
+class Updates:
+    """The two optimizers' updates. They are measured step by step, and diagnosed at the end."""
+
+    _steps: Pair[TraceStep]
+    _deferred_decay: dict[str, float]
+
+    def __init__(self, sides: Sides) -> None:
+        self._sides = sides
+        self._measures: list[Measure] = []
+        self._histories: dict[str, _History] = {}
+        self._accepted: list[Finding] = []
+        self._changed_by_hooks: set[str] = set()
+        # Ordered sets of tensors' names.
+        self._differing: dict[str, None] = {}
+        self._summed_by_candidate: dict[str, None] = {}
+        self._summed_by_reference: dict[str, None] = {}
+
+    def add_step(self, steps: Pair[TraceStep], gradients: Gradients) -> None:
+        reference, candidate = self._steps = steps
+        self._deferred_decay = gradients.deferred_decay
+        self._changed_by_hooks.update(candidate.changed_by_hooks)
+        given = gradients.for_optimizer()
+        self._sparse = list(given.sparse)
+        norms = {name: float(np.linalg.norm(value)) for name, value in given.dense.items()}
+        global_norm = math.hypot(*norms.values())
+        for name in (name for name in candidate.update.weights if not name.endswith(STATISTICS)):
+            before = reference.before[name]
+            inputs = None
+            if name in reference.optimizer and name in candidate.optimizer:
+                inputs = StepInput(before, given.dense[name], norms[name], global_norm)
+            self._measures += self._measure_tensor(name, before, inputs)
+        for name in candidate.backward.sparse_indices:
+            settings = candidate.optimizer.get(name)
+            if (
+                name not in reference.backward.sparse_indices
+                and settings
+                and settings.squares_each_row
+            ):
+                self._summed_by_reference[name] = None
+
+    def compare(self, evidence: Evidence, schedules: Schedules) -> bool:
+        summed = list(self._summed_by_candidate)
+        sparse = [sparse_cause(summed)] if summed else []
+        differs = evidence.add(self._measures, lambda: self._causes(schedules) + sparse)
+        evidence.accepted += self._accepted
+        evidence.unaccepted(sparse)
+        return differs
+
+    def proven_formulas(self) -> dict[str, Formula]:
+        """By tensor, the reference's formula, where it also gives the candidate's updates."""
+        expected = {name: h.expected for name, h in self._histories.items() if h.expected}
+        if self._deferred_decay and any(formula.clip for formula in expected.values()):
+            return {}  # A penalty's gradient is clipped with the rest, which no formula here does.
+        constrained = {layer.name for layer in self._sides.reference.layers if layer.constrained}
+        return {
+            name: formula
+            for name, formula in expected.items()
+            if name in self._sides.trained and split_name(name)[0] not in constrained
+            if self._histories[name].is_reproduced_by(formula, 1, rates_of=0)
+        }
+
+    def momentum_causes(self) -> list[Finding]:
+        """Differences that only a change of learning rate, after the checked steps, would show."""
+        for name, history in (
+            () if "sgd_momentum" in self._sides.accepted else self._histories.items()
+        ):
+            reference, candidate = history.formulas
+            restyled = replace(reference, momentum_style=candidate.momentum_style)
+            if reference.momentum and candidate.momentum and restyled != reference:
+                return formula_causes(Pair(reference, restyled), name)
+        return []
+
+    def candidate_only_sparse(self) -> list[tuple[str, Finding]]:
+        """Sparse gradients whose rows only the candidate's optimizer squares one by one."""
+        tensors = list(self._summed_by_reference)
+        return [("optimizer", sparse_cause(tensors))] if tensors else []
+
+    def latent_causes(self) -> Iterator[tuple[str, Finding]]:
+        """Each with its layer, the settings that differ and that these steps could not show.
+
+        The updates agree, so one that would have shown is made up for, as clipping is in a hook.
+        """
+        accepted = accepted_fields(self._sides)
+        for fields in (fields for fields in _LATENT_FIELDS if fields[0] not in accepted):
+            changed: dict[str, Pair[Formula]] = {}
+            for name, history in self._histories.items():
+                reference, candidate = history.formulas
+                formula = reference.with_fields_of(candidate, fields)
+                applies = reference.known or fields[0] in ("weight_decay", "amsgrad")
+                idle = fields[0] == "weight_decay" and not history.samples[-1].given.weight.any()
+                if applies and not idle and formula.differences(reference):
+                    changed[name] = Pair(reference, formula)
+            if not any(self._would_show(name, formulas) for name, formulas in changed.items()):
+                for name, formulas in changed.items():
+                    layer, _ = split_name(name)
+                    yield from ((layer, cause) for cause in formula_causes(formulas, layer))
+
+    def _would_show(self, name: str, formulas: Pair[Formula]) -> bool:
+        if not formulas.reference.known:
+            return False
+        fits = formulas.map(lambda formula: self._histories[name].is_reproduced_by(formula, 0))
+        return fits.reference and not fits.candidate
+
+    def _measure_tensor(
+        self, name: str, before: np.ndarray, given: StepInput | None
+    ) -> list[Measure]:
+        reference, candidate = self._steps
+        actual = candidate.update.weights[name] - before
+        slots = [n for n in candidate.update.state if split_name(n)[0] == name]
+        state = {
+            slot: candidate.update.state[slot] for slot in slots if slot in reference.update.state
+        }
+        shifts = self._accepted_shifts(name, given) if given else {}
+
+        def against(option: Update) -> list[Measure]:
+            expected = option.weights[name] - before + shifts.get(name, 0)
+            measures = [self._measure("update", name, Pair(expected, actual), before)]
+            for slot, value in state.items():
+                values = Pair(option.state[slot] + shifts.get(slot, 0), value)
+                measures.append(self._measure("state", slot, values, before))
+            return measures
+
+        options = [reference.update, *reference.alternatives]
+        chosen, measures = self._nearest(options, against)
+        if first_differing(measures):
+            self._differing[name] = None
+        expected = chosen.weights[name] - before
+        if given:
+            sampled = replace(given, weight=sample_of(before), gradient=sample_of(given.gradient))
+            rates = self._steps.map(lambda step: step.optimizer[name].lr)
+            updates = Pair(expected, actual).map(sample_of)
+            self._histories[name].samples.append(_Sample(sampled, rates, updates, measures[0]))
+        if not chosen.dense:
+            return measures
+        as_fit = next(each for each in options if each.unconstrained == chosen.unconstrained)
+        updates = Pair(as_fit.weights[name] - before, expected)
+        if not self._measure("update", name, updates, before).differs:
+            return measures
+        self._summed_by_candidate |= dict.fromkeys(reference.backward.sparse_indices)
+        return measures if "sparse_updates" in self._sides.accepted else against(as_fit)
+
+    def _nearest(
+        self, options: list[Update], against: Callable[[Update], list[Measure]]
+    ) -> tuple[Update, list[Measure]]:
+        """The first update that agrees, or else the one that the port could be expected to make."""
+        tried = []
+        for option in options:
+            tried.append((option, against(option)))
+            if not first_differing(tried[-1][1]):
+                return tried[-1]
+        declared = self._steps.candidate.optimizer
+        keeps_rows = any(declared[n].style == "keras" for n in self._sparse if n in declared)
+        return [each for each in tried if not (each[0].dense and keeps_rows)][-1]
+
+    def _declared_formulas(self, name: str) -> Pair[Formula]:
+        layer, role = split_name(name)
+        copies = self._sides.setting(layer, "trained biases") if role == "bias" else Pair(1, 1)
+        settings = self._steps.map(lambda step: step.optimizer[name])
+        reference = Formula.declared(settings.reference, copies.reference or 1)
+        if decay := self._deferred_decay.get(name):
+            if reference.is_plain_sgd or not reference.decoupled:
+                decay += reference.weight_decay
+            reference = replace(reference, weight_decay=decay, decoupled=False).normalized()
+        return Pair(
+            reference, Formula.declared(settings.candidate, copies.candidate or 1, reference)
+        )
+
+    def _accepted_shifts(self, name: str, given: StepInput) -> Tensors:
+        """Notes a tensor's formulas. Returns what the accepted differences between them change in
+        the reference's update and slots."""
+        reference, candidate = formulas = self._declared_formulas(name)
+        history = self._histories.setdefault(name, _History(formulas))
+        history.formulas = formulas
+        if reference.known and reference.kind == candidate.kind:
+            expected = reference.with_fields_of(
+                candidate, accepted_fields(self._sides)
+            ).normalized()
+            history.expected = expected
+            if reference.differences(expected) and not history.simulations:
+                history.simulations = Simulation(reference), Simulation(expected)
+                self._accepted += formula_causes(Pair(reference, expected), split_name(name)[0])
+        if not history.simulations:
+            return {}
+        plain, changed = history.simulations
+        rate = self._steps.reference.optimizer[name].lr
+        update = changed.update(given, rate) - plain.update(given, rate)
+        slots = {f"{name}/{slot}": changed.slots[slot] - plain.slots[slot] for slot in plain.slots}
+        return slots | {name: update}
+
+    def _measure(
+        self, stage: Stage, name: str, values: Pair[np.ndarray], before: np.ndarray
+    ) -> Measure:
+        step = self._steps.reference
+        tensor = name if stage == "update" else split_name(name)[0]
+        rounding = self._sides.rounding
+        size = magnitude(values.reference)
+        noise = size * _sensitivity(step.optimizer[tensor]) if tensor in step.optimizer else 0.0
+        if stage == "update":  # It is the difference of two rounded weights.
+            noise += rounding.resolution * magnitude(before)
+        tolerance = rounding.tolerance(noise, size)
+        if decay := self._deferred_decay.get(tensor):  # Taken out of the gradient, and put back.
+            tolerance += SAFETY * rounding.resolution * abs(decay) * magnitude(before)
+        layer, _ = split_name(tensor)
+        within = name.removeprefix(f"{layer}/")
+        return Measure(step.number, stage, layer, within, distance(*values), tolerance, size)
+
+    def _causes(self, schedules: Schedules) -> list[Finding]:
+        causes = []
+        explained = set()
+        for name in self._differing:
+            if not (history := self._histories.get(name)):
+                causes.append(self._untrained_cause(name))
+                continue
+            rates = np.array([sample.rates for sample in history.samples]).T
+            alike = history.formulas, rates.tobytes()
+            if alike in explained or self._is_clipped_otherwise(name):
+                continue
+            if found := self._formula_causes(name) + schedules.causes_of(rates):
+                explained.add(alike)
+                causes += found
+        return causes or self._causes_outside_the_formula()
+
+    def _formula_causes(self, name: str) -> list[Finding]:
+        history = self._histories[name]
+        reference, candidate = history.formulas
+        layer, _ = split_name(name)
+        accumulating = reference.with_fields_of(candidate, ["gradient_accumulation_steps"])
+        if accumulating != reference:
+            return formula_causes(Pair(reference, accumulating), layer)
+        if not (reference.known and candidate.known):
+            return (
+                formula_causes(history.formulas, layer) if candidate.kind != reference.kind else []
+            )
+        one, other = (
+            next(
+                (f for f in formula.variants(reference) if history.is_reproduced_by(f, side)), None
+            )
+            for side, formula in enumerate(history.formulas)
+        )
+        return formula_causes(Pair(one, other), layer) if one and other else []
+
+    def _is_clipped_otherwise(self, name: str) -> bool:
+        """Whether both sides clip each tensor by its norm, in a layer that they split unalike."""
+        layer = self._sides.reference.layer(split_name(name)[0])
+        formulas = self._histories[name].formulas if name in self._histories else ()
+        clips = {formula.clip and formula.clip[0] for formula in formulas}
+        return clips == {"clipnorm"} and bool(layer and layer.kind in ("attention", "gru"))
+
+    def _causes_outside_the_formula(self) -> list[Finding]:
+        for name in self._differing:
+            if self._is_clipped_otherwise(name):
+                words = "clipnorm clips each tensor, and {layer} has other tensors in PyTorch"
+                fix = "Clip its query, key and value apart, and a GRU's two biases together."
+                return [Finding("clipping", words, fix, layer=split_name(name)[0])]
+            if name in self._changed_by_hooks:
+                words = "a hook changes the gradient of {tensor} in {candidate}"
+                fix = "Do in it what the Keras optimizer does."
+                return [Finding("gradient_hook", words, fix, tensor=name)]
+        return []
+
+    def _untrained_cause(self, name: str) -> Finding:
+        layer, _ = split_name(name)
+        for side, info in self._sides.each():
+            if name in info.description.frozen:
+                fix = "Freeze the same layers on both sides."
+                words = "{layer} is frozen in {side} only"
+                return Finding("frozen", words, fix, layer=layer, side=side)
+        names = self._sides.names
+        side = names.reference if name in self._steps.candidate.optimizer else names.candidate
+        words = "the optimizer in {side} was not given the weights of {layer}"
+        fix = "Build the optimizer from model.parameters()."
+        return Finding("not_optimized", words, fix, layer=layer, side=side)
+
+
+def _sensitivity(settings: OptimizerSettings) -> float:
+    """The relative change in an update when the optimizer's constants are rounded to float32.
+
+    A decay rate c enters as 1 - c, which magnifies its rounding: a thousandfold for 0.999.
+    """
+    options = settings.options
+    rates = [value for value in options.values() if isinstance(value, float) and 0.5 < value < 1]
+    limit = options.get("clipnorm") or options.get("global_clipnorm") or math.inf
+    rounded = sum(abs(float(np.float32(rate)) - rate) / (1 - rate) for rate in rates)
+    return rounded + _TORCH_CLIP_EPSILON / limit

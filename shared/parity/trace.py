@@ -1,0 +1,157 @@
+"""A trace: what one worker of one side computed in the steps of a check.
+
+It is plain data, and does not say what made it. Tensors are in the neutral form. Noise is how far
+rounding alone moves a tensor; only the reference's counts, so that no fault of the candidate can
+widen its own tolerance.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from pydantic import GetPydanticSchema
+from safetensors import safe_open
+
+from twinrun.shared.model.gradients import SparseRows
+from twinrun.shared.model.info import ModelInfo
+from twinrun.shared.model.optimizer import OptimizerSettings
+
+
+@dataclass(frozen=True)
+class TensorFile(Mapping[str, np.ndarray]):
+    """A safetensors file, read a tensor at a time: a large model's trace does not fit in memory."""
+
+    path: Path = Path()
+    names: tuple[str, ...] = ()
+
+    @classmethod
+    def open(cls, path: Path) -> "TensorFile":
+        return cls(path, tuple(safe_open(path, "numpy").keys()))
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return np.asarray(safe_open(self.path, "numpy").get_tensor(name))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
+TensorMap = Annotated[Mapping[str, np.ndarray], GetPydanticSchema(lambda _, of: of(TensorFile))]
+"""Tensors by name. In a saved trace they are a `TensorFile`."""
+_NONE = TensorFile()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForwardPass:
+    """A forward pass over this worker's batch."""
+
+    values: TensorMap
+    """Each `LAYER/input` and `LAYER/output`, the model's `output`, and its `evaluation` output."""
+    loss: float = 0.0
+    noise: dict[str, float] = field(default_factory=dict)
+    """Of the values, the `loss` and BatchNorm's running statistics."""
+    overflows: list[str] = field(default_factory=list)
+    """The functions that would have given an infinity in float32."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackwardPass:
+    """A step's gradients, once the workers have combined them."""
+
+    gradients: TensorMap
+    sparse_indices: TensorMap = _NONE
+    sparse_values: TensorMap = _NONE
+    noise: dict[str, float] = field(default_factory=dict)
+    local: TensorMap = _NONE
+    """The reference's gradients on this worker alone."""
+    hooked: TensorMap = _NONE
+    """The candidate's gradients after its gradient hooks, for the tensors that have any."""
+    kink_jumps: dict[str, float] = field(default_factory=dict)
+    """How far the candidate's gradients jump at a nearby kink. Measured only if they differ."""
+
+    @property
+    def sparse(self) -> dict[str, SparseRows]:
+        values = self.sparse_values
+        return {name: SparseRows(each, values[name]) for name, each in self.sparse_indices.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Update:
+    """The weights and the optimizer's state after an update."""
+
+    weights: TensorMap
+    state: TensorMap
+    dense: bool = False
+    """Unlike in Keras's `fit`, a sparse gradient's repeated rows were summed first."""
+    unconstrained: bool = False
+    """Unlike in Keras's `fit`, the weights' constraints were not applied."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TraceStep:
+    """One training step. Both sides start it from the reference's weights."""
+
+    number: int
+    batch: TensorMap
+    """This worker's `inputs` and `targets`."""
+    share: float = 1.0
+    """This worker's fraction of the global batch."""
+    before: TensorMap
+    """The weights at its start."""
+    forward: ForwardPass
+    backward: BackwardPass
+    global_loss: float
+    penalty: float = 0.0
+    optimizer: dict[str, OptimizerSettings]
+    gradient_scale: float = 1.0
+    """Both optimizers are given the reference's gradients, times this."""
+    update: Update
+    alternatives: list[Update] = field(default_factory=list)
+    """What the reference's update would be, were it made in the way of a typical port."""
+    bessel_terms: TensorMap = _NONE
+    """By BatchNorm layer, the unbiased variance of the reference's batch less the biased one."""
+    changed_by_hooks: list[str] = field(default_factory=list)
+    """The tensors whose gradient a hook changed on its way to the candidate's optimizer."""
+    same_shard: bool = False
+    """Several workers were all fed the same samples."""
+    workers_agree: bool = True
+    """All workers hold the same weights after the update."""
+
+    @property
+    def classifies(self) -> bool:
+        return self.batch["targets"].dtype.kind != "f"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probes:
+    """Extra passes over the first batch, for what the steps of an untrained model do not reach."""
+
+    amplified: ForwardPass
+    """With weights that make every activation large."""
+    outputs: TensorMap
+    """`fitted`: outputs near the targets. `dropout`: those of passes with fused dropout on."""
+    fitted_loss: float | None
+    """The loss of the `fitted` outputs. None if the sides cannot be compared on them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trace:
+    """All that the comparator knows of one worker of one side."""
+
+    framework: str
+    info: ModelInfo
+    initial_weights: TensorMap
+    """Those that the model made or loaded itself, before twinrun replaced them."""
+    steps: list[TraceStep]
+    schedule: TensorMap
+    """`rates`: the planned learning rates, a row a parameter group and a column a step."""
+    run_length: int
+    """How many steps the experiment has. The schedule may go further."""
+    probes: Probes | None = None
