@@ -149,8 +149,8 @@ def ratios(measures: list[Measure], steps: int) -> Markup:
         linewidth=0.6,
     )
     if first := next((each for each in measures if each.ratio > 1), None):
-        column = stages.index(first.stage) * (steps + 1) + first.step - 0.5
-        chart.axes.plot(column, layers.index(first.layer) + 0.5, "o", mfc="white", mec="black")
+        x = stages.index(first.stage) * (steps + 1) + first.step - 0.5
+        chart.axes.plot(x, layers.index(first.layer) + 0.5, "o", mfc="white", mec="black")
     starts = np.arange(len(stages)) * (steps + 1)
     shown = np.unique(np.linspace(1, steps, min(steps, 5)).astype(int))
     columns = [start + step - 0.5 for start in starts for step in shown]
