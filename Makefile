@@ -7,7 +7,7 @@ WORKERS ?= $(if $(filter gpu,$(DEVICE)),$(if $(word 2,$(shell nvidia-smi --query
 BIN := $(VENV)/bin
 DEMO := compare experiment=quickstart layout.workers=$(WORKERS) layout.device=$(DEVICE)
 
-.PHONY: demo test lint setup setup-one setup-two bench
+.PHONY: demo test test-quick lint setup setup-one setup-two bench
 
 demo: setup
 ifeq ($(ENVS),two)
@@ -18,6 +18,10 @@ endif
 
 test: setup-one
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
+
+# The tests that launch no workers. They need no Horovod.
+test-quick: $(VENV)/installed
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile -m "not launcher"
 
 bench: setup-one
 	$(BIN)/python -m benchmarks.targets $(KEYS)

@@ -13,12 +13,14 @@ from runners.verdicts import STATUS
 from tests.support import result_in
 from tests.warm import ForkingLauncher, WarmLauncher, WarmWorkers
 
+pytest_plugins = ["tests.quick"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_cache(tmp_path_factory):
+def _temporary_cache(tmp_path_factory):
     """No test touches the user's cache, or can reach beyond loopback for data."""
     os.environ["TWINRUN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["TWINRUN_DATA_MIRROR"] = "http://127.0.0.1:1/"

@@ -169,6 +169,7 @@ def test_a_traceback_has_the_users_frames_and_none_of_twinruns(site, work, tmp_p
     assert frames == [str(work / "model.py"), str(work / "shared/broken.py")]
 
 
+@pytest.mark.launcher
 def test_models_import_a_users_shared_and_configs_even_as_they_run(site, work, tmp_path):
     shutil.copy(site / "twinrun/shared/data/sample/mnist_sample.npz", work / "digits.npz")
     arguments = "model.tf=old.py:build", "model.torch=new.py:build", "data.path=digits.npz"

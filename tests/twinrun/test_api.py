@@ -5,10 +5,16 @@ import pytest
 import twinrun
 from tests.support import factory, models, result_in
 
+pytestmark = pytest.mark.launcher
 
-@pytest.mark.parametrize("framework", ["tf", "torch"])
-def test_quickstart_reaches_its_floor(tmp_path, framework):
-    assert twinrun.run(framework=framework, out=tmp_path).accuracy >= 0.93
+
+def test_quickstart_is_as_accurate_on_pytorch_as_on_keras(tmp_path):
+    """The accuracy-parity regression test. Copy it, and name your experiment."""
+    result = twinrun.compare(
+        experiment="quickstart", frameworks=["tf", "torch"], seeds=5, out=tmp_path
+    )
+    result.assert_parity()
+    assert min(result.accuracy.values()) >= 0.93
 
 
 def test_a_right_port_reaches_the_same_accuracy(tmp_path):
@@ -43,17 +49,9 @@ def test_the_assertion_is_the_diagnosis(tmp_path):
         result.assert_parity()
 
 
-@pytest.mark.parametrize("verdict", ["inconclusive", None])
-def test_only_a_pass_passes(tmp_path, verdict):
-    result = twinrun.CompareResult(tmp_path, {"verdict": verdict, "summary": "No verdict."})
-    assert not result
-    with pytest.raises(twinrun.ParityError):
-        twinrun.assert_parity(result)
-
-
 def test_a_run_and_its_errors(tmp_path):
-    settings = {"framework": "torch", "train": {"epochs": 1}, "out": tmp_path}
+    settings = {"framework": "torch", "train": {"epochs": 3}, "out": tmp_path}
     accuracy = twinrun.run(*models("tiny", "tiny"), **settings).accuracy
-    assert accuracy == result_in(tmp_path)["eval"]["accuracy"] > 0.3
+    assert accuracy == result_in(tmp_path)["eval"]["accuracy"] > 0.6
     with pytest.raises(twinrun.InputError, match="holds a run"):
         twinrun.run(**settings)

@@ -18,6 +18,7 @@ def report_in(folder):
     return html.unescape(file.read_text())
 
 
+@pytest.mark.launcher
 @pytest.mark.parametrize(
     ("command", "keys", "precision"),
     [("check", TWO_STEPS, "float64"), ("compare", "train.epochs=4", "float32")],
