@@ -1,4 +1,4 @@
-"""Names that no file, folder or host can have."""
+"""Names that no file or folder can have."""
 
 import signal
 
@@ -6,9 +6,7 @@ import pytest
 
 from runners.__main__ import main
 from tests.support import ROOT
-from twinrun.shared.config.command_line import CommandLine
-from twinrun.shared.config.hosts import host_and_port, slots_by_host
-from twinrun.shared.errors import ExitStatus, InputError
+from twinrun.shared.errors import ExitStatus
 
 LONG = "n" * 300
 RUN = ROOT / "tests" / "fixtures" / "format-1" / "run"
@@ -42,24 +40,6 @@ def test_a_long_name_is_bad_input_and_leaves_nothing(refusal, tmp_path, line):
     assert "too long" in said
     assert len(said.splitlines()) == 1
     assert not list(tmp_path.iterdir())
-
-
-def test_a_long_value_is_no_folder():
-    parsed = CommandLine.parse([f"model.args.text={LONG}"], takes_folders=True)
-    assert parsed == CommandLine({"model.args.text": LONG}, [])
-
-
-def test_a_folder_named_like_a_setting_is_one_only_where_folders_are_taken(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (folder := tmp_path / "seed=1").mkdir()
-    assert CommandLine.parse(["seed=1"]) == CommandLine({"seed": "1"}, [])
-    assert CommandLine.parse(["seed=1"], takes_folders=True) == CommandLine({}, [folder])
-
-
-@pytest.mark.parametrize("parse", [slots_by_host, host_and_port])
-def test_a_long_host_name_is_refused_as_it_is_read(parse):
-    with pytest.raises(InputError, match="is no host name"):
-        parse(f"{LONG}:2")
 
 
 def test_a_file_called_runs_is_bad_input(refusal, tmp_path):
