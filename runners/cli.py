@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runners.launch import remote, rendezvous
-from runners.launch.channel import ChannelError
+from runners.launch import rendezvous, rpc
 from runners.launch.launcher import Launcher
 from twinrun.shared.config.command_line import CommandLine
 from twinrun.shared.distributed.rank import RankInfo
@@ -65,13 +64,13 @@ def execute(
     launcher = None
     try:
         if (rank_info := RankInfo.from_environment()).rank:
-            answer = from_json(Answer, remote.serve(rendezvous.connect_to_rank_zero(rank_info)))
+            answer = from_json(Answer, rpc.serve(rendezvous.connect_to_rank_zero(rank_info)))
         else:
             launcher = Launcher(rank_info)
             command_line = CommandLine.parse(arguments, takes_folders=takes_folders)
             status = command(command_line, launcher)
             answer = _with_result(status, command_line.settings) if answer_file else Answer(status)
-    except ChannelError as error:
+    except rpc.ChannelError as error:
         answer = _report(f"Rank 0 {error}, so rank {rank_info.rank} ends too.")
     except TwinrunError as error:
         answer = _report(str(error), error.status)

@@ -63,7 +63,7 @@ class ForkingLauncher(Launcher):
 
     def __init__(self, forking):
         super().__init__(RankInfo())
-        self._agents[0].agent = _ForkingAgent(forking)
+        self._agents[0].local_agent = _ForkingAgent(forking)
 
     def command(self, name, *arguments):
         command_line = CommandLine.parse(map(str, arguments), takes_folders=name in TAKE_FOLDERS)

@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Generic, TypeVar
 
-from runners.launch import rendezvous, requirements
+from runners.launch import rendezvous, requirements, ssh
 from runners.launch.agent import Agent
-from runners.launch.agent_client import AgentClient, RemoteAgentClient, start_over_ssh
 from runners.launch.gpus import Gpu
 from runners.launch.host_info import LOOPBACK, is_this_host
 from runners.launch.placement import Host, busy_gpu_warnings, place, place_manual_task
+from runners.launch.rpc import AgentClient
 from runners.launch.supervision import RanksByAgent, supervise
 from twinrun.shared.config.hosts import slots_by_host
 from twinrun.shared.config.schema import Config, Framework, uses_horovod
@@ -66,9 +66,9 @@ class Launcher:
                     "Run the command on one of those: it keeps the run folder."
                 )
             self.shutdown()
-            self._agents = [AgentClient(sum(map(slots.pop, local_names)), local_names[0])]
+            self._agents = [AgentClient(local_names[0], sum(map(slots.pop, local_names)))]
             for name, count in slots.items():
-                self._agents.append(start_over_ssh(name, count, config.layout))
+                self._agents.append(ssh.start_agent(name, count, config.layout))
         local_ends = (agent.addresses[0] for agent in self._agents if agent.addresses)
         local_address = next((end for end in local_ends if end != LOOPBACK), LOOPBACK)
         self._hosts = []
@@ -119,7 +119,7 @@ class Launcher:
         return JobResult(validated, self._layout(job, samples), lost)
 
     def shutdown(self, last_message: object = None) -> None:
-        """Closes every agent. `remote.serve` returns `last_message` in the remote ones."""
+        """Closes every agent. `rpc.serve` returns `last_message` in the remote ones."""
         for agent in self._agents:
             agent.close(last_message)
 
@@ -166,19 +166,15 @@ class Launcher:
         return replace(job, places=places, gpus_shared=placement.gpus_shared), ranks
 
     def _start(self, job: Job, ranks: RanksByAgent, in_process: bool) -> None:
-        for agent in reversed(ranks):  # The local agent is last: in process, its call blocks.
-            arguments = job, ranks[agent], self._shares_files(agent)
-            if not in_process:
-                agent.call(Agent.start, *arguments, timeout=job.rpc_timeout)
-            elif isinstance(agent, RemoteAgentClient):
-                agent.send(Agent.run_in_process, *arguments)
-            else:
-                try:
-                    agent.call(Agent.run_in_process, *arguments)
-                except TwinrunError:
-                    for other in self._agents[1:]:  # They are stuck in an allreduce.
-                        other.broken = True
-                    raise
+        method = Agent.run_in_process if in_process else Agent.start
+        try:
+            for agent in reversed(ranks):  # The local agent is last: in process, its call blocks.
+                arguments = job, ranks[agent], self._shares_files(agent)
+                agent.call(method, *arguments, timeout=job.rpc_timeout, wait=not in_process)
+        except TwinrunError:
+            for other in self._agents[1:] if in_process else ():  # They are stuck in an allreduce.
+                other.broken = True
+            raise
 
     def _stop(self, job: Job) -> list[Gpu]:
         """Stops every agent, copies the remote logs here, and returns the GPU samples."""

@@ -14,9 +14,8 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import product
 
-from runners.launch.agent_client import RemoteAgentClient
-from runners.launch.channel import Channel, ChannelError
 from runners.launch.host_info import LOOPBACK, local_addresses
+from runners.launch.rpc import AgentClient, Channel, ChannelError
 from twinrun.shared.distributed.rank import RankInfo
 from twinrun.shared.errors import RunError
 from twinrun.shared.records import from_json, to_json
@@ -35,7 +34,7 @@ class _Endpoint:
     """Tells this job from another. It is not a security measure."""
 
 
-def accept_ranks(rank_info: RankInfo) -> list[RemoteAgentClient]:
+def accept_ranks(rank_info: RankInfo) -> list[AgentClient]:
     """Waits on rank 0 until every other rank has connected. Returns their clients, by rank."""
     endpoint = _endpoint_from_environment(rank_info)
     address = LOOPBACK if rank_info.one_host else ""
@@ -44,7 +43,7 @@ def accept_ranks(rank_info: RankInfo) -> list[RemoteAgentClient]:
             hosts = [address] if address else [a for _, a in local_addresses() if a != LOOPBACK]
             endpoint = _Endpoint(hosts, [listener.getsockname()[1]], secrets.token_hex(8))
             _broadcast(rank_info, json.dumps(to_json(endpoint)))
-        clients: dict[int, RemoteAgentClient] = {}
+        clients: dict[int, AgentClient] = {}
         listener.settimeout(_TIMEOUT_SECONDS)
         while missing := set(range(1, rank_info.size)) - clients.keys():
             try:
@@ -88,14 +87,14 @@ def _channel(connection: socket.socket) -> Channel:
     return Channel(connection.fileno(), connection.fileno())
 
 
-def _handshake(connection: socket.socket, token: str) -> dict[int, RemoteAgentClient]:
+def _handshake(connection: socket.socket, token: str) -> dict[int, AgentClient]:
     """The peer's client under its rank, or nothing if the peer is not a rank of this job."""
     with ExitStack() as resources, suppress(ChannelError, ValueError):
         channel = _channel(resources.enter_context(connection))
         channel.send(token)
         rank = channel.receive(int, _HANDSHAKE_SECONDS)
         addresses = [connection.getsockname()[0], connection.getpeername()[0]]
-        return {rank: RemoteAgentClient(channel, resources.pop_all(), addresses)}
+        return {rank: AgentClient(None, 1, channel, addresses, resources.pop_all())}
     return {}
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import chain
 
 from runners.launch.agent import Agent
-from runners.launch.agent_client import AgentClient
+from runners.launch.rpc import AgentClient
 from twinrun.shared.config.schema import is_asynchronous
 from twinrun.shared.distributed.job import Job, Outcome
 from twinrun.shared.distributed.signals import handle_stop_signals
