@@ -1,12 +1,10 @@
 """The `twinrun` command."""
 
 import difflib
-import importlib
+import runpy
 import sys
 from importlib import metadata
-from types import ModuleType
 
-from runners.cli import execute
 from twinrun.shared.errors import ExitStatus
 
 COMMANDS = {
@@ -18,7 +16,6 @@ COMMANDS = {
     "doctor": "what works in this environment, and the fix for what does not",
     "install_horovod": "build Horovod against the installed frameworks",
 }
-TAKE_FOLDERS = ("compare", "export")
 USAGE = "\n".join(
     [
         "usage: twinrun COMMAND [key=value ...]\n",
@@ -28,15 +25,8 @@ USAGE = "\n".join(
 )
 
 
-def load_command(name: str) -> ModuleType:
-    """The module that `python -m runners.NAME` runs."""
-    module = importlib.import_module(f"runners.{name}")
-    is_package = hasattr(module, "__path__")
-    return importlib.import_module(f"runners.{name}.__main__") if is_package else module
-
-
 def main() -> int:
-    name, *arguments = sys.argv[1:] or ["--help"]
+    name = sys.argv.pop(1) if sys.argv[1:] else "--help"
     if name in ("-h", "--help", "help"):
         print(USAGE)
         return ExitStatus.OK
@@ -48,8 +38,9 @@ def main() -> int:
         hint = f"Did you mean {near[0]}?" if near else f"The commands are {', '.join(COMMANDS)}."
         print(f"error: Unknown command {name}. {hint}", file=sys.stderr)
         return ExitStatus.BAD_INPUT
-    module = load_command(name)
-    return execute(module.command, module.USAGE, arguments, takes_folders=name in TAKE_FOLDERS)
+    # As `python -m runners.NAME` does. The module exits with the command's status.
+    runpy.run_module(f"runners.{name}", run_name="__main__", alter_sys=True)
+    return ExitStatus.OK
 
 
 if __name__ == "__main__":

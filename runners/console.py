@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +16,17 @@ from rich.table import Table
 from runners.events import Events
 from twinrun.shared.train.metrics import Tail
 from twinrun.shared.train.plan import Plan
+from twinrun.shared.train.results import StepRow
+from twinrun.shared.train.run_folder import parse_row
 
 _SETTINGS: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False, "soft_wrap": True}
 out = Console(**_SETTINGS, width=None if sys.stdout.isatty() else 160)
-# A descriptor of its own, since under MPI a worker in this process turns stderr into its log.
+# A copy of stderr, since under MPI a worker in this process redirects stderr to its log.
 status = Console(**_SETTINGS, file=os.fdopen(os.dup(2), "w", errors="backslashreplace"))
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
-    """The first row is the header."""
+    """Prints `rows`, of which the first is the header."""
     table = Table(*rows[0], box=box.SIMPLE_HEAD, pad_edge=False)
     for row in rows[1:]:
         table.add_row(*row)
@@ -53,32 +55,33 @@ def progress_bar(*, transient: bool = False) -> progress.Progress:
 
 @contextmanager
 def following_run(label: str, folder: Path, plan: Plan) -> Iterator[None]:
-    """One bar, fed from the run's metrics file, so that no worker spends time on drawing."""
-    bar, over, tail = progress_bar(), threading.Event(), Tail(folder)
+    """Shows a run's progress. A thread reads its metrics file, so no worker spends time on it."""
+    bar = progress_bar()
     task = bar.add_task(label, total=plan.steps, detail="starting")
+    tail = Tail(folder)
     events = Events(folder) if plan.config.tensorboard else None
+    run_ended = threading.Event()
 
     def follow() -> None:
         finished = False
         while not finished:
-            finished, lines = over.wait(0.5), tail.new_lines()
+            finished = run_ended.wait(0.5)
+            lines = tail.new_lines()
             if events:
                 for text in lines:
                     events.add(json.loads(text))
-            if steps := [text for text in lines[-2:] if b'"eval"' not in text]:
-                line = json.loads(steps[-1])
-                step, seconds = line["step"], line["seconds"]
-                rate = (plan.samples_in(step) - plan.samples_in(1)) / seconds if seconds else 0
-                detail = f"step {step}/{plan.steps}  loss {line['loss']:.4f}  {rate:,.0f}/s"
-                bar.update(task, completed=step, detail=detail)
+            for row in map(parse_row, map(json.loads, lines[-2:])):
+                if isinstance(row, StepRow):
+                    samples = plan.samples_in(row.step) - plan.samples_in(1)
+                    rate = samples / row.seconds if row.seconds else 0
+                    detail = f"step {row.step}/{plan.steps}  loss {row.loss:.4f}  {rate:,.0f}/s"
+                    bar.update(task, completed=row.step, detail=detail)
 
     reader = threading.Thread(target=follow, daemon=True)
-    with bar:
+    with bar, closing(events) if events else nullcontext():
         reader.start()
         try:
             yield
         finally:
-            over.set()
+            run_ended.set()
             reader.join()
-            if events:
-                events.close()

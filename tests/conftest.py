@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
-from runners.launch.gpus import visible
+from runners.launch.host_info import visible_gpus
 from runners.verdicts import STATUS
 from tests.support import result_in
 from tests.warm import ForkingLauncher, WarmLauncher, WarmWorkers
@@ -35,7 +35,7 @@ def _no_wasted_cycles():
 @pytest.fixture(scope="session", autouse=True)
 def gpus():
     """Hidden from every test but those that ask for them."""
-    found = visible()
+    found = visible_gpus()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     return found
 

@@ -1,6 +1,7 @@
 """Launchers for tests that are not about launching: their workers have the framework imported."""
 
 import dataclasses
+import importlib
 import json
 import os
 import shutil
@@ -10,7 +11,6 @@ import tempfile
 import time
 from pathlib import Path
 
-from runners.__main__ import TAKE_FOLDERS, load_command
 from runners.launch.agent import Agent
 from runners.launch.launcher import JobResult, Launcher
 from twinrun.shared.config.command_line import CommandLine
@@ -66,8 +66,12 @@ class ForkingLauncher(Launcher):
         self._agents[0].local_agent = _ForkingAgent(forking)
 
     def command(self, name, *arguments):
-        command_line = CommandLine.parse(map(str, arguments), takes_folders=name in TAKE_FOLDERS)
-        return load_command(name).command(command_line, self)
+        module = importlib.import_module(f"runners.{name}")
+        if hasattr(module, "__path__"):
+            module = importlib.import_module(f"runners.{name}.__main__")
+        takes_folders = name in ("compare", "export")
+        command_line = CommandLine.parse(map(str, arguments), takes_folders=takes_folders)
+        return module.command(command_line, self)
 
 
 def recording_key(config):

@@ -7,23 +7,14 @@ import json
 import platform
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from ctypes.util import find_library
 from dataclasses import asdict, dataclass
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-_DISTRIBUTIONS = {
-    "twinrun": ("twinrun",),
-    "tensorflow": ("tensorflow", "tensorflow-cpu"),
-    "keras": ("keras",),
-    "torch": ("torch",),
-    "torchvision": ("torchvision",),
-    "lightning": ("lightning",),
-    "horovod": ("horovod",),
-    "numpy": ("numpy",),
-}
+_FRAMEWORKS = ("tensorflow", "tensorflow-cpu", "keras", "torch", "torchvision", "lightning")
 
 
 @dataclass(frozen=True)
@@ -62,31 +53,27 @@ def installed_in(python: str) -> Installed:
 
 def installed_here() -> Installed:
     versions = {"python": platform.python_version()}
-    for name, candidates in _DISTRIBUTIONS.items():
-        for candidate in candidates:
-            for distribution in metadata.distributions(name=candidate):
-                versions.setdefault(name, distribution.version)
-    built_for = _horovod_built_for() if "horovod" in versions else {}
-    return Installed(versions, built_for, list(_with_cuda(versions)))
-
-
-def _with_cuda(versions: dict[str, str]) -> Iterator[str]:
-    if "torch" in versions:
-        library = metadata.distribution("torch").locate_file("torch/lib/libtorch_cuda.so")
-        if Path(str(library)).exists():
-            yield "torch"
+    for name in ("twinrun", *_FRAMEWORKS, "horovod", "numpy"):
+        for distribution in metadata.distributions(name=name):
+            versions.setdefault(name.removesuffix("-cpu"), distribution.version)
+    record = _file_of("horovod", "horovod/metadata.json")
+    built = json.loads(record.read_text()) if record else {}
+    keys = {"tensorflow": "tensorflow", "torch": "pytorch"}
+    built_for = {library: built[key] for library, key in keys.items() if key in built}
+    with_cuda = ["torch"] if _file_of("torch", "torch/lib/libtorch_cuda.so") else []
     # TensorFlow's wheel has the code, and takes the libraries from pip or from the system.
     if "tensorflow" in versions and not any(metadata.distributions(name="tensorflow-cpu")):
         from_pip = any(metadata.distributions(name="nvidia-cudnn-cu12"))
         if from_pip or find_library("cudnn"):
-            yield "tensorflow"
+            with_cuda.append("tensorflow")
+    return Installed(versions, built_for, with_cuda)
 
 
-def _horovod_built_for() -> dict[str, str]:
-    record = Path(str(metadata.distribution("horovod").locate_file("horovod/metadata.json")))
-    built = json.loads(record.read_text()) if record.exists() else {}
-    keys = {"tensorflow": "tensorflow", "torch": "pytorch"}
-    return {library: built[key] for library, key in keys.items() if key in built}
+def _file_of(package: str, name: str) -> Path | None:
+    """A package's file, or None if either is missing."""
+    distribution = next(iter(metadata.distributions(name=package)), None)
+    path = Path(str(distribution.locate_file(name))) if distribution else None
+    return path if path and path.exists() else None
 
 
 if __name__ == "__main__":

@@ -63,9 +63,8 @@ class Target:
         libraries = {name: versions[name] for name in versions if name in ("tensorflow", "torch")}
         if not libraries:
             raise InputError("Horovod is built against tensorflow or torch; install one first.")
-        return cls(
-            libraries, _mpi_compiler(), f"{_cuda_release()} {_nccl_folder()}" if on_gpu else None
-        )
+        nccl = f"{_cuda_release()} {_nccl_folder()}" if on_gpu else None
+        return cls(libraries, _mpi_compiler(), nccl)
 
     @property
     def label(self) -> str:
@@ -126,17 +125,18 @@ def _build_env(target: Target) -> dict[str, str]:
         "MPI": target.mpi is not None,
         "NVTX": False,
     }
-    memory_allows = max(1, psutil.virtual_memory().available // _BYTES_PER_COMPILER)
-    jobs = min(len(os.sched_getaffinity(0)), memory_allows)
-    inherited = os.environ.get("MAKEFLAGS", "")
-    return {
-        **(_gpu_build_env() if target.nccl else {}),
-        **{f"HOROVOD_{'WITH' if on else 'WITHOUT'}_{part}": "1" for part, on in wanted.items()},
-        "HOROVOD_LOCAL_VERSION": target.label,
-        "MAKEFLAGS": inherited if re.fullmatch(r"-j\d+", inherited) else f"-j{jobs}",
-        # CMake comes from pip, into an environment that may not be activated.
-        "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")]),
-    }
+    env = {f"HOROVOD_{'WITH' if on else 'WITHOUT'}_{part}": "1" for part, on in wanted.items()}
+    env["HOROVOD_LOCAL_VERSION"] = target.label
+    # CMake comes from pip, into an environment that may not be activated.
+    env["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    if not re.fullmatch(r"-j\d+", os.environ.get("MAKEFLAGS", "")):
+        memory_allows = max(1, psutil.virtual_memory().available // _BYTES_PER_COMPILER)
+        env["MAKEFLAGS"] = f"-j{min(len(os.sched_getaffinity(0)), memory_allows)}"
+    if target.nccl:
+        env |= {"HOROVOD_GPU_OPERATIONS": "NCCL", "HOROVOD_NCCL_LINK": "SHARED"}
+        env["HOROVOD_NCCL_HOME"] = str(_nccl_folder())
+        env["HOROVOD_CUDA_HOME"] = env["CUDA_HOME"] = str(cuda_home())  # The second is PyTorch's.
+    return env
 
 
 def _mpi_compiler() -> str | None:
@@ -167,15 +167,6 @@ def _cuda_release() -> str:
     nvcc = cuda_home() / "bin" / "nvcc"
     output = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
     return output.strip().rpartition("\n")[2]
-
-
-def _gpu_build_env() -> dict[str, str]:
-    return {
-        "HOROVOD_GPU_OPERATIONS": "NCCL",
-        "HOROVOD_NCCL_LINK": "SHARED",
-        "HOROVOD_NCCL_HOME": str(_nccl_folder()),
-        **dict.fromkeys(("HOROVOD_CUDA_HOME", "CUDA_HOME"), str(cuda_home())),  # For PyTorch too.
-    }
 
 
 def _nccl_folder() -> Path:

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from runners.launch import gpus, requirements
-from runners.launch.host_info import HostInfo, local_host_info
+from runners.launch import requirements
+from runners.launch.host_info import Gpu, HostInfo, local_host_info, visible_gpus
 from runners.launch.processes import Process, child_process, describe_exit, scratch_folder
 from twinrun.shared.config.schema import Config, Framework, uses_horovod
 from twinrun.shared.data.dataset import Dataset
@@ -41,7 +41,7 @@ class PollResult:
 class StopResult:
     """A job's GPU samples, and by file name the logs that the launcher cannot read itself."""
 
-    gpu_samples: list[gpus.Gpu]
+    gpu_samples: list[Gpu]
     logs: dict[str, str]
 
 
@@ -49,17 +49,20 @@ class Agent:
     """Runs one job at a time. Remote calls are validated against these methods' annotations."""
 
     def __init__(self) -> None:
-        self.job: Job | None = None
         self._resources = ExitStack()
         self._job_resources = ExitStack()
         self._local_folder: Path | None = None
         """Stands in for the run folder on a host that cannot see it."""
         self._local_data: Path | None = None
+        self._clear_job()
+
+    def _clear_job(self) -> None:
+        self.job: Job | None = None
         self._ranks: list[int] = []
         self._processes: dict[int, Process] = {}
         """By rank. The ranks that horovodrun started all map to its process."""
         self._frozen_since: dict[int, float] = {}
-        self._gpu_samples: list[gpus.Gpu] = []
+        self._gpu_samples: list[Gpu] = []
         self._sampled_at = 0.0
 
     def host_info(self) -> HostInfo:
@@ -92,12 +95,13 @@ class Agent:
             wrapper = ["/bin/sh", "-c", _SAVE_STATUS, "sh", str(job.marker("status", ""))]
             command = [*python, "runners.launch.horovodrun", "--gloo", *layout, *wrapper, *worker]
             log = job.log(0).with_name("horovodrun.log")
-            process = self._spawn(command, env, log, job.marker("pid", "launcher"))
-            self._processes = dict.fromkeys(ranks, process)
+            child = child_process(command, env, log, job.marker("pid", "launcher"))
+            self._processes = dict.fromkeys(ranks, self._job_resources.enter_context(child))
             return
         for rank in ranks:
-            env |= RankInfo(rank, size).as_environment()
-            self._processes[rank] = self._spawn(worker, env, job.log(rank), job.marker("pid", rank))
+            env |= {"TWINRUN_RANK": str(rank), "TWINRUN_SIZE": str(size)}
+            child = child_process(worker, env, job.log(rank), job.marker("pid", rank))
+            self._processes[rank] = self._job_resources.enter_context(child)
 
     def run_in_process(self, job: Job, ranks: list[int], shares_files: bool) -> None:
         """Runs one rank here: Horovod can use this process's MPI session, but not from a child."""
@@ -130,7 +134,7 @@ class Agent:
         if job.on_gpu and self._ranks[0] in training and now > self._sampled_at + 1:
             self._sampled_at = now
             used = {uuid for rank in self._ranks for uuid in job.place(rank).gpus}
-            self._gpu_samples += [gpu for gpu in gpus.visible() if gpu.uuid in used]
+            self._gpu_samples += [gpu for gpu in visible_gpus() if gpu.uuid in used]
         return PollResult(list(outcomes.values()), training, now)
 
     def request_stop(self) -> None:
@@ -150,12 +154,7 @@ class Agent:
         for log in self._local_folder.glob("logs/*") if self._local_folder else ():
             result.logs[log.name] = log.read_bytes()[-_LOG_TAIL_BYTES:].decode(errors="replace")
             log.unlink()
-        self.job = None
-        self._ranks = []
-        self._processes = {}
-        self._frozen_since = {}
-        self._gpu_samples = []
-        self._sampled_at = 0.0
+        self._clear_job()
         return result
 
     def close(self) -> None:
@@ -177,12 +176,6 @@ class Agent:
         self.job = job
         self._ranks = ranks
         return job
-
-    def _spawn(self, command: list[str], env: dict[str, str], log: Path, pid_file: Path) -> Process:
-        process = self._job_resources.enter_context(child_process(command, env, log))
-        pid_file.write_text(str(process.pid))
-        self._job_resources.callback(pid_file.unlink, missing_ok=True)
-        return process
 
     def _exit_status(self, job: Job, rank: int) -> int | None:
         with suppress(FileNotFoundError, ValueError):

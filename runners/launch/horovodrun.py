@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from twinrun.shared.distributed.job import Job
@@ -36,16 +37,13 @@ def join_rendezvous(job: Job, rank: int) -> None:
         _listen_only_at(first.address, first.port)
         (server := RendezvousServer()).start()
         server.init(slots)
-    while not _is_listening(first.address, first.port):
+    while True:  # Until rank 0 listens.
+        with suppress(OSError), socket.create_connection((first.address, first.port)):
+            break
         time.sleep(0.05)
     interfaces = [job.places[rank].interface]
     os.environ.update(gloo_run.create_run_env_vars(first.address, interfaces, str(first.port)))
     os.environ.update(gloo_run.create_slot_env_vars(slots[rank]))
-
-
-def _is_listening(address: str, port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex((address, port)) == 0
 
 
 def main() -> None:

@@ -14,9 +14,8 @@ from typing import Generic, TypeVar
 
 from runners.launch import rendezvous, requirements, ssh
 from runners.launch.agent import Agent
-from runners.launch.gpus import Gpu
-from runners.launch.host_info import LOOPBACK, is_this_host
-from runners.launch.placement import Host, busy_gpu_warnings, place, place_manual_task
+from runners.launch.host_info import LOOPBACK, Gpu, HostInfo, is_this_host
+from runners.launch.placement import busy_gpu_warnings, place, place_manual_task
 from runners.launch.rpc import AgentClient
 from runners.launch.supervision import RanksByAgent, supervise
 from twinrun.shared.config.hosts import slots_by_host
@@ -50,7 +49,7 @@ class Launcher:
         """The world size, if an external launcher started this command."""
         other_ranks = rendezvous.accept_ranks(rank_info) if rank_info.size > 1 else []
         self._agents = [AgentClient(), *other_ranks]
-        self._hosts: list[Host] = []
+        self._hosts: list[HostInfo] = []
         """One for each agent, in the same order."""
         self._signals: list[int] = []
         self._verified: tuple[Config, list[Framework], dict[str, str]] | None = None
@@ -75,18 +74,18 @@ class Launcher:
         for agent in self._agents:
             info = agent.call(Agent.host_info)
             agent.name = agent.name or info.name
-            is_remote = agent.addresses and info.network_id != self._hosts[0].info.network_id
+            is_remote = agent.addresses and info.network_id != self._hosts[0].network_id
             address = agent.addresses[1] if is_remote else local_address
-            self._hosts.append(Host(replace(info, name=agent.name), agent.slots, address))
+            self._hosts.append(replace(info, name=agent.name, slots=agent.slots, address=address))
 
     def verify_hosts(self, config: Config, frameworks: Sequence[Framework], data_hash: str) -> None:
         """Raises unless every host has this one's versions, data and model code."""
         local = requirements.fingerprint(config, frameworks) | {"the data's hash": data_hash}
         self._verified = config, list(frameworks), local
-        self._compare_hosts(*self._verified)
+        self._compare_hosts()
 
     def has_gpus(self) -> bool:
-        return any(host.info.gpus for host in self._hosts)
+        return any(host.gpus for host in self._hosts)
 
     def threads(self, config: Config) -> int:
         """The fewest threads that any worker gets in this layout."""
@@ -95,7 +94,7 @@ class Launcher:
     def validate_layout(self, config: Config) -> list[str]:
         """Raises if the layout does not fit the hosts. Returns warnings."""
         if config.job_name:
-            return busy_gpu_warnings(self._hosts, place_manual_task(config, self._hosts[0].info)[1])
+            return busy_gpu_warnings(self._hosts, place_manual_task(config, self._hosts[0])[1])
         placement = place(config, self._hosts)
         if config.layout.device == "gpu" and not placement.gpus_shared:
             requirements.require_nccl(config)
@@ -123,9 +122,9 @@ class Launcher:
         for agent in self._agents:
             agent.close(last_message)
 
-    def _compare_hosts(
-        self, config: Config, frameworks: list[Framework], local: dict[str, str]
-    ) -> None:
+    def _compare_hosts(self) -> None:
+        assert self._verified
+        config, frameworks, local = self._verified
         for agent in (agent for agent in self._agents if not self._shares_files(agent)):
             remote = agent.call(Agent.fingerprint, config, frameworks)
             if key := next((key for key in local if remote.get(key) != local[key]), None):
@@ -140,20 +139,19 @@ class Launcher:
         if broken and self._verified and self._verified[0].layout.hosts:
             try:
                 self.connect(self._verified[0])
-                self._compare_hosts(*self._verified)
+                self._compare_hosts()
             except InputError as error:
                 self._agents[0].broken = True  # So that the next job tries again.
                 raise WorkerLostError(str(error)) from None
 
     def _shares_files(self, agent: AgentClient) -> bool:
-        host = self._hosts[self._agents.index(agent)]
-        return host.info.filesystem_id == self._hosts[0].info.filesystem_id
+        return self._hosts[self._agents.index(agent)].filesystem_id == self._hosts[0].filesystem_id
 
     def _assign_ranks(self, job: Job) -> tuple[Job, RanksByAgent]:
         """Returns the job with its places filled in, and the ranks that each agent runs."""
         job = replace(job, launched_at=time.time())
         if job.config.job_name and job.task == "train":
-            rank, places = place_manual_task(job.config, self._hosts[0].info)
+            rank, places = place_manual_task(job.config, self._hosts[0])
             return replace(job, places=places), {self._agents[0]: [rank]}
         placement = place(job.config, self._hosts)
         places = []
@@ -193,9 +191,7 @@ class Launcher:
         gpu = None
         if job.on_gpu:
             gpu = GpuUsage(
-                name=next(
-                    card.name for card in self._hosts[0].info.gpus if card.uuid in first.gpus
-                ),
+                name=next(card.name for card in self._hosts[0].gpus if card.uuid in first.gpus),
                 shared=job.gpus_shared,
                 utilization_percent=fmean(s.utilization for s in samples) if samples else None,
                 peak_used_mb=max((sample.used_mb for sample in samples), default=None),

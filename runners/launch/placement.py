@@ -16,16 +16,6 @@ _BUSY_MB = 1024
 
 
 @dataclass(frozen=True)
-class Host:
-    """One agent's host and slots. Under an external launcher, each rank counts as a host."""
-
-    info: HostInfo
-    slots: int
-    address: str = LOOPBACK
-    """The host's end of its connection to the launcher, which picks the default interface."""
-
-
-@dataclass(frozen=True)
 class Placement:
     """By rank, each process's place and the index of its host. Host 0 is the launcher's."""
 
@@ -34,7 +24,7 @@ class Placement:
     gpus_shared: bool
 
 
-def place(config: Config, hosts: list[Host]) -> Placement:
+def place(config: Config, hosts: list[HostInfo]) -> Placement:
     """Fills the hosts' slots in order. `layout.device` must be `cpu` or `gpu`, not `auto`."""
     layout = config.layout
     mirrored = config.framework == "tf_mirrored"
@@ -42,30 +32,30 @@ def place(config: Config, hosts: list[Host]) -> Placement:
     indices = [0] * layout.workers if len(hosts) == 1 else slots[: layout.workers]
     if len(indices) < layout.workers:
         raise InputError(f"{layout.workers} workers need more than the {len(indices)} slots.")
-    infos = [hosts[index].info for index in indices]
-    multi_host = len({info.network_id for info in infos}) > 1
+    workers = [hosts[index] for index in indices]
+    multi_host = len({host.network_id for host in workers}) > 1
     if mirrored and multi_host:
         raise InputError("tf_mirrored has all its replicas on one host. Use framework=tf.")
-    gpus = _assign_gpus(config, infos) if layout.device == "gpu" else []
+    gpus = _assign_gpus(config, workers) if layout.device == "gpu" else []
     servers = layout.servers if is_asynchronous(config.framework) else 0
     indices = ([0] if mirrored else indices) + [0] * servers
     places = []
     for rank, index in enumerate(indices):
-        info = hosts[index].info
-        wanted = layout.interface or os.environ.get("HOROVOD_GLOO_IFACE") or hosts[index].address
-        interface, address = find_interface(info, wanted) if multi_host else ("lo", LOOPBACK)
+        host = hosts[index]
+        wanted = layout.interface or os.environ.get("HOROVOD_GLOO_IFACE") or host.address
+        interface, address = find_interface(host, wanted) if multi_host else ("lo", LOOPBACK)
         local_rank = indices[:rank].count(index)
-        threads = _threads(config, info, infos)
+        threads = _threads(config, host, workers)
         # Binding pays only where the workers fill the host. Else two jobs would fight over a core.
-        bind = not mirrored and indices.count(index) * threads == len(info.cores)
-        shares_files = info.filesystem_id == hosts[0].info.filesystem_id
+        bind = not mirrored and indices.count(index) * threads == len(host.cores)
+        shares_files = host.filesystem_id == hosts[0].filesystem_id
         places.append(
             Place(
-                host=info.name,
+                host=host.name,
                 interface=interface,
                 address=address,
                 threads=threads,
-                cores=info.cores[local_rank * threads :][:threads] if bind else [],
+                cores=host.cores[local_rank * threads :][:threads] if bind else [],
                 gpus=list(dict.fromkeys(gpus)) if mirrored else gpus[rank : rank + 1],
                 keeps_files=rank == 0 or (local_rank == 0 and not shares_files),
             )
@@ -90,13 +80,13 @@ def place_manual_task(config: Config, local: HostInfo) -> tuple[int, list[Place]
     return rank, [replace(each, interface=interface, threads=threads, gpus=gpus) for each in places]
 
 
-def busy_gpu_warnings(hosts: list[Host], places: list[Place]) -> list[str]:
+def busy_gpu_warnings(hosts: list[HostInfo], places: list[Place]) -> list[str]:
     used = {uuid for each in places for uuid in each.gpus}
     warnings = (
-        f"{gpu.name} on {host.info.name} is busy already: {gpu.utilization:.0f}% in "
+        f"{gpu.name} on {host.name} is busy already: {gpu.utilization:.0f}% in "
         f"use, {gpu.used_mb:,.0f} MB taken. Speeds will suffer."
         for host in hosts
-        for gpu in host.info.gpus
+        for gpu in host.gpus
         if gpu.uuid in used and (gpu.utilization > _BUSY_PERCENT or gpu.used_mb > _BUSY_MB)
     )
     return list(dict.fromkeys(warnings))
@@ -107,8 +97,8 @@ def _threads(config: Config, host: HostInfo, workers: list[HostInfo]) -> int:
     if config.layout.threads or re.fullmatch(r"[1-9]\d*", preset):
         return config.layout.threads or int(preset)
     # A launcher may have bound each rank to its share of the cores already.
-    neighbours = [info for info in workers if info.network_id == host.network_id]
-    cores = {core for info in neighbours for core in info.cores}
+    neighbours = [each for each in workers if each.network_id == host.network_id]
+    cores = {core for each in neighbours for core in each.cores}
     return max(1, min(len(host.cores), len(cores) // len(neighbours)))
 
 
@@ -117,18 +107,18 @@ def _assign_gpus(config: Config, workers: list[HostInfo]) -> list[str]:
     mirrored = config.framework == "tf_mirrored"
     logical_devices = mirrored and config.layout.gpu_memory_mb  # All are cut from the first GPU.
     assigned: list[str] = []
-    for info in workers:
-        visible = [gpu.uuid for gpu in info.gpus]
+    for host in workers:
+        visible = [gpu.uuid for gpu in host.gpus]
         if not visible:
             raise InputError(
-                f"layout.device=gpu, but host {info.name} shows no GPU. "
+                f"layout.device=gpu, but host {host.name} shows no GPU. "
                 "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or set layout.device=cpu."
             )
         uuid = visible[0] if logical_devices else min(visible, key=assigned.count)
         if uuid in assigned and not (logical_devices if mirrored else config.layout.share_gpus):
             key = "gpu_memory_mb=N" if mirrored else "share_gpus=true"
             raise InputError(
-                f"Host {info.name} has more workers than its {len(visible)} GPU(s). "
+                f"Host {host.name} has more workers than its {len(visible)} GPU(s). "
                 f"Use fewer, share a card with layout.{key}, or set layout.device=cpu."
             )
         assigned.append(uuid)

@@ -2,32 +2,30 @@
 
 import os
 import signal
-import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
 
 import psutil
 
-Process = subprocess.Popen[bytes]
+Process = Popen[bytes]
 _KILL_AND_REMOVE = 'for file in "$1"/pid-*; do kill -9 "$(cat "$file")"; done; rm -rf -- "$1"'
 
 
-@contextmanager
-def cleanup_on_exit(script: str, folder: Path, *, holding: int | None = None) -> Iterator[None]:
-    """Runs `script`, with `folder` as `$1`, when the block ends or this process dies, even by
+def cleanup_on_exit(script: str, folder: Path, *, holding: int | None = None) -> Process:
+    """Runs `script`, with `folder` as `$1`, when a `with` block ends or this process dies, even by
     SIGKILL. It keeps the descriptor `holding` open until then, and with it any lock on that."""
-    with subprocess.Popen(
+    return Popen(
         ["/bin/sh", "-c", f"trap '' HUP INT TERM; read _; {script}", "twinrun-cleanup", folder],
         env={"PATH": f"{os.environ.get('PATH', '')}:{os.defpath}"},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
+        stdin=PIPE,
+        stdout=DEVNULL,
+        stderr=DEVNULL,
         start_new_session=True,
         pass_fds=() if holding is None else (holding,),
-    ):
-        yield
+    )
 
 
 @contextmanager
@@ -39,21 +37,18 @@ def scratch_folder() -> Iterator[Path]:
 
 
 @contextmanager
-def child_process(command: list[str], env: Mapping[str, str], log: Path) -> Iterator[Process]:
-    """Runs `command` in a new session, out of Ctrl-C's reach. Kills its process tree on exit."""
+def child_process(argv: list[str], env: dict[str, str], log: Path, pid: Path) -> Iterator[Process]:
+    """Runs `argv` out of Ctrl-C's reach, with `pid` as its pid file. Kills its tree on exit."""
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("ab") as output:
-        process = subprocess.Popen(
-            command,
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
+        process = Popen(
+            argv, env=env, stdin=DEVNULL, stdout=output, stderr=output, start_new_session=True
         )
     try:
+        pid.write_text(str(process.pid))
         yield process
     finally:
+        pid.unlink(missing_ok=True)
         if process.poll() is None:
             parent = psutil.Process(process.pid)
             for each in [*parent.children(recursive=True), parent]:

@@ -49,9 +49,8 @@ def accept_ranks(rank_info: RankInfo) -> list[AgentClient]:
             try:
                 clients |= _handshake(listener.accept()[0], endpoint.token)
             except TimeoutError:
-                raise RunError(
-                    f"Rank {min(missing)} of {rank_info.launcher} never arrived."
-                ) from None
+                message = f"Rank {min(missing)} of {rank_info.launcher} never arrived."
+                raise RunError(message) from None
     return [clients[rank] for rank in sorted(clients)]
 
 

@@ -52,8 +52,14 @@ def require(config: Config, framework: Framework) -> None:
             f"framework={framework} with several workers needs Horovod. {problem}. Run:\n"
             f"  {shlex.quote(python)} -m runners.install_horovod"
         )
-    if is_asynchronous(framework):
-        _check_parameter_server_config(config, framework)
+    needs_all_tensors = config.optimizer.global_clipnorm or config.optimizer.on(side_of(framework))
+    if is_asynchronous(framework) and config.layout.servers > 1 and needs_all_tensors:
+        raise InputError(
+            "Each parameter server updates its own tensors, which would change what "
+            "optimizer.global_clipnorm or an optimizer of your own does. Set layout.servers=1."
+        )
+    if is_asynchronous(framework) and config.layout.compression != "none":
+        raise InputError(f"layout.compression is for an allreduce, and {framework} has none.")
 
 
 def require_nccl(config: Config) -> None:
@@ -95,14 +101,3 @@ def fingerprint(config: Config, frameworks: Sequence[Framework]) -> dict[str, st
 
 def _libraries(framework: Framework) -> list[str]:
     return _LIBRARIES[side_of(framework)] + (["lightning"] if framework == "lightning" else [])
-
-
-def _check_parameter_server_config(config: Config, framework: Framework) -> None:
-    needs_all_tensors = config.optimizer.global_clipnorm or config.optimizer.on(side_of(framework))
-    if config.layout.servers > 1 and needs_all_tensors:
-        raise InputError(
-            "Each parameter server updates its own tensors, which would change what "
-            "optimizer.global_clipnorm or an optimizer of your own does. Set layout.servers=1."
-        )
-    if config.layout.compression != "none":
-        raise InputError(f"layout.compression is for an allreduce, and {framework} has none.")

@@ -14,7 +14,7 @@ from annotated_types import Predicate
 from runners.launch.agent import Agent
 from twinrun.shared.distributed.job import Failure
 from twinrun.shared.distributed.signals import handle_stop_signals
-from twinrun.shared.errors import RunError, TwinrunError, WorkerLostError
+from twinrun.shared.errors import TwinrunError, WorkerLostError
 from twinrun.shared.records import from_json, to_json
 
 T = TypeVar("T")
@@ -140,8 +140,6 @@ def serve(channel: Channel) -> object:
             *parameter_types, _ = get_type_hints(method).values()
             try:
                 response = Response(method(*map(from_json, parameter_types, request.arguments)))
-            except TwinrunError as error:
+            except (TwinrunError, OSError) as error:
                 response = Response(failure=Failure.of(error))
-            except OSError as error:
-                response = Response(failure=Failure.of(RunError(str(error))))
             channel.send(response)

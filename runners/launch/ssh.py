@@ -2,10 +2,10 @@
 
 import os
 import shlex
-import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack, suppress
+from subprocess import PIPE, Popen, TimeoutExpired
 
 from runners.launch.rpc import AgentClient, Channel, ChannelError, serve
 from twinrun.shared.config.schema import LayoutConfig
@@ -23,16 +23,11 @@ def start_agent(host: str, slots: int, layout: LayoutConfig) -> AgentClient:
     options += ["-F", layout.ssh_config] if layout.ssh_config else []
     variables = [f"{k}={v}" for k, v in os.environ.items() if k.startswith(_FORWARDED_VARIABLES)]
     agent = shlex.join(["env", *variables, sys.executable, "-P", "-m", "runners.launch.ssh"])
+    command = ["ssh", *options, "--", host, agent]
     with ExitStack() as resources:
         stderr = resources.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
         try:
-            ssh = subprocess.Popen(
-                ["ssh", *options, "--", host, agent],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=stderr,
-                start_new_session=True,
-            )
+            ssh = Popen(command, stdin=PIPE, stdout=PIPE, stderr=stderr, start_new_session=True)
         except FileNotFoundError:
             raise InputError("layout.hosts needs `ssh`. On Debian: openssh-client.") from None
         resources.enter_context(ssh)
@@ -42,7 +37,7 @@ def start_agent(host: str, slots: int, layout: LayoutConfig) -> AgentClient:
         try:
             addresses = channel.receive(list[str], layout.timeout_seconds + 60)
         except ChannelError:
-            with suppress(subprocess.TimeoutExpired):
+            with suppress(TimeoutExpired):
                 ssh.wait(5)
             stderr.seek(0)
             last_line = stderr.read().strip().rpartition("\n")[2] or "no answer"

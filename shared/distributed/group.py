@@ -31,7 +31,8 @@ class Group(Protocol):
 class SingleWorker:
     """The group of a single worker."""
 
-    rank, size = 0, 1
+    rank = 0
+    size = 1
     transport = "none"
 
     def gather(self, value: Any) -> list[Any]:

@@ -100,8 +100,9 @@ class Failure:
     message: str
 
     @classmethod
-    def of(cls, error: errors.TwinrunError) -> "Failure":
-        return cls(type(error).__name__, str(error))
+    def of(cls, error: Exception) -> "Failure":
+        kind = type(error) if isinstance(error, errors.TwinrunError) else errors.RunError
+        return cls(kind.__name__, str(error))
 
     def error(self, prefix: str = "") -> errors.TwinrunError:
         return getattr(errors, self.class_name)(prefix + self.message)

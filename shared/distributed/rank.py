@@ -43,7 +43,3 @@ class RankInfo:
                 "horovodrun, mpirun, srun or torchrun."
             )
         return cls()
-
-    def as_environment(self) -> dict[str, str]:
-        rank, size, _ = _LAUNCHERS["twinrun"]
-        return {rank: str(self.rank), size: str(self.size)}

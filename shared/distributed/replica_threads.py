@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -33,12 +34,9 @@ class ReplicaThreads:
                     errors.append(error)
                     self._barrier.abort()
 
-        others = [threading.Thread(target=run_replica, args=[r]) for r in range(1, self.size)]
-        for thread in others:
-            thread.start()
-        run_replica(0)
-        for thread in others:
-            thread.join()
+        with ThreadPoolExecutor(self.size) as pool:
+            pool.map(run_replica, range(1, self.size))
+            run_replica(0)
         if errors:
             raise errors[0]
         return results[0]
@@ -61,7 +59,8 @@ class ThreadGroup:
 
     def __init__(self, threads: ReplicaThreads, rank: int) -> None:
         self._threads = threads
-        self.rank, self.size = rank, threads.size
+        self.rank = rank
+        self.size = threads.size
         self.transport = threads.transport
         self.common = threads.common
 

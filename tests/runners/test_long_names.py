@@ -8,6 +8,9 @@ from runners.__main__ import main
 from tests.support import ROOT
 from twinrun.shared.errors import ExitStatus
 
+# Other tests import the modules that `main` runs as scripts.
+pytestmark = pytest.mark.filterwarnings("ignore:.* found in sys.modules:RuntimeWarning")
+
 LONG = "n" * 300
 RUN = ROOT / "tests" / "fixtures" / "format-1" / "run"
 
@@ -19,7 +22,9 @@ def refusal(tmp_path, monkeypatch, capsys):
 
     def refusal(name, *arguments):
         monkeypatch.setattr("sys.argv", ["twinrun", name, *arguments])
-        assert main() == ExitStatus.BAD_INPUT
+        with pytest.raises(SystemExit) as ended:
+            main()
+        assert ended.value.code == ExitStatus.BAD_INPUT
         return capsys.readouterr().err
 
     return refusal

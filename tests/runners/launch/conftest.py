@@ -18,7 +18,7 @@ from tests.support import free_ports, needs, wait_until
 SEARCH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 
 
-def loops(*names):
+def programs(*names):
     found = [shutil.which(name, path=SEARCH) for name in names]
     needs(all(found), f"{', '.join(names)}")
     return found
@@ -39,9 +39,11 @@ def daemon(*command, env=None):
 @pytest.fixture(scope="session")
 def slurm():
     """The variables with which Slurm's commands reach it."""
-    munged, controller, node, *_ = loops("munged", "slurmctld", "slurmd", "sbatch", "srun")
+    munged, controller, node, *_ = programs("munged", "slurmctld", "slurmd", "sbatch", "srun")
     with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
-        folder, host, ports = Path(name), socket.gethostname().partition(".")[0], free_ports(2)
+        folder = Path(name)
+        host = socket.gethostname().partition(".")[0]
+        ports = free_ports(2)
         folder.chmod(0o755)
         (folder / "key").write_bytes(os.urandom(64))
         (folder / "key").chmod(0o600)
@@ -70,8 +72,8 @@ def slurm():
         files = [f"--{each}-file={folder / each}" for each in ("key", "pid", "seed", "log")]
         stack.enter_context(daemon(munged, "-F", "-f", f"--socket={folder}/munge", *files))
         wait_until((folder / "munge").exists)
-        for loop in (controller, node):
-            stack.enter_context(daemon(loop, "-D", env=os.environ | variables))
+        for program in (controller, node):
+            stack.enter_context(daemon(program, "-D", env=os.environ | variables))
         state = ["sinfo", "--noheader", "--format=%T"]
         wait_until(
             lambda: (
@@ -119,7 +121,7 @@ class Hosts:
 
 @pytest.fixture(scope="session")
 def hosts(tmp_path_factory):
-    ip, sshd, *_ = loops("ip", "sshd", "ssh", "ssh-keygen")
+    ip, sshd, *_ = programs("ip", "sshd", "ssh", "ssh-keygen")
     needs(os.geteuid() == 0, "root, to make network namespaces")
     folder = tmp_path_factory.mktemp("hosts")
     names = f"twinrun-a-{os.getpid()}", f"twinrun-b-{os.getpid()}"

@@ -144,7 +144,8 @@ def test_a_signal_too_late_for_one_run_keeps_the_next_from_starting(tmp_path):
 
 @pytest.mark.parametrize("framework", ["torch", "torch_ddp", "torch_ps"])
 def test_nothing_outlives_a_command_killed_outright(tmp_path, framework):
-    out, temporary = tmp_path / "out", tmp_path / "tmp"
+    out = tmp_path / "out"
+    temporary = tmp_path / "tmp"
     temporary.mkdir()
     keys = f"framework={framework}", *ENDLESS, "train.checkpoint_every=1", f"out={out}"
     with started(*keys, env={"TMPDIR": str(temporary)}) as command:

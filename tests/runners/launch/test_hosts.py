@@ -86,7 +86,8 @@ def test_an_asynchronous_job_survives_a_host(hosts):
 
 
 def test_a_cut_link_ends_the_job_on_both_hosts(hosts):
-    out, idle = hosts.private / "cut", hosts.processes(1)
+    out = hosts.private / "cut"
+    idle = hosts.processes(1)
     keys = "framework=torch", *TINY, "train.epochs=9999", "layout.timeout_seconds=4", *hosts.keys
     with started(*keys, f"out={out}", launcher=hosts.inside(0)) as command:
         wait_until(lambda: any(out.glob("checkpoints/step-*")))

@@ -105,7 +105,8 @@ def test_check(under, launcher):
 @pytest.mark.parametrize("launcher", ["srun", "mpirun"])
 def test_the_sbatch_example(slurm, assert_as_usual, tmp_path, launcher):
     needs(shutil.which(launcher), launcher)
-    out, path = tmp_path / AWKWARD, f"{SCRIPTS}:{os.environ['PATH']}"
+    out = tmp_path / AWKWARD
+    path = f"{SCRIPTS}:{os.environ['PATH']}"
     arguments = *ALIKE, "frameworks=[torch,lightning]", f"out={out}"
     variables = os.environ | slurm | AS_ROOT | {"PATH": path, "LAUNCHER": launcher}
 

@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runners.launch import gpus
-from runners.launch.host_info import HostInfo, local_host_info
-from runners.launch.placement import Host, busy_gpu_warnings, place
+from runners.launch.host_info import HostInfo, local_host_info, visible_gpus
+from runners.launch.placement import busy_gpu_warnings, place
 from runners.launch.rendezvous import first_node
 from runners.timelines import closed
 from tests.support import TINY, twinrun
@@ -29,7 +28,7 @@ def cards(monkeypatch, tmp_path):
 
 
 def on_gpus(*keys, hosts=None):
-    return place(load(["layout.device=gpu", *keys]), hosts or [Host(local_host_info(), 1)])
+    return place(load(["layout.device=gpu", *keys]), hosts or [local_host_info()])
 
 
 @pytest.mark.parametrize(
@@ -38,19 +37,19 @@ def on_gpus(*keys, hosts=None):
 )
 def test_only_the_visible_gpus_count(cards, monkeypatch, visible, uuids):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert [gpu.uuid for gpu in gpus.visible()] == uuids
+    assert [gpu.uuid for gpu in visible_gpus()] == uuids
 
 
 def test_each_worker_sees_its_own_gpu_and_a_busy_one_draws_a_warning(cards):
     places = on_gpus("layout.workers=2").places
     assert [each.gpus for each in places] == [["GPU-aa"], ["GPU-bb"]]
-    (warning,) = busy_gpu_warnings([Host(local_host_info(), 1)], places)
+    (warning,) = busy_gpu_warnings([local_host_info()], places)
     assert "97% in use" in warning
 
 
 def test_ranks_that_slurm_gave_a_gpu_each_keep_theirs(cards):
     here = local_host_info()
-    hosts = [Host(replace(here, gpus=[gpu]), 1) for gpu in reversed(here.gpus)]
+    hosts = [replace(here, gpus=[gpu]) for gpu in reversed(here.gpus)]
     found = on_gpus("layout.workers=3", hosts=hosts)
     assert [each.gpus[0] for each in found.places] == ["GPU-cc", "GPU-bb", "GPU-aa"]
 
@@ -76,18 +75,15 @@ def test_asking_for_a_gpu_without_one(tmp_path):
 @given(st.lists(st.tuples(st.integers(1, 4), st.integers(1, 16)), min_size=2, max_size=4))
 def test_every_worker_gets_a_slot_and_no_core_is_bound_twice(shapes):
     hosts = [
-        Host(
-            HostInfo(f"h{n}", str(n), str(n), [("lo", "127.0.0.1")], [*range(cores)], []),
-            slots,
-        )
+        HostInfo(f"h{n}", str(n), str(n), [("lo", "127.0.0.1")], [*range(cores)], [], slots)
         for n, (slots, cores) in enumerate(shapes)
     ]
     places = place(load([f"layout.workers={sum(h.slots for h in hosts)}"]), hosts).places
     for host in hosts:
-        local = [each for each in places if each.host == host.info.name]
+        local = [each for each in places if each.host == host.name]
         bound = [core for each in local for core in each.cores]
         assert (len(local), sum(each.keeps_files for each in local)) == (host.slots, 1)
-        assert sorted(bound) in ([], host.info.cores)
+        assert sorted(bound) in ([], host.cores)
 
 
 @given(
