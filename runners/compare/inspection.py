@@ -53,9 +53,8 @@ def inspect(experiment: Experiment, folder: Path) -> Inspection:
     wording = Wording(sides)
     substitutions.review(sides, evidence)
     if cause := precision_cause(sides):
-        evidence.doubts.append(
-            Finding(cause.kind, "{text:verbatim}", text=_sentence(wording.cause(cause)))
-        )
+        text = _sentence(wording.cause(cause))
+        evidence.doubts.append(Finding(cause.kind, "{text:verbatim}", text=text))
     if substitutions.averages_gradients(config) and any(i.gradient_hooks for i in sides.infos):
         evidence.doubts.append(substitutions.LOCAL_HOOKS)
     squared = any(info.squares_each_row for info in sides.infos)

@@ -1,6 +1,6 @@
 """What the check needs from a live model. Each side implements it in `inspect/observer.py`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
@@ -11,6 +11,7 @@ from twinrun.shared.model.gradients import StepGradients
 from twinrun.shared.model.info import ModelInfo
 from twinrun.shared.model.optimizer import OptimizerSettings
 from twinrun.shared.model.recipe import Recipe
+from twinrun.shared.parity.trace import Update
 from twinrun.shared.train.plan import Batch
 
 
@@ -29,18 +30,6 @@ class Observation:
     @property
     def tensors(self) -> Tensors:
         return self.values | {"output": self.output}
-
-
-@dataclass(frozen=True)
-class Alternative:
-    """The result of a Keras update, had it been made in the way of a typical PyTorch port."""
-
-    dense: bool
-    """A sparse gradient's repeated rows were summed first."""
-    unconstrained: bool
-    """The weights' constraints were not applied."""
-    weights: Mapping[str, np.ndarray]
-    state: Mapping[str, np.ndarray]
 
 
 class Observer(Protocol):
@@ -82,7 +71,7 @@ class Observer(Protocol):
 class HasAlternatives(Protocol):
     """An observer that can tell what other ways of updating would give. Keras's can."""
 
-    def alternatives(self, gradients: StepGradients, rate: float) -> Iterator[Alternative]:
+    def alternatives(self, gradients: StepGradients, rate: float) -> Iterator[Update]:
         """To be called before each update, since each keeps an optimizer state of its own."""
 
 

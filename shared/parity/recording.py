@@ -127,13 +127,10 @@ class Recording(Tracer):
     def _save_alternatives(self, gradients: StepGradients) -> list[Update]:
         if not (self.files.is_writer and isinstance(self.observer, HasAlternatives)):
             return []
-        step = self._batch.step
-        return [
-            Update(
-                weights=self.files.shared(f"{step}-weights-{index}", dict(each.weights)),
-                state=self.files.shared(f"{step}-state-{index}", dict(each.state)),
-                dense=each.dense,
-                unconstrained=each.unconstrained,
-            )
-            for index, each in enumerate(self.observer.alternatives(gradients, self._batch.rate))
-        ]
+        saved = []
+        for index, each in enumerate(self.observer.alternatives(gradients, self._batch.rate)):
+            name = f"{self._batch.step}-alternative-{index}"
+            weights = self.files.shared(f"{name}-weights", dict(each.weights))
+            state = self.files.shared(f"{name}-state", dict(each.state))
+            saved.append(replace(each, weights=weights, state=state))
+        return saved

@@ -12,7 +12,6 @@ import numpy as np
 
 from twinrun.shared.distributed.group import Group
 from twinrun.shared.distributed.job import Job
-from twinrun.shared.model.description import Tensors
 from twinrun.shared.model.gradients import StepGradients
 from twinrun.shared.model.pairing import require_paired
 from twinrun.shared.parity import dropout_sites, probing
@@ -40,12 +39,11 @@ class Replay(Tracer):
         super().__init__(job, spec, replica, group, "candidate")
         self.intercept: Intercept | None = self._on_gradients
         self._reference = reference = load_record(Trace, self.reference_path)
-        names: Pair[str] = Pair(reference.framework, spec.config.framework)
-        require_paired(
-            dict(zip(names, (reference.info.description, self.description), strict=True))
-        )
+        name = spec.config.framework
+        require_paired({reference.framework: reference.info.description, name: self.description})
         self.description = dropout_sites.aligned(reference.info.description, self.description)
         info = replace(replica.info(), description=self.description)
+        names = Pair(reference.framework, name)
         self._sides = sides = Sides(names, Pair(reference.info, info), spec.config)
         self._initial, _ = self.files.replicated("initial", self.observer.weights())
         for layers, cause in epsilon_differences(sides).items():
@@ -65,11 +63,11 @@ class Replay(Tracer):
         overflows = sorted({name for each in self.group.gather(seen.overflows) for name in each})
         self._forward = ForwardPass(values=values, loss=seen.loss, overflows=overflows)
         passes = Forward(self._sides, expected, Pair(expected.forward, self._forward))
-        self._layer_measures = passes.layers
+        self._layers = passes.layers
         # After a forward pass that differs, further experiments would only show it again.
         self._forward_agrees = not self._any_worker(first_differing(passes.measures))
         if step == 1 and self._forward_agrees:
-            self.probes = self._probe(batch, weights, seen.output, passes)
+            self.probes = self._probe(batch, seen.output, passes)
         return batch
 
     def end(self, batch: Batch, metrics: PendingMetrics) -> bool:
@@ -85,9 +83,7 @@ class Replay(Tracer):
             same_shard=len(shards) > 1 and len(set(shards)) == 1,
         )
         if self._any_worker(self._gradients_differ) and self._forward_agrees:
-            jumps = probing.kink_jumps(
-                self.observer, batch, dict(step.before), self._layer_measures
-            )
+            jumps = probing.kink_jumps(self.observer, batch, dict(step.before), self._layers)
             backward = replace(step.backward, kink_jumps=self.max_over_workers(jumps))
             step = replace(step, backward=backward)
         self.traced.append(step)
@@ -109,9 +105,8 @@ class Replay(Tracer):
     def _any_worker(self, condition: object) -> bool:
         return any(self.group.gather(bool(condition)))
 
-    def _probe(
-        self, batch: Batch, weights: Tensors, outputs: np.ndarray, passes: Forward
-    ) -> Probes:
+    def _probe(self, batch: Batch, outputs: np.ndarray, passes: Forward) -> Probes:
+        weights = dict(self._expected.before)
         expected = self._reference.probes
         assert expected
         probed = {}

@@ -38,6 +38,7 @@ class Scope:
 def scope_of(config: Config, infos: dict[Side, ModelInfo | None], precision: str) -> Scope:
     """A built-in model needs no `ModelInfo`. `precision` is the one that the models ran in."""
     scope = Scope()
+    skipped = scope.not_looked_at
     for part, plural in _PARTS.items():
         found = {f"{_SIDES[s]}'s {part}": _part(config, s, infos[s], part) for s in infos}
         if len(found) > 1 and len(alike := set(found.values())) == 1:
@@ -45,12 +46,8 @@ def scope_of(config: Config, infos: dict[Side, ModelInfo | None], precision: str
         for name, (users, detail) in found.items():
             (scope.yours if users else scope.ours).append(f"{name} ({detail})" if detail else name)
     for side, info in ((side, info) for side, info in infos.items() if info):
-        scope.not_looked_at.extend(
-            [*info.recipe.set_aside, *(g.what for g in info.recipe.unexecuted)]
-        )
-        scope.not_looked_at.extend(
-            f"the effect of {_SIDES[side]}'s {x}" for x in info.low_precision
-        )
+        skipped += [*info.recipe.set_aside, *(gap.what for gap in info.recipe.unexecuted)]
+        skipped += [f"the effect of {_SIDES[side]}'s {each}" for each in info.low_precision]
     (scope.yours if config.data.path else scope.ours).append("the data")
     if config.model.init in ("own", "keras"):
         scope.yours.append("the initial weights" + " of Keras" * (config.model.init == "keras"))
@@ -58,11 +55,11 @@ def scope_of(config: Config, infos: dict[Side, ModelInfo | None], precision: str
         scope.ours.append(_STARTS[config.model.init])
     scope.ours.append(f"the loop, in {precision}, with its batches and random draws")
     if not config.model.built_in:
-        scope.not_looked_at.append(
+        skipped.append(
             "your scripts: their input pipelines, callbacks, and arguments of fit and Trainer"
         )
     if config.model.init == "keras":
-        scope.not_looked_at.append("how the port gets its initial weights (model.init=own)")
+        skipped.append("how the port gets its initial weights (model.init=own)")
     return scope
 
 

@@ -72,14 +72,12 @@ def soak(
             weight = sample_of(before[name])
             given = StepInput(weight, sample_of(gradients[name]), norms[name], global_norm)
             expected = simulation.update(given, rate)
-            largest[name] = max(largest[name], magnitude(expected))
+            size = largest[name] = max(largest[name], magnitude(expected))
             rounding = SAFETY * sides.rounding.resolution * magnitude(weight)
             apart = distance(expected, sample_of(weights[name]) - weight)
-            tolerance = GROSS * largest[name] + rounding
+            tolerance = GROSS * size + rounding
             layer, role = split_name(name)
-            measure = Measure(
-                proven.last_step, "probe", layer, role, apart, tolerance, largest[name]
-            )
+            measure = Measure(proven.last_step, "probe", layer, role, apart, tolerance, size)
             if measure.differs:
                 words = (
                     "run alone from large weights, the optimizer in {candidate} leaves "

@@ -52,9 +52,7 @@ def _outside_the_step(sides: Sides) -> Iterator[Finding]:
 def _warnings(sides: Sides) -> Iterator[Finding]:
     for side, info in sides.each():
         for text in info.warnings:
-            yield Finding(
-                "framework_warning", "{side} warns: {text:verbatim}", side=side, text=text
-            )
+            yield Finding("framework", "{side} warns: {text:verbatim}", side=side, text=text)
         if unused := info.description.unused:
             words = "The {side} model never uses {weights:verbatim}."
             yield Finding("unused", words, side=side, weights=unused)

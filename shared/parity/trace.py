@@ -82,7 +82,7 @@ class BackwardPass:
         return {name: SparseRows(each, values[name]) for name, each in self.sparse_indices.items()}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Update:
     """The weights and the optimizer's state after an update."""
 

@@ -18,7 +18,8 @@ from tf_impl.updater import Updater, assign, to_neutral
 from twinrun.shared.model.description import Tensors
 from twinrun.shared.model.gradients import StepGradients
 from twinrun.shared.model.optimizer import OptimizerSettings
-from twinrun.shared.parity.observer import Alternative, HasAlternatives, Observation
+from twinrun.shared.parity.observer import HasAlternatives, Observation
+from twinrun.shared.parity.trace import Update
 from twinrun.shared.train.plan import Batch
 
 
@@ -92,7 +93,7 @@ class KerasObserver(HasAlternatives):
     def with_all_dropout(self, inputs: np.ndarray, masks: list[np.ndarray]) -> np.ndarray:
         return np.asarray(self._with_all_dropout(inputs, masks))
 
-    def alternatives(self, gradients: StepGradients, rate: float) -> Iterator[Alternative]:
+    def alternatives(self, gradients: StepGradients, rate: float) -> Iterator[Update]:
         """Makes each update on the real variables and optimizer, then puts their values back."""
         updater = self.updater
         trained = list(updater.trained.values())
@@ -110,7 +111,7 @@ class KerasObserver(HasAlternatives):
             given = updater.native_gradients(StepGradients(gradients.dense) if dense else gradients)
             self._strategy.run(updater.apply, (given,))
             self._alternative_states[dense, unconstrained] = self.read(state)
-            alternative = Alternative(dense, unconstrained, self.weights(), self.optimizer_state())
+            alternative = Update(self.weights(), self.optimizer_state(), dense, unconstrained)
             for variable, constraint in constrained:
                 variable.constraint = constraint
             assign(zip([*trained, *state], real_values, strict=True))

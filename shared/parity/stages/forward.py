@@ -73,10 +73,9 @@ class Forward:
     def compare_evaluation(self, evidence: Evidence, *, downstream: bool) -> None:
         if self.output.differs:  # Outputs that differ say nothing of how they are linked.
             self._links = self._closest_links("evaluation")
-        measures = [self._model_output("evaluation", "evaluation")]
-        evidence.add(
-            measures, lambda: dropout.evaluation_causes(self._sides), downstream=downstream
-        )
+        measure = self._model_output("evaluation", "evaluation")
+        causes = dropout.evaluation_causes(self._sides)
+        evidence.add([measure], lambda: causes, downstream=downstream)
 
     def comparable(self, expected: np.ndarray, actual: np.ndarray) -> Pair[np.ndarray]:
         """Outputs of the two models, both as probabilities if one side gives those."""
@@ -185,7 +184,7 @@ class Forward:
         if name in self._actual and (found := self._reordered_or_scaled(place, name)):
             return [found]
         if set(flows.reference.operations) != set(flows.candidate.operations):
-            return [_operations_cause(place, *flows.map(lambda flow: flow.operations))]
+            return [_operations_cause(place, flows)]
         return []
 
     def _reordered_or_scaled(self, place: str, name: str) -> Finding | None:
@@ -244,13 +243,9 @@ def _without_link(flow: Flow) -> Flow:
     return replace(flow, operations=flow.operations[:-1]) if linked else flow
 
 
-def _operations_cause(
-    place: str, reference: tuple[str, ...], candidate: tuple[str, ...]
-) -> Finding:
-    only = Pair(
-        [each for each in reference if each not in candidate],
-        [each for each in candidate if each not in reference],
-    )
+def _operations_cause(place: str, flows: Pair[Flow]) -> Finding:
+    common = set(flows.reference.operations) & set(flows.candidate.operations)
+    only = flows.map(lambda flow: [each for each in flow.operations if each not in common])
     differing = only.reference + only.candidate
     kind = "pooling" if any(map(is_pooling, differing)) else "activation"
     words = "the {what} before {place} is {operations}"

@@ -67,9 +67,8 @@ class Gradients:
         scale = self._reference.gradient_scale
         dense = {}
         for name in self._candidate.gradients:
-            dense[name] = (
-                self._expected[name] * scale if name in self._expected else self._actual(name)
-            )
+            known = name in self._expected
+            dense[name] = self._expected[name] * scale if known else self._actual(name)
             if decay := self.deferred_decay.get(name):
                 dense[name] -= decay * self._reference.before[name]
         # Rows that are missing from a gradient that differs are no second fault.
@@ -108,9 +107,8 @@ class Gradients:
         # A gradient that is zero but for noise, such as a bias's before BatchNorm, is what is left
         # of a sum of far larger terms, so its noise is on the scale of the other gradients.
         tolerance += SAFETY * rounding.resolution * largest
-        return Measure(
-            self._reference.number, "gradient", *split_name(name), apart, tolerance, size
-        )
+        step = self._reference.number
+        return Measure(step, "gradient", *split_name(name), apart, tolerance, size)
 
     def _allow_kink(self, measure: Measure) -> Measure:
         tolerance = measure.tolerance + 2 * self._candidate.kink_jumps.get(measure.name, 0.0)
@@ -136,9 +134,8 @@ class Gradients:
         growth = max(1, magnitude(actual) / (measure.size or 1))
         if factor := best_factor(actual, expected, tolerance * growth):
             words = "the gradient of {tensor} is scaled by {factor:.6g} in {candidate}"
-            return Finding(
-                "gradient_scale", words, "Remove the factor.", tensor=name, factor=factor
-            )
+            fix = "Remove the factor."
+            return Finding("gradient_scale", words, fix, tensor=name, factor=factor)
         if excess := best_factor(expected - actual, self._reference.before[name], tolerance):
             return self._penalty_cause(name, excess)
         if index := self._sides.differing_settings(measure.layer).get("padding_idx"):

@@ -59,6 +59,11 @@ class _History:
     simulations: tuple[Simulation, Simulation] | None = None
     """Of the reference's formula without and with the accepted differences, if there are any."""
 
+    def real_formula(self, side: int) -> Formula | None:
+        """Of the formulas that reproduce a side's updates, the nearest to the one it declares."""
+        variants = self.formulas[side].variants(self.formulas.reference)
+        return next((each for each in variants if self.is_reproduced_by(each, side)), None)
+
     def is_reproduced_by(self, formula: Formula, side: int, rates_of: int | None = None) -> bool:
         """Whether `formula` gives the updates of a side: 0 is the reference and 1 the candidate."""
         simulation = Simulation(formula)
@@ -136,9 +141,9 @@ class Updates:
 
     def momentum_causes(self) -> list[Finding]:
         """Differences that only a change of learning rate, after the checked steps, would show."""
-        for name, history in (
-            () if "sgd_momentum" in self._sides.accepted else self._histories.items()
-        ):
+        if "sgd_momentum" in self._sides.accepted:
+            return []
+        for name, history in self._histories.items():
             reference, candidate = history.formulas
             restyled = replace(reference, momentum_style=candidate.momentum_style)
             if reference.momentum and candidate.momentum and restyled != reference:
@@ -181,10 +186,8 @@ class Updates:
     ) -> list[Measure]:
         reference, candidate = self._steps
         actual = candidate.update.weights[name] - before
-        slots = [n for n in candidate.update.state if split_name(n)[0] == name]
-        state = {
-            slot: candidate.update.state[slot] for slot in slots if slot in reference.update.state
-        }
+        slots = (slot for slot in candidate.update.state if split_name(slot)[0] == name)
+        state = {n: candidate.update.state[n] for n in slots if n in reference.update.state}
         shifts = self._accepted_shifts(name, given) if given else {}
 
         def against(option: Update) -> list[Measure]:
@@ -236,9 +239,8 @@ class Updates:
             if reference.is_plain_sgd or not reference.decoupled:
                 decay += reference.weight_decay
             reference = replace(reference, weight_decay=decay, decoupled=False).normalized()
-        return Pair(
-            reference, Formula.declared(settings.candidate, copies.candidate or 1, reference)
-        )
+        candidate = Formula.declared(settings.candidate, copies.candidate or 1, reference)
+        return Pair(reference, candidate)
 
     def _accepted_shifts(self, name: str, given: StepInput) -> Tensors:
         """Notes a tensor's formulas. Returns what the accepted differences between them change in
@@ -247,10 +249,8 @@ class Updates:
         history = self._histories.setdefault(name, _History(formulas))
         history.formulas = formulas
         if reference.known and reference.kind == candidate.kind:
-            expected = reference.with_fields_of(
-                candidate, accepted_fields(self._sides)
-            ).normalized()
-            history.expected = expected
+            accepted = accepted_fields(self._sides)
+            history.expected = expected = reference.with_fields_of(candidate, accepted).normalized()
             if reference.differences(expected) and not history.simulations:
                 history.simulations = Simulation(reference), Simulation(expected)
                 self._accepted += formula_causes(Pair(reference, expected), split_name(name)[0])
@@ -303,15 +303,9 @@ class Updates:
         if accumulating != reference:
             return formula_causes(Pair(reference, accumulating), layer)
         if not (reference.known and candidate.known):
-            return (
-                formula_causes(history.formulas, layer) if candidate.kind != reference.kind else []
-            )
-        one, other = (
-            next(
-                (f for f in formula.variants(reference) if history.is_reproduced_by(f, side)), None
-            )
-            for side, formula in enumerate(history.formulas)
-        )
+            differ = candidate.kind != reference.kind
+            return formula_causes(history.formulas, layer) if differ else []
+        one, other = map(history.real_formula, (0, 1))
         return formula_causes(Pair(one, other), layer) if one and other else []
 
     def _is_clipped_otherwise(self, name: str) -> bool:
