@@ -1,7 +1,7 @@
 """What a worker does for each kind of job, once its process is set up."""
 
-import dataclasses
 import signal
+from dataclasses import replace
 from typing import Any, cast
 
 from runners.launch import horovodrun
@@ -13,7 +13,6 @@ from twinrun.shared.distributed.rank import RankInfo
 from twinrun.shared.distributed.replica_threads import ReplicaThreads
 from twinrun.shared.distributed.watchdog import Watchdog
 from twinrun.shared.errors import InputError, RunError
-from twinrun.shared.model.info import ModelInfo
 from twinrun.shared.parity.recording import Recording
 from twinrun.shared.parity.replay import Replay
 from twinrun.shared.train import run_folder
@@ -75,51 +74,43 @@ def _spec(job: Job, rank: int) -> ReplicaSpec:
 
 
 def _in_group(job: Job, strategy: Strategy[Any, Any], group: Group, rank: int) -> object:
-    reply: object
     if (group.rank, group.size) != (rank, job.config.layout.workers):
         raise RunError(
             f"Worker {rank} of {job.config.layout.workers} found itself rank {group.rank} "
             f"in a group of {group.size}. `twinrun doctor` tests the transports."
         )
-    if job.task == "allreduce":
-        reply = AllreduceReply(group.sum(rank + 1.0), group.transport)
-    else:
-        spec = _spec(job, rank)
-        replica = strategy.build(spec, group)
-        if job.task == "describe":
-            reply = _describe(job, replica)
-        elif job.task == "export":
-            reply = _export(job, spec, replica, group)
-        else:
-            loop = _loop(job, spec, replica, group)
-            if loop.steps:
-                strategy.fit(replica, group, loop)
-            reply = loop.finish()
+    reply = _reply(job, strategy, group)
     group.gather(None)  # Under Horovod, the first to leave ends the others' collectives.
     group.leave()
     return reply
 
 
-def _describe(job: Job, replica: Replica) -> ModelInfo:
-    if job.start_from:
-        run_folder.save_tensors(job.start_from, replica.weights())
-    return replica.info(with_spec=True)
-
-
-def _export(job: Job, spec: ReplicaSpec, replica: Replica, group: Group) -> list[str]:
-    """Saves the model. Returns the names of the tensors that the run has no values for."""
-    initialize(dataclasses.replace(job, checkpoint=None), spec, replica, group)
-    unset = replica.set_unnamed(Checkpoint.open(job.checkpoint).state.own if job.checkpoint else {})
-    replica.export(job.folder)
-    return unset
+def _reply(job: Job, strategy: Strategy[Any, Any], group: Group) -> object:
+    if job.task == "allreduce":
+        return AllreduceReply(group.sum(group.rank + 1.0), group.transport)
+    spec = _spec(job, group.rank)
+    replica = strategy.build(spec, group)
+    if job.task == "describe":
+        if job.start_from:
+            run_folder.save_tensors(job.start_from, replica.weights())
+        return replica.info(with_spec=True)
+    if job.task == "export":
+        initialize(replace(job, checkpoint=None), spec, replica, group, replica.weights())
+        native = Checkpoint.open(job.checkpoint).state.own if job.checkpoint else {}
+        unset = replica.set_unnamed(native)
+        replica.export(job.folder)
+        return unset
+    loop = _loop(job, spec, replica, group)
+    if loop.steps:
+        strategy.fit(replica, group, loop)
+    return loop.finish()
 
 
 def _loop(job: Job, spec: ReplicaSpec, replica: Replica, group: Group) -> StepLoop:
     if job.task == "replay":
         return Replay(job, spec, replica, group)
-    native = replica.weights() if job.task == "record" else {}
-    start = initialize(job, spec, replica, group)
     if job.task == "record":
+        native = replica.weights()
+        initialize(job, spec, replica, group, native)
         return Recording(job, spec, replica, group, native)
-    loop = TimingLoop if job.task == "time" else TrainingLoop
-    return loop(job, spec, replica, group, start)
+    return (TimingLoop if job.task == "time" else TrainingLoop)(job, spec, replica, group)

@@ -8,7 +8,7 @@ import math
 import time
 from collections import Counter
 from dataclasses import astuple, dataclass, replace
-from typing import Literal, Protocol
+from typing import Literal, Protocol, get_args
 
 from twinrun.shared.distributed.group import SingleWorker
 from twinrun.shared.distributed.job import Job
@@ -17,7 +17,6 @@ from twinrun.shared.distributed.watchdog import Watchdog
 from twinrun.shared.errors import TwinrunError
 from twinrun.shared.model.description import Description, Tensors
 from twinrun.shared.model.state import TrainingState
-from twinrun.shared.train.initial_state import initialize
 from twinrun.shared.train.plan import Batch
 from twinrun.shared.train.recorder import Recorder
 from twinrun.shared.train.replica import ReplicaSpec, Trainable
@@ -25,7 +24,8 @@ from twinrun.shared.train.results import AsyncStats, TrainReply
 from twinrun.shared.train.step import StepMetrics
 
 Tally = Literal["arrived", "left", "stopped"]
-TALLIES: tuple[Tally, ...] = ("arrived", "left", "stopped")
+"""The counts that the servers keep: workers that are ready, are done, or got a stop signal."""
+TALLIES: tuple[Tally, ...] = get_args(Tally)
 _MIN_WAIT_SECONDS = 10.0
 
 
@@ -89,7 +89,7 @@ def shards(description: Description, servers: int) -> list[list[str]]:
 
 
 class Worker:
-    """Takes steps until the tickets run out."""
+    """Pulls weights and pushes gradients, until the servers have no more batches to give out."""
 
     def __init__(
         self, job: Job, spec: ReplicaSpec, replica: Trainable, servers: Servers, rank: int
@@ -99,7 +99,6 @@ class Worker:
         self._replica = replica
         self._servers = servers
         self._rank = rank
-        self._plan = spec.plan
         self._workers = job.config.layout.workers
         self._watchdog = Watchdog(job.config.layout.timeout_seconds)
         self._signals = Signals(job, rank)
@@ -116,7 +115,7 @@ class Worker:
         self._signals.listen()
         while self._servers.tally("arrived") < self._workers:
             time.sleep(0.01)
-        while (ticket := self._servers.ticket()) and ticket <= self._plan.steps:
+        while (ticket := self._servers.ticket()) and ticket <= self._spec.plan.steps:
             self._step(ticket)
             if self._signals.received:
                 self._servers.tally("stopped", 1)
@@ -127,14 +126,19 @@ class Worker:
         """Runs after compiling, before the workers wait for each other."""
 
     def _batch(self, ticket: int) -> Batch:
-        return self._plan.batch(ticket, 0, self._spec.data, self._replica.description.dropouts)
+        return self._spec.plan.batch(ticket, 0, self._spec.data, self._replica.description.dropouts)
+
+    def _pull(self) -> int:
+        """Gives the replica the servers' weights. Returns their global step."""
+        step, weights = self._servers.pull()
+        self._replica.set_weights(weights)
+        return step
 
     def _step(self, ticket: int) -> None:
         self._watchdog.feed()
         began = time.monotonic()
         batch = self._batch(ticket)
-        read_at, weights = self._servers.pull()
-        self._replica.set_weights(weights)
+        read_at = self._pull()
         changes, metrics = self._servers.step_alone(batch)
         figures = metrics.loss, metrics.penalty, metrics.correct, batch.rate, read_at
         update = Update(self._rank, ticket, batch.global_size, *figures)
@@ -157,12 +161,10 @@ class Chief(Worker):
         return self._result()
 
     def _prepare(self) -> None:
-        group = SingleWorker()
-        start = initialize(self._job, self._spec, self._replica, group)
-        self._servers.initialize(self._replica.state(start.step))
-        self._recorder = Recorder(self._job, self._spec, self._replica, group, start)
+        self._recorder = Recorder(self._job, self._spec, self._replica, SingleWorker())
+        self._servers.initialize(self._replica.state(self._recorder.step))
         self._watchdog = self._recorder.watchdog
-        self._missing = set(range(start.step + 1, self._plan.steps + 1))
+        self._missing = set(range(self._recorder.step + 1, self._spec.plan.steps + 1))
         self._by_worker: Counter[int] = Counter()
         self._by_staleness: Counter[int] = Counter()
 
@@ -176,6 +178,7 @@ class Chief(Worker):
     def _record_updates(self) -> int:
         """Returns how many were new. The clock runs on in evaluations, as the other workers do."""
         recorder = self._recorder
+        plan = self._spec.plan
         updates = [Update(*each) for each in self._servers.updates()]
         for update in (each for each in updates if each.ticket in self._missing):
             self._missing.remove(int(update.ticket))
@@ -183,19 +186,16 @@ class Chief(Worker):
             staleness = int(update.staleness)
             self._by_worker[worker] += 1
             self._by_staleness[staleness] += 1
+            step = recorder.step + 1
+            if plan.evaluates_at(step) or plan.logs_weights_at(step):
+                self._pull()
             metrics = StepMetrics(update.loss, update.penalty, update.correct, 0, 0, update.rate)
-            recorder.record(
-                metrics, int(update.samples), self._pull, worker=worker, staleness=staleness
-            )
-            if recorder.evaluates_at(recorder.step):
-                self._replica.set_weights(self._pull())
+            recorder.record(metrics, int(update.samples), worker=worker, staleness=staleness)
+            if plan.evaluates_at(step):
                 recorder.evaluate()
-            if recorder.saves_at(recorder.step) or recorder.checkpoint_is_old:
+            if plan.saves_at(step) or recorder.checkpoint_is_old:
                 recorder.checkpoint(self._servers.state)
         return len(updates)
-
-    def _pull(self) -> Tensors:
-        return self._servers.pull()[1]
 
     def _finish(self) -> None:
         """Waits for the other workers until they fall silent, then takes the steps they left."""
@@ -212,7 +212,7 @@ class Chief(Worker):
         self._recorder.end_loop()
         self._recorder.checkpoint(self._servers.state)
         if not self._by_worker:
-            self._replica.set_weights(self._pull())
+            self._pull()
 
     def _result(self) -> TrainReply:
         lost = self._workers - self._servers.tally("left")

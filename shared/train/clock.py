@@ -1,7 +1,7 @@
 """Times training steps, leaving out evaluations and checkpoints."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from twinrun.shared.train.step import StepMetrics
 
@@ -21,19 +21,19 @@ class Window:
     communication_seconds: float = 0.0
 
 
+@dataclass
 class Clock:
     """One worker's step timer."""
 
-    def __init__(self, launched_at: float, train_seconds: float = 0.0) -> None:
-        self._launched_at = launched_at
-        self._mark = time.perf_counter()
-        self.window = Window()
-        self.steps = 0
-        self.startup_seconds = 0.0
-        self.first_step_seconds = 0.0
-        self.train_seconds = train_seconds
+    launched_at: float
+    train_seconds: float
+    steps: int = 0
+    startup_seconds: float = 0.0
+    first_step_seconds: float = 0.0
+    window: Window = field(default_factory=Window)
 
     def start(self) -> None:
+        """Starts the next step's time now, which leaves out whatever came since the last."""
         self._mark = time.perf_counter()
 
     def step_done(self, samples: int, metrics: StepMetrics) -> None:
@@ -43,7 +43,7 @@ class Clock:
         if self.steps:
             self.train_seconds += seconds
         else:
-            self.startup_seconds = time.time() - self._launched_at
+            self.startup_seconds = time.time() - self.launched_at
             self.first_step_seconds = seconds
         if self.steps <= WARMUP_STEPS:
             self.window = Window()

@@ -1,47 +1,34 @@
 """Gives a replica the state that it starts from: the seed's, a file's or a checkpoint's."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from twinrun.shared.config.schema import side_of
 from twinrun.shared.distributed.group import Group
 from twinrun.shared.distributed.job import Job
 from twinrun.shared.model.description import Tensors
-from twinrun.shared.model.initializers import Spreads, spreads
 from twinrun.shared.train import rng, run_folder
-from twinrun.shared.train.checkpoints import Checkpoint, Progress, require_same_shapes
+from twinrun.shared.train.checkpoints import Checkpoint, require_same_shapes
 from twinrun.shared.train.replica import ReplicaSpec, Trainable
 
 
-@dataclass(frozen=True)
-class InitialState:
-    """Where a training loop starts: step 0, or a checkpoint's step and progress."""
-
-    native_spreads: Spreads
-    """Statistics of the weights that the model's initializers made."""
-    step: int = 0
-    progress: Progress | None = None
-
-
-def initialize(job: Job, spec: ReplicaSpec, replica: Trainable, group: Group) -> InitialState:
-    """Sets the replica's state. Only rank 0 reads files, since other hosts need not have them."""
-    native = replica.weights()
-    native_spreads = spreads(native)
-    reads = group.rank == 0
+def initialize(
+    job: Job, spec: ReplicaSpec, replica: Trainable, group: Group, native: Tensors
+) -> Checkpoint | None:
+    """Replaces the `native` weights that the model was built with. Returns any checkpoint used."""
+    reads = group.rank == 0  # Other hosts need not have the files.
     group.gather(None)  # Mirrored replicas share their weights, so all must have read them first.
     if job.checkpoint:
-        saved = group.gather(Checkpoint.open(job.checkpoint) if reads else None)[0]
+        saved: Checkpoint = group.gather(Checkpoint.open(job.checkpoint) if reads else None)[0]
         require_same_shapes(saved.state.weights, native)
         replica.restore(saved.state)
-        return InitialState(native_spreads, saved.state.step, saved.progress)
+        return saved
     if job.start_from:
         weights = group.gather(run_folder.load_tensors(job.start_from) if reads else None)[0]
         require_same_shapes(weights, native)
         replica.set_weights(weights)
     elif seeded := _seeded_weights(spec, replica, native):
         replica.set_weights(seeded | {name: native[name] for name in replica.info().untrained})
-    return InitialState(native_spreads)
+    return None
 
 
 def _seeded_weights(spec: ReplicaSpec, replica: Trainable, native: Tensors) -> Tensors | None:

@@ -8,7 +8,6 @@ from twinrun.shared.distributed.job import Job
 from twinrun.shared.distributed.signals import Signals
 from twinrun.shared.errors import RunError, StoppedError
 from twinrun.shared.train.clock import WARMUP_STEPS, Window
-from twinrun.shared.train.initial_state import InitialState
 from twinrun.shared.train.plan import Batch
 from twinrun.shared.train.recorder import Recorder
 from twinrun.shared.train.replica import ReplicaSpec, Trainable
@@ -20,25 +19,22 @@ _STEPS_AHEAD = 32
 
 
 class TrainingLoop:
-    """The loop of a `train` job."""
+    """Trains until the last step or a stop signal, with metrics, evaluations and checkpoints."""
 
     intercept: Intercept | None = None
 
-    def __init__(
-        self, job: Job, spec: ReplicaSpec, replica: Trainable, group: Group, start: InitialState
-    ) -> None:
+    def __init__(self, job: Job, spec: ReplicaSpec, replica: Trainable, group: Group) -> None:
         self._spec = spec
         self._replica = replica
         self._group = group
-        self._plan = spec.plan
-        self._recorder = Recorder(job, spec, replica, group, start)
-        self.steps = range(start.step + 1, self._plan.steps + 1)
+        self._recorder = Recorder(job, spec, replica, group)
+        self.steps = range(self._recorder.step + 1, spec.plan.steps + 1)
         self._signals = Signals(job, group.rank)
         self._unread: list[tuple[PendingMetrics, int]] = []
 
     def batch(self, step: int) -> Batch:
         dropouts = self._replica.description.dropouts
-        return self._plan.batch(step, self._group.rank, self._spec.data, dropouts)
+        return self._spec.plan.batch(step, self._group.rank, self._spec.data, dropouts)
 
     def begin(self, step: int) -> Batch:
         recorder = self._recorder
@@ -54,15 +50,16 @@ class TrainingLoop:
 
     def end(self, batch: Batch, metrics: PendingMetrics) -> bool:
         recorder = self._recorder
+        plan = self._spec.plan
         step = batch.step
         self._unread.append((metrics, batch.global_size))
-        due = recorder.evaluates_at(step) or recorder.saves_at(step)
-        if not due and not recorder.logs_weights_at(step) and self._may_run_ahead():
+        due = plan.evaluates_at(step) or plan.saves_at(step)
+        if not due and not plan.logs_weights_at(step) and self._may_run_ahead():
             return True
         stop, save = self._read()
-        if recorder.evaluates_at(step):
+        if plan.evaluates_at(step):
             recorder.evaluate()
-        if recorder.saves_at(step) or stop or save:
+        if plan.saves_at(step) or stop or save:
             recorder.checkpoint(self._replica.state)
         if due or stop or save:
             recorder.clock.start()
@@ -93,18 +90,16 @@ class TrainingLoop:
         self._unread.clear()
         began = time.perf_counter()
         for metrics, size in read:
-            self._recorder.record(metrics, size, self._replica.weights)
+            self._recorder.record(metrics, size)
         self._recorder.clock.window.input_seconds += time.perf_counter() - began
-        return any(t.stop_votes for t, _ in read), any(t.checkpoint_votes for t, _ in read)
+        return any(m.stop_votes for m, _ in read), any(m.checkpoint_votes for m, _ in read)
 
 
 class TimingLoop(TrainingLoop):
-    """The loop of a `time` job: a warm-up, then timed steps. It does not evaluate or save."""
+    """The benchmark's loop: a warm-up, then timed steps. It does not evaluate or save."""
 
-    def __init__(
-        self, job: Job, spec: ReplicaSpec, replica: Trainable, group: Group, start: InitialState
-    ) -> None:
-        super().__init__(job, spec, replica, group, start)
+    def __init__(self, job: Job, spec: ReplicaSpec, replica: Trainable, group: Group) -> None:
+        super().__init__(job, spec, replica, group)
         self.steps = range(1, 2**31)
         self._warm = False
 

@@ -1,48 +1,41 @@
 """Writing `metrics.jsonl`, and reading it as it grows."""
 
 import json
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import TextIO
 
 from twinrun.shared.errors import InputError
 from twinrun.shared.files import replacing
 from twinrun.shared.records import to_json
 from twinrun.shared.train import run_folder
+from twinrun.shared.train.plan import Plan
 from twinrun.shared.train.results import Row, StepRow
 
 
-class MetricsFile:
-    """Appends a line at a time, unbuffered, so that a reader is never a step behind."""
+def open_metrics(path: Path, plan: Plan, after_step: int) -> TextIO:
+    """Opens the file to append, cut to the lines that an unbroken run has at `after_step`."""
+    with replacing(path) as scratch, scratch.open("w", encoding="utf-8") as kept:
+        steps = 0
+        for row in read_rows(path) if after_step else ():
+            between_epochs = plan.ends_epoch(row.step) and row.step < plan.steps
+            if row.step <= after_step and (isinstance(row, StepRow) or between_epochs):
+                write_row(kept, row)
+                steps += isinstance(row, StepRow)
+        if steps != after_step:
+            raise InputError(
+                f"{path} holds {steps:,} of the checkpoint's {after_step:,} steps. Put it back."
+            )
+    return path.open("a", buffering=1, encoding="utf-8")  # By line, for the progress bar.
 
-    def __init__(self, folder: Path, after_step: int, evaluated_at: Callable[[int], bool]) -> None:
-        """Keeps the lines up to `after_step`, less evaluations that an unbroken run would lack."""
-        path = folder / run_folder.METRICS
-        with replacing(path) as scratch, scratch.open("w", encoding="utf-8") as kept:
-            steps = 0
-            for row in read_rows(path) if after_step else ():
-                if row.step <= after_step and (isinstance(row, StepRow) or evaluated_at(row.step)):
-                    print(json.dumps(to_json(row)), file=kept)
-                    steps += isinstance(row, StepRow)
-            if steps != after_step:
-                raise InputError(
-                    f"{path} holds {steps:,} of the checkpoint's {after_step:,} steps. Put it back."
-                )
-        self._file = path.open("a", buffering=1, encoding="utf-8")
 
-    def write(self, row: Row) -> None:
-        self._file.write(json.dumps(to_json(row)) + "\n")
-
-    def sync(self) -> None:
-        os.fsync(self._file.fileno())
-
-    def close(self) -> None:
-        self._file.close()
+def write_row(file: TextIO, row: Row) -> None:
+    file.write(json.dumps(to_json(row)) + "\n")
 
 
 class Tail:
-    """Follows a run's metrics, once a new `MetricsFile` has replaced any earlier attempt's."""
+    """Follows a run's metrics, as `tail -f` does, once a new file has replaced any earlier one."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / run_folder.METRICS
@@ -67,4 +60,4 @@ def read_rows(path: Path) -> Iterator[Row]:
     cut_off = FileNotFoundError, json.JSONDecodeError, UnicodeError
     with run_folder.reading(path), suppress(*cut_off), path.open(encoding="utf-8-sig") as file:
         for line in filter(str.strip, file):
-            yield run_folder.parse_row(json.loads(line))
+            yield run_folder.parse_row(line)

@@ -1,8 +1,8 @@
-"""What each step trains on, and at what rate: all of it computed from the step's number."""
+"""The schedule of a run. Each step's samples and learning rate follow from its number alone."""
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -47,8 +47,7 @@ class Batch:
 
     @cached_property
     def masks(self) -> list[np.ndarray]:
-        """For each dropout site, which values to keep: a row a sample, in Keras's order.
-        An empty mask switches its site off."""
+        """Each dropout site's keep mask: a row a sample, in Keras's order. Empty turns it off."""
         return [
             rng.keep_mask(self.config.seed, self.step, s.name, s.rate, self.rows, s.size)
             for s in self.dropouts
@@ -91,7 +90,7 @@ def shard(size: int, rank: int, workers: int) -> range:
 
 @dataclass(frozen=True)
 class Plan:
-    """A run's length, and the samples and learning rate of each step. Steps count from 1."""
+    """A run's length, each step's batch and rate, and when to evaluate and save. Step 1 is first."""
 
     config: Config
     train_samples: int
@@ -103,6 +102,7 @@ class Plan:
 
     @property
     def schedule_workers(self) -> int:
+        """The worker count that scales the rate and the length. A resumed run keeps its first."""
         return self.config.train.schedule_workers or self.workers
 
     @property
@@ -137,9 +137,23 @@ class Plan:
         divisor = self.schedule_workers if train.workers_divide == "epochs" else 1
         return math.ceil(train.epochs / divisor) * self.steps_per_epoch
 
-    @property
+    @cached_property
     def steps(self) -> int:
         return min(self.full_steps, self.config.train.max_steps or self.full_steps)
+
+    def ends_epoch(self, step: int) -> bool:
+        return step % self.steps_per_epoch == 0
+
+    def evaluates_at(self, step: int) -> bool:
+        return self.ends_epoch(step) or step == self.steps
+
+    def saves_at(self, step: int) -> bool:
+        every = self.config.train.checkpoint_every or self.steps_per_epoch
+        return step % every == 0 or step == self.steps
+
+    def logs_weights_at(self, step: int) -> bool:
+        every = self.config.train.log_weights_every
+        return every is not None and step % every == 0
 
     def rate(self, step: int) -> float:
         optimizer = self.config.optimizer
@@ -158,14 +172,14 @@ class Plan:
         """The global batch, as row numbers of the training set."""
         count = self.train_samples
         size = self.global_batch
+        order = partial(rng.sample_order, self.config.seed, count)
         if self.config.train.steps_per_epoch is None:
             epoch, index = divmod(step - 1, self.steps_per_epoch)
-            return self._order(epoch)[index * size : (index + 1) * size]
+            return order(epoch)[index * size : (index + 1) * size]
         start, end = (step - 1) * size, step * size
         passes = range(start // count, (end - 1) // count + 1)
-        return np.concatenate(
-            [self._order(n)[max(start - n * count, 0) : end - n * count] for n in passes]
-        )
+        parts = [order(n)[max(start - n * count, 0) : end - n * count] for n in passes]
+        return np.concatenate(parts)
 
     def batch(self, step: int, rank: int, data: Dataset, dropouts: list[DropoutSite]) -> Batch:
         return self.batch_of(self.samples(step), step, rank, data, dropouts)
@@ -192,6 +206,3 @@ class Plan:
             global_size=len(samples),
             rate=self.rate(step),
         )
-
-    def _order(self, data_pass: int) -> np.ndarray:
-        return rng.sample_order(self.config.seed, self.train_samples, data_pass)

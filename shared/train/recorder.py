@@ -1,7 +1,7 @@
-"""What every training loop keeps: timings, metrics, evaluations, checkpoints and the result."""
+"""The bookkeeping that the synchronous and asynchronous training loops share."""
 
-import dataclasses
 import math
+import os
 import resource
 import time
 from collections.abc import Callable
@@ -15,23 +15,15 @@ from twinrun.shared.distributed.job import Job
 from twinrun.shared.distributed.watchdog import Watchdog
 from twinrun.shared.errors import RunError, StoppedError
 from twinrun.shared.files import write_json
-from twinrun.shared.model.description import Tensors
+from twinrun.shared.model.initializers import spreads
 from twinrun.shared.model.state import TrainingState
-from twinrun.shared.train import run_folder
+from twinrun.shared.records import to_json
+from twinrun.shared.train import results, run_folder
 from twinrun.shared.train.checkpoints import Checkpoint, Progress
 from twinrun.shared.train.clock import Clock, Window
-from twinrun.shared.train.initial_state import InitialState
-from twinrun.shared.train.metrics import MetricsFile
+from twinrun.shared.train.initial_state import initialize
+from twinrun.shared.train.metrics import open_metrics, write_row
 from twinrun.shared.train.replica import ReplicaSpec, Trainable
-from twinrun.shared.train.results import (
-    EvalRow,
-    Evaluation,
-    Performance,
-    Row,
-    Scores,
-    StepRow,
-    TrainReply,
-)
 from twinrun.shared.train.step import StepMetrics
 
 _EVAL_BATCH = 250
@@ -39,47 +31,29 @@ _TRACED_STEPS = 30
 
 
 class Recorder:
-    """Times, logs, evaluates and checkpoints a run. Every worker has one; rank 0 writes files."""
+    """Initializes, times, logs, evaluates and checkpoints a replica. Only rank 0 writes files."""
 
-    def __init__(
-        self, job: Job, spec: ReplicaSpec, replica: Trainable, group: Group, start: InitialState
-    ) -> None:
+    def __init__(self, job: Job, spec: ReplicaSpec, replica: Trainable, group: Group) -> None:
         self._job = job
         self._spec = spec
         self._replica = replica
         self._group = group
-        self._start = start
-        self._plan = spec.plan
-        self.last_step = self._plan.steps
-        self.step = self._saved_step = start.step
-        self.clock = Clock(job.launched_at, start.progress.train_seconds if start.progress else 0.0)
+        native = replica.weights()
+        self._initializers = spreads(native)
+        saved = initialize(job, spec, replica, group, native)
+        self.step = self._start_step = self._saved_step = saved.state.step if saved else 0
+        self.clock = Clock(job.launched_at, saved.progress.train_seconds if saved else 0.0)
         self.watchdog = Watchdog(spec.config.layout.timeout_seconds)
-        self._epoch_sums = np.array(start.progress.epoch_sums if start.progress else [0.0] * 3)
-        self._evaluation: Evaluation | None = None
+        self._epoch_sums = np.array(saved.progress.epoch_sums if saved else [0.0] * 3)
+        self._saved_throughput = saved.progress.samples_per_second if saved else 0.0
         self._saved_at = time.monotonic()
         self._tracing = ExitStack()
         self._metrics = None
         if group.rank == 0:
-            self._metrics = MetricsFile(
-                job.folder, start.step, lambda step: self.ends_epoch(step) and step < self.last_step
-            )
+            self._metrics = open_metrics(job.folder / run_folder.METRICS, spec.plan, self.step)
             for stale in (run_folder.RESULT, run_folder.WEIGHTS):
                 (job.folder / stale).unlink(missing_ok=True)
-            write_json(job.folder / run_folder.MODEL, dataclasses.asdict(replica.description))
-
-    def ends_epoch(self, step: int) -> bool:
-        return step % self._plan.steps_per_epoch == 0
-
-    def evaluates_at(self, step: int) -> bool:
-        return self.ends_epoch(step) or step == self.last_step
-
-    def saves_at(self, step: int) -> bool:
-        every = self._spec.config.train.checkpoint_every or self._plan.steps_per_epoch
-        return step % every == 0 or step == self.last_step
-
-    def logs_weights_at(self, step: int) -> bool:
-        every = self._spec.config.train.log_weights_every
-        return every is not None and step % every == 0
+            write_json(job.folder / run_folder.MODEL, to_json(replica.description))
 
     @property
     def checkpoint_is_old(self) -> bool:
@@ -93,18 +67,21 @@ class Recorder:
         else:
             self.watchdog.allow_set_up()
         if self._spec.config.timeline and self._job.is_process(self._group.rank):
-            if taken == min(2, self.last_step - self._start.step - 1):
-                self._start_trace()
+            trace = self._job.folder / run_folder.TIMELINE
+            if taken == min(2, self._spec.plan.steps - self._start_step - 1):
+                if timeline := getattr(self._group, "timeline", None):  # Horovod has its own.
+                    self._tracing.enter_context(timeline(trace))
+                elif self._group.rank == 0:
+                    self._tracing.enter_context(self._replica.profiled(trace))
+                self.clock.start()
             elif taken == 2 + _TRACED_STEPS:
                 self.watchdog.rest()
                 self._tracing.close()
                 self.clock.start()
 
-    def record(
-        self, metrics: StepMetrics, samples: int, weights: Callable[[], Tensors], **extra: Any
-    ) -> None:
+    def record(self, metrics: StepMetrics, samples: int, **extra: Any) -> None:
         """Logs the next step. `extra` has an asynchronous step's further `StepRow` fields."""
-        if self.ends_epoch(self.step):
+        if self._spec.plan.ends_epoch(self.step):
             self._epoch_sums[:] = 0
         self.step += 1
         loss = metrics.loss + metrics.penalty
@@ -116,9 +93,10 @@ class Recorder:
         self.clock.step_done(samples, metrics)
         sums = loss * samples, metrics.correct, samples
         self._epoch_sums += sums
-        if self.logs_weights_at(self.step):
-            extra["weights"] = {name: w.item() for name, w in weights().items() if w.size == 1}
-        self._write(StepRow, **vars(self._scores(*sums)), lr=metrics.rate, **extra)
+        if self._spec.plan.logs_weights_at(self.step):
+            weights = self._replica.weights()
+            extra["weights"] = {name: w.item() for name, w in weights.items() if w.size == 1}
+        self._write(results.StepRow, **vars(self._scores(*sums)), lr=metrics.rate, **extra)
 
     def evaluate(self) -> None:
         """Evaluates and logs. The batches are the same in every layout; the workers take turns."""
@@ -138,22 +116,22 @@ class Recorder:
         loss, penalty, squares, correct, samples = np.sum(group.gather(sums.tolist()), axis=0)
         if not math.isfinite(loss):
             raise RunError(f"The evaluation loss is {loss} after step {self.step}. Lower the rate.")
-        self._evaluation = Evaluation(
+        self._evaluation = results.Evaluation(
             **vars(self._scores(loss, correct, samples)),
             samples=int(samples),
             penalty=None if data.classes else float(penalty / samples),
             squared_error=None if data.classes else float(squares / samples),
         )
-        epoch = math.ceil(self.step / self._plan.steps_per_epoch)
+        epoch = math.ceil(self.step / self._spec.plan.steps_per_epoch)
         train = self._scores(*self._epoch_sums)
-        self._write(EvalRow, epoch=epoch, eval=self._evaluation, train=train)
+        self._write(results.EvalRow, epoch=epoch, eval=self._evaluation, train=train)
 
     def checkpoint(self, state: Callable[[int], TrainingState]) -> None:
         if self.step == self._saved_step:
             return
         self.watchdog.rest()
         if self._metrics:
-            self._metrics.sync()
+            os.fsync(self._metrics.fileno())
             progress = Progress(
                 epoch_sums=self._epoch_sums.tolist(),
                 train_seconds=self.clock.train_seconds,
@@ -170,34 +148,33 @@ class Recorder:
         self.watchdog.rest()
         self._tracing.close()
 
-    def finish(self) -> TrainReply:
+    def finish(self) -> results.TrainReply:
         """Saves the replica's weights as the final ones, or raises if the run was stopped."""
-        if self.step == self.last_step and not self.clock.steps:
-            self.evaluate()
+        if self.step == self._spec.plan.steps and not self.clock.steps:
+            self.evaluate()  # The run was resumed at its last step.
         if self._metrics:
             self._metrics.close()
-        if self.step < self.last_step:
+        if self.step < self._spec.plan.steps:
             raise StoppedError(f"Stopped by a signal after step {self.step}, with a checkpoint.")
         if self._group.rank == 0:
             weights = self._replica.weights()
             run_folder.save_tensors(self._job.folder / run_folder.WEIGHTS, weights, step=self.step)
-        assert self._evaluation
-        return TrainReply(
+        return results.TrainReply(
             **vars(self.performance(self.step)),
-            resumed_from_step=self._start.step or None,
+            resumed_from_step=self._start_step or None,
             eval=self._evaluation,
             train_seconds=self.clock.train_seconds,
-            initializers=self._start.native_spreads,
+            initializers=self._initializers,
             notes=self._replica.info().notes,
         )
 
-    def performance(self, steps: int) -> Performance:
+    def performance(self, steps: int) -> results.Performance:
         """Combines all workers' timings and memory peaks, so every worker must call it."""
         memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         local = self.clock.window, memory, self._replica.peak_device_bytes() or 0
         windows, memories, device_memories = zip(*self._group.gather(local), strict=True)
         seconds = sum(window.seconds for window in windows) or math.inf
-        return Performance(
+        return results.Performance(
             workers=self._group.size,
             transport=self._group.transport,
             parameters=self._replica.description.values,
@@ -214,23 +191,13 @@ class Recorder:
         )
 
     def _throughput(self, window: Window) -> float:
-        if not window.steps:
-            return self._start.progress.samples_per_second if self._start.progress else 0.0
-        return window.samples / window.seconds
+        return window.samples / window.seconds if window.steps else self._saved_throughput
 
-    def _start_trace(self) -> None:
-        trace = self._job.folder / run_folder.TIMELINE
-        if timeline := getattr(self._group, "timeline", None):
-            self._tracing.enter_context(timeline(trace))
-        elif self._group.rank == 0:
-            self._tracing.enter_context(self._replica.profiled(trace))
-        self.clock.start()
-
-    def _scores(self, loss_sum: float, correct: float, samples: float) -> Scores:
+    def _scores(self, loss_sum: float, correct: float, samples: float) -> results.Scores:
         accuracy = float(correct / samples) if self._spec.data.classes else None
-        return Scores(loss=float(loss_sum / samples), accuracy=accuracy)
+        return results.Scores(loss=float(loss_sum / samples), accuracy=accuracy)
 
-    def _write(self, kind: type[Row], **fields: Any) -> None:
+    def _write(self, kind: type[results.Row], **fields: Any) -> None:
         if self._metrics:
             seconds = round(self.clock.train_seconds, 4)
-            self._metrics.write(kind(step=self.step, seconds=seconds, **fields))
+            write_row(self._metrics, kind(step=self.step, seconds=seconds, **fields))

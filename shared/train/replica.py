@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -23,7 +24,7 @@ _MOST_BYTES_ON_DEVICE = 4 * 2**30
 
 @dataclass(frozen=True, kw_only=True)
 class ReplicaSpec:
-    """What a framework builds its replica from."""
+    """The config, data and options from which a framework builds a model and its optimizer."""
 
     config: Config
     data: Dataset
@@ -36,7 +37,7 @@ class ReplicaSpec:
     """The Keras model's optimizer and loss, for a PyTorch model that declares none."""
     factories: Factories = field(default_factory=Factories)
 
-    @property
+    @cached_property
     def plan(self) -> Plan:
         return Plan(self.config, len(self.data.train))
 
@@ -62,25 +63,19 @@ class ReplicaSpec:
             fits = len(output_shape) <= 1 and (outputs >= classes or (outputs, classes) == (1, 2))
             kind = f"labels 0 to {classes - 1}"
         if not fits:
-            advice = "Check the last layer and data.task."
-            if classes and len(output_shape) == 1:
-                advice = self._first_label_beyond(max(outputs, 2)) or advice
-            raise InputError(
-                f"The model gives {output_shape} for a sample, but the data has {kind}.\n{advice}"
-            )
+            problem = f"The model gives {output_shape} for a sample, but the data has {kind}."
+            try:
+                if classes and len(output_shape) == 1:  # Its error names the first label too large.
+                    prepare(replace(self.config.data, classes=max(outputs, 2)))
+            except InputError as error:
+                raise InputError(f"{problem}\n{error}") from None
+            raise InputError(f"{problem}\nCheck the last layer and data.task.")
         if name != "auto" and (name == "cross_entropy") != bool(classes):
             raise InputError(f"loss.name={name} does not suit data with {kind}. Set data.task.")
         if classes:
             name = "cross_entropy" if outputs > 1 else "binary_cross_entropy"
         name = "squared_error" if name == "auto" else name
         return LossSpec(name=name, label_smoothing=self.config.loss.label_smoothing)
-
-    def _first_label_beyond(self, classes: int) -> str | None:
-        try:
-            prepare(replace(self.config.data, classes=classes))
-        except InputError as error:
-            return str(error)
-        return None
 
 
 class EvalMetrics(NamedTuple):

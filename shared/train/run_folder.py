@@ -14,9 +14,9 @@ import safetensors.numpy
 from twinrun.shared.config.loading import HEADER, load_settings
 from twinrun.shared.config.schema import Config
 from twinrun.shared.errors import InputError, RunError
-from twinrun.shared.files import read_json, replacing
+from twinrun.shared.files import read_json, replacing, write_json
 from twinrun.shared.model.description import Description, Tensors
-from twinrun.shared.records import T, from_json
+from twinrun.shared.records import T, from_json, to_json
 from twinrun.shared.train.results import FORMAT_VERSION, EvalRow, ResultHeader, RunResult, StepRow
 
 CONFIG = "config.yaml"
@@ -66,11 +66,12 @@ def reading(path: Path, fix: str = "Put it back, or run it again.") -> Iterator[
         raise InputError(f"{path} is damaged: {cause}. {fix}") from None
 
 
-def parse_row(line: Any) -> StepRow | EvalRow:
-    """Validates a decoded line of `metrics.jsonl`."""
-    if isinstance(line, dict) and "eval" in line:
-        return from_json(EvalRow, line, "a line", strict=True)
-    return from_json(StepRow, line, "a line", strict=True)
+def parse_row(line: str | bytes) -> StepRow | EvalRow:
+    """Validates a line of `metrics.jsonl`."""
+    row = json.loads(line)
+    if isinstance(row, dict) and "eval" in row:
+        return from_json(EvalRow, row, "a line", strict=True)
+    return from_json(StepRow, row, "a line", strict=True)
 
 
 def read_config(folder: Path, overrides: dict[str, str] | None = None) -> Config:
@@ -85,6 +86,10 @@ def read_config(folder: Path, overrides: dict[str, str] | None = None) -> Config
 def read_description(folder: Path) -> Description:
     with reading(folder / MODEL):
         return from_json(Description, read_json(folder / MODEL), "its content")
+
+
+def write_result(folder: Path, result: ResultHeader) -> None:
+    write_json(folder / RESULT, to_json(result))
 
 
 def read_result(folder: Path, kind: type[T]) -> T:
@@ -128,7 +133,7 @@ class Run:
         result = read_result(folder, RunResult)
         with reading(folder / METRICS):
             text = (folder / METRICS).read_text(encoding="utf-8-sig")
-            rows = [parse_row(json.loads(line)) for line in text.splitlines() if line.strip()]
+            rows = [parse_row(line) for line in text.splitlines() if line.strip()]
             steps = [row for row in rows if isinstance(row, StepRow)]
             evaluations = [row for row in rows if isinstance(row, EvalRow)]
             if [row.step for row in steps] != list(range(1, result.steps + 1)):
