@@ -1,6 +1,5 @@
 """What the commands print. Markup is off, so that a user's text stays text."""
 
-import json
 import os
 import sys
 import threading
@@ -69,8 +68,8 @@ def following_run(label: str, folder: Path, plan: Plan) -> Iterator[None]:
             lines = tail.new_lines()
             if events:
                 for text in lines:
-                    events.add(json.loads(text))
-            for row in map(parse_row, map(json.loads, lines[-2:])):
+                    events.add(parse_row(text))
+            for row in map(parse_row, lines[-2:]):
                 if isinstance(row, StepRow):
                     samples = plan.samples_in(row.step) - plan.samples_in(1)
                     rate = samples / row.seconds if row.seconds else 0

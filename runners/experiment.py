@@ -20,31 +20,27 @@ from twinrun.shared.data.dataset import Dataset
 from twinrun.shared.data.prepare import prepare
 from twinrun.shared.distributed.job import Job, Task
 from twinrun.shared.errors import InputError, WorkerLostError
-from twinrun.shared.files import write_json
 from twinrun.shared.model.info import ModelInfo
 from twinrun.shared.model.pairing import require_paired
-from twinrun.shared.records import to_json
 from twinrun.shared.train import run_folder
 from twinrun.shared.train.plan import Plan
 from twinrun.shared.train.results import Hardware, Provenance, RunResult, TrainReply
 
 
-def config_from(
-    command_line: CommandLine, launcher: Launcher, *, for_one_run: bool = False
-) -> Config:
-    refuse_misplaced_keys(command_line, for_one_run=for_one_run)
+def config_from(command_line: CommandLine, launcher: Launcher, *, one_run: bool = False) -> Config:
+    refuse_misplaced_keys(command_line, one_run=one_run)
     config = load_settings(command_line.settings, launcher.external_size)
-    if not for_one_run and (config.resume or config.job_name):
+    if not one_run and (config.resume or config.job_name):
         raise InputError(f"{'resume' if config.resume else 'job_name'} is a key of `twinrun run`.")
     return replace(config, timeline=True) if timelines.asked_by_horovodrun() else config
 
 
-def refuse_misplaced_keys(command_line: CommandLine, *, for_one_run: bool = False) -> None:
-    """Raises for another command's keys. If ignored, a framework asked for might never run."""
+def refuse_misplaced_keys(command_line: CommandLine, *, one_run: bool = False) -> None:
+    """Raises for another command's keys, so that no framework or seed is silently left out."""
     keys = {key.strip().lower() for key in command_line.settings}
-    if for_one_run and keys & {"seeds", "frameworks"}:
+    if one_run and keys & {"seeds", "frameworks"}:
         raise InputError("run takes one framework= and one seed=. For several, use compare.")
-    if not for_one_run and "framework" in keys:
+    if not one_run and "framework" in keys:
         raise InputError("framework is a key of `twinrun run`. Give frameworks=[a,b], with an s.")
 
 
@@ -186,12 +182,7 @@ class Experiment:
         return folder / output.START
 
     def train(
-        self,
-        config: Config,
-        folder: Path,
-        *,
-        checkpoint: Path | None = None,
-        only_job: bool = False,
+        self, config: Config, folder: Path, checkpoint: Path | None, *, only_job: bool = False
     ) -> RunResult:
         """Trains `config`'s framework and seed, with restarts, into the claimed `folder`."""
         start = None if checkpoint else self.start_from(config, folder)
@@ -226,5 +217,5 @@ class Experiment:
             restarts=len(restarts),
             warnings=self.warnings + restarts + done.lost,
         )
-        write_json(folder / run_folder.RESULT, to_json(result))
+        run_folder.write_result(folder, result)
         return result

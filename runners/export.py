@@ -51,7 +51,9 @@ def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
     if not config.overwrite and (present := next(filter(Path.exists, files), None)):
         raise InputError(f"{present} exists. Choose another out, or add overwrite=true.")
     experiment = Experiment.ready(config, sides, launcher)
-    sources = {"start_from": weights, "checkpoint": _final_checkpoint(run)}
+    # The last checkpoint has the tensors that the weights file leaves out.
+    checkpoint = checkpoints.path_of(run.folder, run.result.steps)
+    sources = {"start_from": weights, "checkpoint": checkpoint}
     with scratch_folder() as scratch:
         for side in sides:
             with console.status.status(f"Exporting for {side}"):
@@ -64,16 +66,6 @@ def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
         for file in files:
             console.out.print(str(shutil.move(scratch / file.name, file)))
     return ExitStatus.OK
-
-
-def _final_checkpoint(run: Run) -> Path | None:
-    """The last step's checkpoint, which has the tensors that `weights.safetensors` leaves out."""
-    path = checkpoints.path_of(run.folder, run.result.steps)
-    try:
-        checkpoints.Checkpoint.open(path)
-    except ValueError:
-        return None
-    return path
 
 
 if __name__ == "__main__":

@@ -26,8 +26,6 @@ _CLEANUP_AFTER_KILL = (
     f'sleep 0.1; cd "$1" && rm -rf -- {REFERENCE} .overwritten .*.partial '
     f"{run_folder.CHECKPOINTS}/.*.partial"
 )
-_LOCK_SECONDS = 2
-"""The process that cleans up after a killed run holds the lock for a moment longer."""
 _TWINRUN_FILES = (
     *(run_folder.CONFIG, run_folder.METRICS, run_folder.RESULT, run_folder.REPORT, START, TABLE),
     *(run_folder.WEIGHTS, run_folder.MODEL, run_folder.TIMELINE, f"{run_folder.EVENTS}/events.*"),
@@ -92,16 +90,15 @@ def claim(folder: Path, config: Config, *, resuming: bool = False) -> Iterator[N
             write_text(file, to_yaml(config))
             with _detecting_removal(folder, handle, config):
                 yield
-        except InputError:
-            if resuming:
-                _restore(file, earlier)
-            else:
+        except BaseException as error:
+            refused = isinstance(error, InputError)
+            result_kept = result and result == _written_at(folder / run_folder.RESULT)
+            if earlier and (refused or result_kept):
+                with replacing(file) as scratch:
+                    scratch.write_bytes(earlier)
+            if refused and not resuming:
                 _move(_twinrun_files(folder), folder, folder / _SET_ASIDE / "failed")
                 _move(present, folder / _SET_ASIDE, folder)
-            raise
-        except BaseException:
-            if earlier and result and result == _written_at(folder / run_folder.RESULT):
-                _restore(file, earlier)  # It still describes that result.
             raise
         finally:
             shutil.rmtree(folder / _SET_ASIDE, ignore_errors=True)
@@ -133,12 +130,6 @@ def _detecting_removal(folder: Path, handle: int, config: Config) -> Iterator[No
             )
 
 
-def _restore(file: Path, content: bytes | None) -> None:
-    if content is not None:
-        with replacing(file) as scratch:
-            scratch.write_bytes(content)
-
-
 def _written_at(file: Path) -> int | None:
     return file.stat().st_mtime_ns if file.exists() else None
 
@@ -151,23 +142,17 @@ def _locked(folder: Path) -> Iterator[int]:
             raise PermissionError(0, "Permission denied")
         handle = os.open(folder, os.O_RDONLY)
     try:
-        deadline = time.monotonic() + _LOCK_SECONDS
-        while not _lock(handle):
-            if time.monotonic() > deadline:
-                raise InputError(f"Another run is writing {folder}. Choose another out.")
+        for _ in range(40):  # The clean-up after a killed run holds the lock for a moment.
+            with suppress(BlockingIOError):
+                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
             time.sleep(0.05)
+        else:
+            raise InputError(f"Another run is writing {folder}. Choose another out.")
         with cleanup_on_exit(_CLEANUP_AFTER_KILL, folder, holding=handle):
             yield handle
     finally:
         os.close(handle)
-
-
-def _lock(handle: int) -> bool:
-    try:
-        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _twinrun_files(folder: Path) -> list[Path]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from runners import console
-from runners.compare.compatibility import changed_files, first_difference
+from runners.compare.compatibility import changed_files, first_change
 from twinrun.shared.config.loading import FACTORIES
 from twinrun.shared.config.schema import Config, is_asynchronous, side_of
 from twinrun.shared.data.dataset import Dataset
@@ -55,7 +55,7 @@ def reusable_checkpoint(folder: Path, data: Dataset) -> Path | None:
 
 @dataclass(frozen=True)
 class PreviousRun:
-    """The run that `resume` names."""
+    """The folder and saved config of the run that `resume=` names."""
 
     folder: Path
     config: Config
@@ -75,9 +75,9 @@ class PreviousRun:
         side = side_of(self.config.framework)
         unused = [key for key in FACTORIES if not key.endswith(side)]
         unused += ["model.pairs", "model.keep_order"] if side == "tf" else []
-        if changed := first_difference(self.config, config, [*_MAY_CHANGE, *unused]):
+        if change := first_change(self.config, config, [*_MAY_CHANGE, *unused]):
             raise InputError(
-                f"{changed[0]}={changed[2]} would change the experiment, which has {changed[1]}. "
+                f"{change.key}={change.new} would change the experiment, which has {change.old}. "
                 "Leave it out, or start a new run."
             )
         for key, section in (("optimizer", config.optimizer), ("loss", config.loss)):

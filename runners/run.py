@@ -33,16 +33,14 @@ Examples:
 
 
 def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
-    config = config_from(command_line, launcher, for_one_run=True)
+    config = config_from(command_line, launcher, one_run=True)
     previous = PreviousRun.open(Path(config.resume)) if config.resume else None
     config = previous.continued(config) if previous else config
     experiment = Experiment.ready(config, [config.framework], launcher)
     if config.job_name and (config.job_name, config.task_index) != ("worker", 0):
         return _run_cluster_task(experiment, config)
-    if previous and not config.out:
-        folder = previous.folder
-    else:
-        folder = output.folder_for(config, config.framework)
+    resumed = previous.folder if previous and not config.out else None
+    folder = resumed or output.folder_for(config, config.framework)
     in_place = bool(previous and previous.folder.resolve() == folder.resolve())
     try:
         with output.claim(folder, config, resuming=in_place):
@@ -50,14 +48,17 @@ def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
             checkpoint = _checkpoint(experiment, previous, folder, in_place) if previous else None
             if not checkpoint:
                 experiment.verify_pairing(folder)
-            result = experiment.train(config, folder, checkpoint=checkpoint, only_job=True)
+            result = experiment.train(config, folder, checkpoint, only_job=True)
     except (RunError, StoppedError) as error:
         if not checkpoints.in_folder(folder):
             raise
         resume = shlex.quote(f"resume={folder}")
         raise type(error)(f"{error}\nTo go on from the checkpoint: twinrun run {resume}") from None
     if result.resumed_from_step == result.steps:
-        console.print_notes("note", [_nothing_left(config, result.steps)])
+        limited = config.train.max_steps == result.steps
+        way = "raise train.max_steps or set it to null" if limited else "raise train.epochs"
+        note = f"The run was at its last step already, so it took none. To train for longer, {way}."
+        console.print_notes("note", [note])
     console.print_notes("note", (n for n in result.notes if n not in experiment.data.notes))
     console.out.print(f"{_summary(result)}\nRun folder: {folder}")
     return ExitStatus.OK
@@ -66,6 +67,7 @@ def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
 def _checkpoint(
     experiment: Experiment, previous: PreviousRun, folder: Path, in_place: bool
 ) -> Path | None:
+    """Finds and validates the checkpoint to resume from, and sees that `folder` has it."""
     checkpoint = newest_checkpoint(previous.folder, set_damaged_aside=in_place)
     if not checkpoint and (previous.folder / run_folder.WEIGHTS).exists():
         raise InputError(
@@ -90,12 +92,6 @@ def _run_cluster_task(experiment: Experiment, config: Config) -> ExitStatus:
         console.out.print(f"Running {task} until the job ends. Its log is in {folder}")
         experiment.launcher.run(experiment.job("train", config, folder), NoneType)
     return ExitStatus.OK
-
-
-def _nothing_left(config: Config, step: int) -> str:
-    limited = config.train.max_steps == step
-    way = "raise train.max_steps or set it to null" if limited else "raise train.epochs"
-    return f"The run was at its last step already, so it took none. To train for longer, {way}."
 
 
 def _summary(result: RunResult) -> str:

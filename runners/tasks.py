@@ -96,7 +96,10 @@ def _reply(job: Job, strategy: Strategy[Any, Any], group: Group) -> object:
         return replica.info(with_spec=True)
     if job.task == "export":
         initialize(replace(job, checkpoint=None), spec, replica, group, replica.weights())
-        native = Checkpoint.open(job.checkpoint).state.own if job.checkpoint else {}
+        try:
+            native = Checkpoint.open(job.checkpoint).state.own if job.checkpoint else {}
+        except ValueError:  # The command warns of the tensors that are left unset.
+            native = {}
         unset = replica.set_unnamed(native)
         replica.export(job.folder)
         return unset

@@ -1,4 +1,4 @@
-"""Seeing that a run's trace is whole, and where `horovodrun --timeline-filename` wants it."""
+"""Completes a run's trace, and copies it to where `horovodrun --timeline-filename` asks."""
 
 import functools
 import json
@@ -28,10 +28,11 @@ def finish(folder: Path) -> None:
 
 
 def closed(text: str) -> list[object]:
-    """Horovod may leave the last event and the list unfinished."""
-    events, end, decoder = [], 0, json.JSONDecoder()
+    """The whole events in a trace of Horovod's, which may end in the middle of one."""
+    events = []
+    end = 0
     with suppress(ValueError):
         while True:
-            event, end = decoder.raw_decode(text, text.index("{", end))
+            event, end = json.JSONDecoder().raw_decode(text, text.index("{", end))
             events.append(event)
     return events

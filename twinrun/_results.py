@@ -1,6 +1,8 @@
 """A command's `result.json` as an object."""
 
 from dataclasses import dataclass, field, fields
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,36 +22,26 @@ class _Result:
     """All of `result.json`."""
 
 
+def _detail(*keys: str) -> Any:
+    """A property that reads the value at `keys` in `details`."""
+    return property(lambda self: reduce(getitem, keys, self.details))
+
+
 class RunResult(_Result):
-    """The result of `run`."""
+    """The last evaluation's scores and the throughput of one training run."""
 
-    @property
-    def accuracy(self) -> float | None:
-        """The last evaluation's accuracy, 0..1; None for regression."""
-        accuracy: float | None = self.details["eval"]["accuracy"]
-        return accuracy
-
-    @property
-    def loss(self) -> float:
-        return float(self.details["eval"]["loss"])
-
-    @property
-    def samples_per_second(self) -> float:
-        return float(self.details["samples_per_second"])
+    accuracy: float | None = _detail("eval", "accuracy")
+    """From 0 to 1; None for regression."""
+    loss: float = _detail("eval", "loss")
+    samples_per_second: float = _detail("samples_per_second")
 
 
 class _VerdictResult(_Result):
-    """A result with a verdict."""
+    """The result of a command that passes or fails a port."""
 
-    @property
-    def verdict(self) -> Verdict | None:
-        """None for a comparison with one seed."""
-        verdict: Verdict | None = self.details["verdict"]
-        return verdict
-
-    @property
-    def summary(self) -> str:
-        return str(self.details["summary"])
+    verdict: Verdict | None = _detail("verdict")
+    """None for a comparison with one seed."""
+    summary: str = _detail("summary")
 
     @property
     def report(self) -> Path:
@@ -83,7 +75,9 @@ class Divergence:
 
 
 class CheckResult(_VerdictResult):
-    """The result of `check`."""
+    """The verdict of a step-by-step check, and where the frameworks first differ."""
+
+    warnings: list[str] = _detail("warnings")
 
     @property
     def divergence(self) -> Divergence | None:
@@ -94,13 +88,9 @@ class CheckResult(_VerdictResult):
     def accepted(self) -> list[str]:
         return list(dict.fromkeys(each["name"] for each in self.details["accepted"]))
 
-    @property
-    def warnings(self) -> list[str]:
-        return list(self.details["warnings"])
-
 
 class CompareResult(_VerdictResult):
-    """The result of `compare`."""
+    """The verdict of training on several frameworks, and each one's accuracy and throughput."""
 
     @property
     def accuracy(self) -> dict[str, float | None]:

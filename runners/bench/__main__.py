@@ -6,7 +6,7 @@ from pathlib import Path
 
 from runners import console, output
 from runners.bench import summary
-from runners.bench.summary import Key
+from runners.bench.summary import Key, Row
 from runners.bench.sweep import Case, cases_of, in_order
 from runners.check.running import run_check
 from runners.cli import KEYS_HELP, execute
@@ -15,8 +15,7 @@ from runners.launch.launcher import Launcher
 from twinrun.shared.config.command_line import CommandLine
 from twinrun.shared.config.schema import Config, Framework, is_asynchronous
 from twinrun.shared.errors import ExitStatus, InputError, RunError
-from twinrun.shared.files import write_json, write_text
-from twinrun.shared.records import to_json
+from twinrun.shared.files import write_text
 from twinrun.shared.train import run_folder
 from twinrun.shared.train.plan import Plan
 from twinrun.shared.train.results import Performance
@@ -137,11 +136,7 @@ def _measure(
 
 
 def _report(
-    experiment: Experiment,
-    folder: Path,
-    rows: list[summary.Row],
-    findings: list[str],
-    failures: list[str],
+    experiment: Experiment, folder: Path, rows: list[Row], findings: list[str], failures: list[str]
 ) -> None:
     from runners.report.pages import write_bench_report
 
@@ -156,7 +151,7 @@ def _report(
         warnings=experiment.warnings + unequal,
         environments={name: experiment.provenance(name) for name in experiment.frameworks},
     )
-    write_json(folder / run_folder.RESULT, to_json(result))
+    run_folder.write_result(folder, result)
     write_text(folder / output.TABLE, summary.as_csv(rows))
     write_bench_report(folder, experiment.config, result)
     console.print_table(summary.table(result))

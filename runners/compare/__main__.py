@@ -18,9 +18,7 @@ from twinrun.shared.config.command_line import CommandLine
 from twinrun.shared.config.loading import load_settings
 from twinrun.shared.config.schema import Config
 from twinrun.shared.errors import ExitStatus, InputError, RunError
-from twinrun.shared.files import write_json
 from twinrun.shared.model.pairing import require_paired
-from twinrun.shared.records import to_json
 from twinrun.shared.train import run_folder
 from twinrun.shared.train.run_folder import Run
 
@@ -95,17 +93,9 @@ def _finished_runs(experiment: Experiment, folder: Path) -> dict[Path, Run] | No
     if (done and earlier.seeds >= config.seeds) or (earlier.seeds > 1) != (config.seeds > 1):
         return None
     planned = _planned_runs(experiment, folder)
-    runs = {
-        run_path: Run.open(run_path)
-        for run_path in planned
-        if (run_path / run_folder.RESULT).exists()
-    }
-    reasons = [
-        compatibility.why_stale(run, planned[run_path], experiment.data.sha256)
-        for run_path, run in runs.items()
-    ]
-    if changed := compatibility.first_difference(earlier, config):
-        reasons.append(f"{changed[0]} has changed from {changed[1]} to {changed[2]}")
+    runs = {path: Run.open(path) for path in planned if (path / run_folder.RESULT).exists()}
+    reasons = [compatibility.why_stale(runs[path], planned[path], experiment.data) for path in runs]
+    reasons.append(str(compatibility.first_change(earlier, config) or ""))
     if reason := next(filter(None, reasons), None):
         raise InputError(
             f"{folder} holds runs that cannot be continued, since {reason}. "
@@ -128,7 +118,7 @@ def _train_all(
             if run_path not in finished:
                 checkpoint = reusable_checkpoint(run_path, experiment.data)
                 with output.claim(run_path, config, resuming=bool(checkpoint)):
-                    experiment.train(config, run_path, checkpoint=checkpoint)
+                    experiment.train(config, run_path, checkpoint)
             runs[config.framework].append(finished.get(run_path) or Run.open(run_path))
         except (RunError, InputError) as error:
             if isinstance(error, InputError) and not (finished or any(runs.values())):
@@ -138,8 +128,7 @@ def _train_all(
     if not runs:
         raise _failed(failures)
     require_paired({label: each[0].description for label, each in runs.items()})
-    compatibility.require_same_device(run for each in runs.values() for run in each)
-    compatibility.require_same_code(run for each in runs.values() for run in each)
+    compatibility.require_same_device_and_code([run for each in runs.values() for run in each])
     return runs, failures
 
 
@@ -173,7 +162,7 @@ def _report(
     from runners.report.pages import write_compare_report
 
     result = summarize(config, runs, failures, context)
-    write_json(folder / run_folder.RESULT, to_json(result))
+    run_folder.write_result(folder, result)
     write_compare_report(folder, config, runs, result)
     console.print_table(table(result))
     console.out.print(result.summary)

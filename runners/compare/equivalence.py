@@ -42,18 +42,11 @@ def equivalence(
     # A few rounded scores can tie by luck. The deviation is at least that of the rounding itself.
     deviation = max(float(values.std(ddof=1)), resolution / math.sqrt(6))
     upper = math.inf if better_is_fine else margin
-
-    def inside(half: np.ndarray) -> np.ndarray:
-        return (-margin < mean - half) & (mean + half < upper)
-
-    def outside(half: np.ndarray) -> np.ndarray:
-        return (mean + half < -margin) | (upper < mean - half)
-
-    half = deviation * _half_widths()[len(values)]
-    verdict = "pass" if inside(half) else "fail" if outside(half) else "inconclusive"
-    needed = None
-    if verdict == "inconclusive":
-        more = np.arange(len(values) + 1, _MAX_SEEDS + 1)
-        halves = deviation * _half_widths()[more]
-        needed = next(map(int, more[inside(halves) | outside(halves)]), None)
-    return Equivalence(verdict, mean, mean - float(half), mean + float(half), needed)
+    # The first entry is for the seeds at hand, and each further one for one seed more.
+    half = deviation * _half_widths()[len(values) :]
+    inside = (-margin < mean - half) & (mean + half < upper)
+    outside = (mean + half < -margin) | (upper < mean - half)
+    verdict = "pass" if inside[0] else "fail" if outside[0] else "inconclusive"
+    deciding = len(values) + np.flatnonzero(inside | outside)
+    needed = int(deciding[0]) if verdict == "inconclusive" and deciding.size else None
+    return Equivalence(verdict, mean, mean - float(half[0]), mean + float(half[0]), needed)

@@ -1,4 +1,4 @@
-"""The schedule of a run. Each step's samples and learning rate follow from its number alone."""
+"""A run's schedule. A step's samples and rate follow from its number, which counts from 1."""
 
 import math
 from dataclasses import dataclass, replace
@@ -90,7 +90,7 @@ def shard(size: int, rank: int, workers: int) -> range:
 
 @dataclass(frozen=True)
 class Plan:
-    """A run's length, each step's batch and rate, and when to evaluate and save. Step 1 is first."""
+    """A run's length, each step's batch and rate, and when it evaluates and saves."""
 
     config: Config
     train_samples: int
