@@ -7,15 +7,8 @@ Each function runs the command of its name in a process of its own, so a test's 
 framework. Settings are `key=value` strings, or keywords: `layout={"workers": 2}`.
 """
 
-from twinrun._commands import InputError, RunError, check, compare, run
-from twinrun._results import (
-    CheckResult,
-    CompareResult,
-    Divergence,
-    ParityError,
-    RunResult,
-    assert_parity,
-)
+from twinrun._commands import InputError, RunError, assert_parity, check, compare, run
+from twinrun._results import CheckResult, CompareResult, Divergence, ParityError, RunResult
 
 __all__ = [
     "CheckResult",

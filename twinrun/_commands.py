@@ -42,6 +42,12 @@ def check(*arguments: str, **settings: Any) -> CheckResult:
     return CheckResult(*_execute("check", arguments, settings))
 
 
+def assert_parity(result: CheckResult | CompareResult) -> None:
+    """The same as `result.assert_parity()`."""
+    __tracebackhide__ = True
+    result.assert_parity()
+
+
 def _execute(
     command: str, arguments: tuple[str | Path, ...], settings: dict[str, Any]
 ) -> tuple[Path, dict[str, Any]]:

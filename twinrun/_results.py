@@ -100,9 +100,3 @@ class CompareResult(_VerdictResult):
     @property
     def samples_per_second(self) -> dict[str, float]:
         return {name: run["samples_per_second"] for name, run in self.details["runs"].items()}
-
-
-def assert_parity(result: CheckResult | CompareResult) -> None:
-    """The same as `result.assert_parity()`."""
-    __tracebackhide__ = True
-    result.assert_parity()

@@ -7,8 +7,9 @@ from pathlib import Path
 from runners import console, output
 from runners.cli import KEYS_HELP, execute
 from runners.compare import compatibility
-from runners.compare.criteria import Context, Runs, read_baseline
+from runners.compare.criteria import Criteria, Runs, read_baseline
 from runners.compare.inspection import inspect
+from runners.compare.result import CompareResult
 from runners.compare.summary import summarize, table
 from runners.experiment import Experiment, config_from, refuse_misplaced_keys
 from runners.launch.launcher import Launcher
@@ -46,18 +47,17 @@ def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
     experiment = Experiment.ready(config, frameworks, launcher)
     if config.parity.floor is not None and not experiment.data.classes:
         raise InputError("parity.floor is an accuracy, and this is a regression. Set it to null.")
-    baseline = (
-        read_baseline(config.parity.baseline, experiment.data) if config.parity.baseline else {}
-    )
+    baseline = read_baseline(config.parity.baseline, experiment.data)
     folder = output.folder_for(config, "compare")
     finished = _finished_runs(experiment, folder)
     with output.claim(folder, config, resuming=finished is not None):
         experiment.announce("Comparing")
         for stale in (run_folder.RESULT, run_folder.REPORT):
             (folder / stale).unlink(missing_ok=True)
-        context = Context(inspect(experiment, folder), experiment.data, baseline)
+        inspection = inspect(experiment, folder)
         runs, failures = _train_all(experiment, folder, finished or {})
-        return _report(folder, config, runs, failures, context)
+        tests = Criteria(experiment, runs).apply(inspection, baseline) if config.seeds > 1 else []
+        return _report(folder, config, runs, summarize(config, runs, failures, inspection, tests))
 
 
 def _with_default_recipe(config: Config) -> Config:
@@ -143,33 +143,30 @@ def _compare_finished(folders: list[Path], settings: dict[str, str]) -> ExitStat
         name if frameworks.count(name) == 1 else f"{name} {frameworks[:index].count(name) + 1}"
         for index, name in enumerate(frameworks)
     ]
-    runs = dict(zip(labels, opened, strict=True))
-    compatibility.require_comparable(runs)
+    runs = {label: [run] for label, run in zip(labels, opened, strict=True)}
+    compatibility.require_comparable(opened)
+    require_paired({label: each[0].description for label, each in runs.items()})
     asked = load_settings(settings)
     config = dataclasses.replace(opened[0].config, out=asked.out, overwrite=asked.overwrite)
     folder = output.folder_for(config, "compare")
-    if any(each.resolve().is_relative_to(folder.resolve()) for each in folders) and (
-        output.is_twinrun_folder(folder)
-    ):
+    holds_runs = any(each.resolve().is_relative_to(folder.resolve()) for each in folders)
+    if holds_runs and output.is_twinrun_folder(folder):
         raise InputError(f"{folder} holds the runs themselves. Choose another out.")
     with output.claim(folder, config):
-        return _report(folder, config, {label: [run] for label, run in runs.items()}, {}, None)
+        return _report(folder, config, runs, summarize(config, runs, {}, None, []))
 
 
-def _report(
-    folder: Path, config: Config, runs: Runs, failures: dict[str, str], context: Context | None
-) -> ExitStatus:
-    from runners.report.pages import write_compare_report
+def _report(folder: Path, config: Config, runs: Runs, result: CompareResult) -> ExitStatus:
+    from runners.report.pages import write_compare_report  # Slow to import.
 
-    result = summarize(config, runs, failures, context)
     run_folder.write_result(folder, result)
     write_compare_report(folder, config, runs, result)
     console.print_table(table(result))
     console.out.print(result.summary)
     console.print_notes("warning", result.warnings)
     console.out.print(f"Report: {folder / run_folder.REPORT}")
-    if failures:
-        raise _failed(failures)
+    if result.failures:
+        raise _failed(result.failures)
     return STATUS[result.verdict] if result.verdict else ExitStatus.OK
 
 

@@ -12,7 +12,6 @@ from twinrun.shared.config.schema import Config, side_of
 from twinrun.shared.data.dataset import Dataset
 from twinrun.shared.errors import InputError, RunError
 from twinrun.shared.files import sha256_of
-from twinrun.shared.model.pairing import require_paired
 from twinrun.shared.train.run_folder import Run
 
 _NO_EFFECT_ON_TRAINING = (
@@ -44,9 +43,9 @@ def first_change(old: Config, new: Config, ignoring: Iterable[str] = ()) -> Chan
     return next((each for each in changes if not f"{each.key}.".startswith(ignored)), None)
 
 
-def require_comparable(runs: dict[str, Run]) -> None:
+def require_comparable(runs: list[Run]) -> None:
     """Raises unless finished runs, which the user named, are of one experiment in one layout."""
-    for a, b in combinations(runs.values(), 2):
+    for a, b in combinations(runs, 2):
         sides = {side_of(run.config.framework) for run in (a, b)}
         unused = [key for key in FACTORIES if sides != {key.rpartition(".")[2]}]
         unused += [] if sides == {"torch"} else ["semantics"]
@@ -59,7 +58,6 @@ def require_comparable(runs: dict[str, Run]) -> None:
                 f"{a.folder} and {b.folder} differ in {change.key}: {change.old} against "
                 f"{change.new}. Only runs of one experiment in one layout can be compared."
             )
-    require_paired({label: run.description for label, run in runs.items()})
 
 
 def require_same_device_and_code(runs: list[Run]) -> None:

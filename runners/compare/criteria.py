@@ -1,8 +1,7 @@
 """The statistical tests that decide the verdict of a comparison over several seeds."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import chain
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -11,7 +10,7 @@ import numpy as np
 from runners.compare.equivalence import equivalence
 from runners.compare.inspection import Inspection
 from runners.compare.result import CompareResult, Criterion, EquivalenceCriterion
-from twinrun.shared.config.schema import Config
+from runners.experiment import Experiment
 from twinrun.shared.data.dataset import Dataset
 from twinrun.shared.errors import InputError
 from twinrun.shared.train.results import Evaluation, RunResult
@@ -19,13 +18,10 @@ from twinrun.shared.train.run_folder import Run, command_of, read_result
 
 Runs = dict[str, list[Run]]
 """By label, the reference first; each list has a run for each seed."""
+Baseline = dict[int, Evaluation]
 
 _ACCURACY_MARGIN_POINTS = 0.5
 _LOSS_MARGIN_PERCENT = 5.0
-_BASELINES: dict[str, type[RunResult | CompareResult]] = {
-    "run": RunResult,
-    "compare": CompareResult,
-}
 _UNITS = {
     "accuracy": "points of accuracy",
     "loss": "percent less loss",
@@ -33,15 +29,17 @@ _UNITS = {
 }
 
 
-def read_baseline(name: str, data: Dataset) -> dict[int, Evaluation]:
+def read_baseline(name: str | None, data: Dataset) -> Baseline:
     """The final evaluation by seed of the run that `parity.baseline` names, or of its reference."""
-    folder = Path(name)
-    command = command_of(folder)
-    result = read_result(folder, _BASELINES[command]) if command in _BASELINES else None
-    if isinstance(result, RunResult):
+    if not name:
+        return {}
+    command = command_of(folder := Path(name))
+    result: RunResult | CompareResult
+    if command == "run":
+        result = read_result(folder, RunResult)
         evaluations = {result.seed: result.eval}
-    elif result and result.frameworks[0] in result.runs:
-        evaluations = dict(zip(result.seeds, result.runs[result.frameworks[0]].evals, strict=True))
+    elif command == "compare" and (result := read_result(folder, CompareResult)).runs:
+        evaluations = dict(zip(result.seeds, next(iter(result.runs.values())).evals, strict=True))
     else:
         raise InputError(f"parity.baseline={name} must be a finished run or comparison.")
     if result.data_sha256 != data.sha256:
@@ -49,42 +47,32 @@ def read_baseline(name: str, data: Dataset) -> dict[int, Evaluation]:
     return evaluations
 
 
-@dataclass(frozen=True)
-class Context:
-    """What a verdict needs besides the runs."""
-
-    inspection: Inspection
-    data: Dataset
-    baseline: dict[int, Evaluation]
-
-
-def apply_criteria(config: Config, runs: Runs, context: Context) -> Iterator[Criterion]:
-    yield from context.inspection.tests
-    judge = _Judge(config, runs, context.data)
-    tests = judge.learning(), judge.equivalence(), judge.baseline(context.baseline), judge.floor()
-    for test in chain(*tests):
-        excused = context.inspection.has_stand_ins and test.framework != next(iter(runs))
-        yield replace(test, verdict="inconclusive") if excused and test.verdict == "fail" else test
-
-
 def step_losses(runs: list[Run]) -> np.ndarray:
     return np.array([[row.loss for row in run.steps] for run in runs])
 
 
-class _Judge:
-    """Runs the tests on accuracy, or on the loss for a regression."""
+class Criteria:
+    """The tests of several seeds' runs: on their accuracy, or for a regression on their loss."""
 
-    def __init__(self, config: Config, runs: Runs, data: Dataset) -> None:
-        self._config = config
+    def __init__(self, experiment: Experiment, runs: Runs) -> None:
+        data = experiment.data
+        self._config = experiment.config
         self._runs = runs
         self._reference = next(iter(runs))
         self._evals = {label: [run.result.eval for run in each] for label, each in runs.items()}
         self._targets = data.eval.targets[: self._evals[self._reference][0].samples]
         self._measure = "accuracy" if data.classes else "loss"
         default = _ACCURACY_MARGIN_POINTS if data.classes else _LOSS_MARGIN_PERCENT
-        self._margin = config.parity.margin or default
+        self._margin = self._config.parity.margin or default
 
-    def learning(self) -> Iterator[Criterion]:
+    def apply(self, inspection: Inspection, baseline: Baseline) -> list[Criterion]:
+        tests = [*self._learning(), *self._equivalence(), *self._baseline(baseline), *self._floor()]
+        for index, test in enumerate(tests if inspection.has_stand_ins else ()):
+            if test.verdict == "fail" and test.framework != self._reference:
+                tests[index] = replace(test, verdict="inconclusive")
+        return inspection.tests + tests
+
+    def _learning(self) -> Iterator[Criterion]:
         """Inconclusive for runs that learned nothing, since those agree whatever the port does."""
         from scipy import stats  # Slow to import.
 
@@ -98,19 +86,25 @@ class _Judge:
             words = f"{label}'s {reason}, so agreement proves nothing."
             yield Criterion(test="learning", framework=label, verdict="inconclusive", words=words)
 
-    def equivalence(self) -> Iterator[Criterion]:
+    def _equivalence(self) -> Iterator[Criterion]:
+        """Two custom losses may differ, so with those the squared errors are tested too."""
+        custom_loss = self._config.loss.tf or self._config.loss.torch
+        reference = self._evals[self._reference]
         for label in list(self._runs)[1:]:
-            for measure in self._measures(label):
-                yield self._tested("equivalence", label, self._evals[self._reference], measure)
+            yield self._tested("equivalence", label, reference, self._measure)
+            outputs = (self._runs[each][0].description.output for each in (self._reference, label))
+            alike = len({output.ends_in("sigmoid", "softmax") for output in outputs}) == 1
+            if custom_loss and alike and self._have_squared_error(self._reference, label):
+                yield self._tested("equivalence", label, reference, "squared_error")
 
-    def baseline(self, baseline: dict[int, Evaluation]) -> Iterator[Criterion]:
+    def _baseline(self, baseline: Baseline) -> Iterator[Criterion]:
         for label, runs in self._runs.items() if baseline else ():
             seeds = [run.config.seed for run in runs]
             paired = set(seeds) <= baseline.keys()
             others = [baseline[seed] for seed in seeds] if paired else [*baseline.values()]
             yield self._tested("baseline", label, others, self._measure, paired=paired)
 
-    def floor(self) -> Iterator[Criterion]:
+    def _floor(self) -> Iterator[Criterion]:
         if (floor := self._config.parity.floor) is None:
             return
         for label in self._runs:
@@ -129,29 +123,14 @@ class _Judge:
                 share = np.bincount(self._targets).max() / len(self._targets)
                 if 100 * (self._mean(label, "accuracy") - share) <= self._margin:
                     yield label, f"accuracy is not a margin above the majority class's {share:.2%}"
-            elif self._all_have("squared_error", label):
+            elif self._have_squared_error(label):
                 variance = self._targets.var(axis=0, dtype=np.float64).mean()
                 gap = abs(self._mean(label, "squared_error") - variance)
                 if 100 * gap <= self._margin * variance:
                     yield label, f"squared error is within the margin of the mean's, {variance:.4g}"
 
-    def _measures(self, label: str) -> Iterator[str]:
-        """What to test. Two custom losses may differ, so squared errors are then tested too."""
-        yield self._measure
-        pair = self._runs[self._reference][0], self._runs[label][0]
-        squashed = {run.description.output.ends_in("sigmoid", "softmax") for run in pair}
-        custom_loss = self._config.loss.tf or self._config.loss.torch
-        if (
-            custom_loss
-            and len(squashed) == 1
-            and self._all_have("squared_error", self._reference, label)
-        ):
-            yield "squared_error"
-
-    def _all_have(self, measure: str, *labels: str) -> bool:
-        return all(
-            getattr(each, measure) is not None for label in labels for each in self._evals[label]
-        )
+    def _have_squared_error(self, *labels: str) -> bool:
+        return all(e.squared_error is not None for label in labels for e in self._evals[label])
 
     def _mean(self, label: str, measure: str) -> float:
         return fmean(getattr(each, measure) for each in self._evals[label])

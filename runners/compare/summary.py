@@ -2,28 +2,32 @@
 
 import dataclasses
 from statistics import fmean, median, stdev
-from typing import Any
+from typing import cast
 
 import numpy as np
 
-from runners.compare.criteria import Context, Runs, apply_criteria, step_losses
-from runners.compare.result import CompareResult, Difference, FrameworkSummary
+from runners.compare.criteria import Runs, step_losses
+from runners.compare.inspection import Inspection
+from runners.compare.result import CompareResult, Criterion, Difference, FrameworkSummary
 from runners.verdicts import overall
 from twinrun.shared.config.schema import Config
-from twinrun.shared.model.initializers import initializer_warnings
+from twinrun.shared.model.initializers import Spreads, initializer_warnings
 from twinrun.shared.train.run_folder import Run
 
 
 def summarize(
-    config: Config, runs: Runs, failures: dict[str, str], context: Context | None
+    config: Config,
+    runs: Runs,
+    failures: dict[str, str],
+    inspection: Inspection | None,
+    tests: list[Criterion],
 ) -> CompareResult:
-    """Builds the result. Run folders named on the command line have no `context` and no verdict."""
+    """One seed has no `tests`, and run folders that the user named have no `inspection`."""
     reference, *others = runs
     target = config.parity.floor if config.parity.target is None else config.parity.target
-    tests = [*apply_criteria(config, runs, context)] if context and len(runs[reference]) > 1 else []
-    warnings = context.inspection.warnings if context else _initializer_warnings(runs)
-    if context and not tests:
-        warnings = [test.words for test in context.inspection.tests] + warnings
+    warnings = inspection.warnings if inspection else _initializer_warnings(runs)
+    if inspection and not tests:
+        warnings = [test.words for test in inspection.tests] + warnings
     summaries = {label: _over_seeds(each, target) for label, each in runs.items()}
     result = CompareResult(
         command="compare",
@@ -34,8 +38,8 @@ def summarize(
         tests=tests,
         target=target,
         warnings=warnings,
-        accepted=context.inspection.accepted if context else [],
-        scope=context.inspection.scope if context else None,
+        accepted=inspection.accepted if inspection else [],
+        scope=inspection.scope if inspection else None,
         seeds=[run.config.seed for run in runs[reference]],
         runs=summaries,
         differences={label: _difference(runs, summaries, reference, label) for label in others},
@@ -61,17 +65,17 @@ def _initializer_warnings(runs: Runs) -> list[str]:
     seeded = all(c.model.init == "seeded" and c.semantics != "native" for c in configs)
     if not seeded or all(config.model.built_in for config in configs):
         return []
-    spreads: dict[str, Any] = {label: each[0].result.initializers for label, each in runs.items()}
+    spreads = {label: cast(Spreads, each[0].result.initializers) for label, each in runs.items()}
     return initializer_warnings(spreads)
 
 
 def _over_seeds(runs: list[Run], target: float | None) -> FrameworkSummary:
     evals = [run.result.eval for run in runs]
     accuracies = [each.accuracy for each in evals if each.accuracy is not None]
-    reached = []
-    for run in runs if accuracies else ():
-        rows = run.evaluations
-        reached += [r for r in rows if target is not None and (r.eval.accuracy or 0) >= target][:1]
+    reached = []  # Each run's first evaluation at the target accuracy.
+    if accuracies and target is not None:
+        for run in runs:
+            reached += [row for row in run.evaluations if (row.eval.accuracy or 0) >= target][:1]
     first = runs[0].result
     return FrameworkSummary(
         framework=first.framework,

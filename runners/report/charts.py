@@ -1,32 +1,37 @@
 """The reports' charts, as SVG to be set inline."""
 
 import io
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from markupsafe import Markup
-from matplotlib import colors, ticker
+from matplotlib import colors, rcParams, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from runners.compare.criteria import Runs, step_losses
-from runners.compare.summary import step_differences
+from runners.compare.result import CompareResult
+from runners.compare.summary import same_steps, step_differences
 from twinrun.shared.parity.measures import Measure
+from twinrun.shared.train.run_folder import Run
 
+Curve = tuple[np.ndarray, np.ndarray]
+"""The x values, and a row of y values for each seed."""
 COLORS = ("#e8710a", "#1a73e8", "#8e44ad", "#0b8043", "#5f6368")
 _DASHES = ("-", (0, (5, 2)), (0, (1.2, 1.8)))
 """A correct port's curve covers the reference's, so colour alone would show only one."""
 _MAX_POINTS = 400
-STYLE: Any = {
+_STYLE: Any = {
     "svg.fonttype": "none",
     "text.parse_math": False,
-    "font.size": 10,
+    "lines.markersize": 4,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": "#9aa0a6",
     "grid.color": "#e8eaed",
     "legend.frameon": False,
 }
+rcParams.update(_STYLE)
 
 
 class Chart:
@@ -42,83 +47,90 @@ class Chart:
         self.figure.savefig(text, format="svg", metadata=nothing)
         return Markup("<svg" + text.getvalue().partition("<svg")[2])
 
-    def line(self, index: int, label: str, x: np.ndarray, seeds: np.ndarray, **more: Any) -> None:
-        """The mean over the seeds, and a band from their lowest to their highest."""
-        color = COLORS[index % len(COLORS)]
-        dashes = _DASHES[index % len(_DASHES)]
-        self.axes.plot(x, seeds.mean(0), label=label, color=color, linestyle=dashes, **more)
-        if len(seeds) > 1:
-            self.axes.fill_between(x, seeds.min(0), seeds.max(0), color=color, alpha=0.14, lw=0)
 
-    def finish(self, x: str, y: str, *, log: bool = False) -> Markup:
-        self.axes.set(xlabel=x, ylabel=y)
-        if log:
-            self.axes.set_yscale("log")
-            self.axes.yaxis.set_major_formatter(ticker.FormatStrFormatter("%g"))
-            low, high = self.axes.get_ylim()
-            wide = high / low > 30
-            self.axes.yaxis.set_minor_locator(ticker.LogLocator(subs=() if wide else (2, 5)))
-            self.axes.yaxis.set_minor_formatter(ticker.FormatStrFormatter("%g"))
-        self.axes.grid(axis="y")
-        self.axes.legend()
-        return self.svg()
+def convergence(runs: Runs) -> dict[str, Markup]:
+    """The charts of a comparison's losses and accuracies, by title."""
+    reference, *others = runs
+    others = others if same_steps(*runs.values()) else []
+    classifies = runs[reference][0].result.eval.accuracy is not None
+    measure, unit = ("accuracy", "accuracy, %") if classifies else ("loss", "loss")
+    losses = {label: _binned(step_losses(each)) for label, each in runs.items()}
+    positive = all(step_losses(each).min() > 0 for each in runs.values())
+    charts = {"Training loss": _lines(losses, "loss", log=positive)}
+    if others:
+        gaps = {label: _binned(step_differences(runs[reference], runs[label])) for label in others}
+        curves = {f"{k} against {reference}": (x, y.clip(min=1e-17)) for k, (x, y) in gaps.items()}
+        chart = _lines(curves, "relative difference", first=1, log=True)
+        charts["Difference in training loss"] = chart
+    scores = {label: _evaluations(each, "step") for label, each in runs.items()}
+    charts[f"Evaluation {measure}"] = _lines(scores, unit, marker="o")
+    if others:
+        steps, base = scores[reference]
+        curves = {f"{k} minus {reference}": (steps, scores[k][1] - base) for k in others}
+        chart = _lines(curves, "points" if classifies else "loss", first=1, marker="o")
+        chart.axes.axhline(0, color="#9aa0a6", linewidth=0.8)
+        charts[f"Difference in evaluation {measure}"] = chart
+    if classifies:
+        accuracies = {k: [[row.accuracy for row in run.steps] for run in runs[k]] for k in runs}
+        curves = {label: _binned(100 * np.array(each)) for label, each in accuracies.items()}
+        charts["Training accuracy"] = _lines(curves, unit)
+    scores = {label: _evaluations(each, "seconds") for label, each in runs.items()}
+    chart = charts[f"Evaluation {measure} against time"] = _lines(scores, unit, marker="o")
+    chart.axes.set_xlabel("seconds of training")
+    return {title: chart.svg() for title, chart in charts.items()}
 
 
-def _downsampled(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Averages consecutive steps into bins. Returns each bin's last step, and its means."""
-    count = values.shape[1]
-    edges = np.unique(np.linspace(0, count, _MAX_POINTS + 1).astype(int))
+def _binned(values: np.ndarray) -> Curve:
+    """Averages consecutive steps into bins, each drawn at its last step."""
+    edges = np.unique(np.linspace(0, values.shape[1], _MAX_POINTS + 1).astype(int))
     return edges[1:], np.add.reduceat(values, edges[:-1], axis=1) / np.diff(edges)
 
 
-def training_loss(runs: Runs) -> Markup:
+def _evaluations(runs: list[Run], against: Literal["step", "seconds"]) -> Curve:
+    """Accuracy in percent, or a regression's loss."""
+    x = np.mean([[getattr(row, against) for row in run.evaluations] for run in runs], axis=0)
+    seeds = [[row.eval for row in run.evaluations] for run in runs]
+    y = [[e.loss if e.accuracy is None else 100 * e.accuracy for e in each] for each in seeds]
+    return x, np.array(y)
+
+
+def _lines(
+    curves: dict[str, Curve], unit: str, *, first: int = 0, log: bool = False, marker: str = ""
+) -> Chart:
+    """Draws each mean over the seeds in a band of their range. Styles start at number `first`."""
     chart = Chart()
-    losses = {label: step_losses(each) for label, each in runs.items()}
-    for index, label in enumerate(runs):
-        chart.line(index, label, *_downsampled(losses[label]))
-    return chart.finish("step", "loss", log=all(each.min() > 0 for each in losses.values()))
+    for index, (label, (x, seeds)) in enumerate(curves.items(), first):
+        color = COLORS[index % len(COLORS)]
+        dashes = _DASHES[index % len(_DASHES)]
+        chart.axes.plot(x, seeds.mean(0), label=label, color=color, ls=dashes, marker=marker)
+        if len(seeds) > 1:
+            chart.axes.fill_between(x, seeds.min(0), seeds.max(0), color=color, alpha=0.14, lw=0)
+    chart.axes.set(xlabel="step", ylabel=unit)
+    if log:
+        chart.axes.set_yscale("log")
+        low, high = chart.axes.get_ylim()
+        minor = ticker.LogLocator(subs=() if high / low > 30 else (2, 5))
+        chart.axes.yaxis.set(major_formatter="{x:g}", minor_formatter="{x:g}", minor_locator=minor)
+    chart.axes.grid(axis="y")
+    chart.axes.legend()
+    return chart
 
 
-def loss_difference(runs: Runs) -> Markup:
-    chart = Chart()
-    reference, *others = runs
-    for index, label in enumerate(others, start=1):
-        steps, difference = _downsampled(step_differences(runs[reference], runs[label]))
-        chart.line(index, f"{label} against {reference}", steps, np.maximum(difference, 1e-17))
-    return chart.finish("step", "relative difference", log=True)
+def speed(result: CompareResult) -> dict[str, Markup]:
+    """The charts of a comparison's throughput and waiting times, by title."""
+    rates = {label: each.samples_per_second for label, each in result.runs.items()}
+    waits = {label: each.startup_seconds for label, each in result.runs.items()}
+    charts = {
+        "Steady throughput": _bars(rates, "samples a second", "{:,.0f}"),
+        "Start-up, to the end of the first step": _bars(waits, "seconds", "{:.1f}"),
+    }
+    shares = {label: each.communication_share for label, each in result.runs.items()}
+    if waiting := {label: 100 * share for label, share in shares.items() if share}:
+        charts["Communication"] = _bars(waiting, "% of a step spent waiting", "{:.1f}")
+    return charts
 
 
-def training_accuracy(runs: Runs) -> Markup:
-    chart = Chart()
-    for index, (label, each) in enumerate(runs.items()):
-        values = 100 * np.array([[row.accuracy for row in run.steps] for run in each])
-        chart.line(index, label, *_downsampled(values))
-    return chart.finish("step", "accuracy, %")
-
-
-def evaluation(runs: Runs, measure: str, against: str, *, relative: bool = False) -> Markup:
-    """Plots `accuracy` or `loss` against `step` or `seconds`, if `relative` as differences."""
-    chart = Chart()
-    factor = 100 if measure == "accuracy" else 1
-    markers = {"marker": "o", "markersize": 4}
-    values = {}
-    reference = next(iter(runs))
-    for index, (label, each) in enumerate(runs.items()):
-        rows = [run.evaluations for run in each]
-        values[label] = factor * np.array([[getattr(r.eval, measure) for r in run] for run in rows])
-        x = np.mean([[getattr(row, against) for row in run] for run in rows], axis=0)
-        if not relative:
-            chart.line(index, label, x, values[label], **markers)
-        elif index:
-            difference = values[label] - values[reference]
-            chart.line(index, f"{label} minus {reference}", x, difference, **markers)
-    if relative:
-        chart.axes.axhline(0, color="#9aa0a6", linewidth=0.8)
-    unit = "loss" if measure == "loss" else "points" if relative else "accuracy, %"
-    return chart.finish("step" if against == "step" else "seconds of training", unit)
-
-
-def bars(values: dict[str, float], unit: str, form: str) -> Markup:
+def _bars(values: dict[str, float], unit: str, form: str) -> Markup:
     chart = Chart(height=0.9 + 0.4 * len(values))
     drawn = chart.axes.barh(list(values), list(values.values()), height=0.6, color=COLORS)
     chart.axes.bar_label(drawn, fmt=form, padding=4)
@@ -155,7 +167,7 @@ def ratios(measures: list[Measure], steps: int) -> Markup:
     shown = np.unique(np.linspace(1, steps, min(steps, 5)).astype(int))
     columns = [start + step - 0.5 for start in starts for step in shown]
     chart.axes.set_xticks(columns, [str(step) for step in shown] * len(stages))
-    chart.axes.set_yticks(np.arange(len(layers)) + 0.5, layers, parse_math=False)
+    chart.axes.set_yticks(np.arange(len(layers)) + 0.5, layers)
     top = chart.axes.secondary_xaxis("top")
     top.set_xticks(starts + steps / 2, stages)
     for axes in (chart.axes, top):
