@@ -13,7 +13,7 @@ from runners.cli import KEYS_HELP, execute
 from runners.experiment import Experiment, config_from
 from runners.launch.launcher import Launcher
 from twinrun.shared.config.command_line import CommandLine
-from twinrun.shared.config.schema import Config, Framework, is_asynchronous
+from twinrun.shared.config.schema import Framework, is_asynchronous
 from twinrun.shared.errors import ExitStatus, InputError, RunError
 from twinrun.shared.files import write_text
 from twinrun.shared.train import run_folder
@@ -37,10 +37,9 @@ _CHECKED_STEPS = 2
 
 
 def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
-    config = config_from(command_line, launcher)
+    config = config_from(command_line, launcher).with_recipe("config")
     if "seeds" in command_line.settings:
         raise InputError("bench takes one seed=. For several measurements, set bench.repeats.")
-    config = config.with_recipe("config")
     frameworks = config.frameworks or ("tf", "torch", "lightning")
     if name := next(filter(is_asynchronous, frameworks), None):
         raise InputError(f"{name} has no common step to time. `compare` gives its throughput.")
@@ -55,7 +54,7 @@ def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
     with output.claim(folder, config):
         experiment.announce("Benchmarking")
         experiment.read_keras_recipe(folder)
-        parity, findings = _parity(experiment, cases, folder)
+        parity, findings = _parity(experiment, cases if config.bench.check else [], folder)
         measurements, failures = _measure(experiment, cases, folder)
         if measurements:
             passes = config.train.backward_passes
@@ -84,30 +83,23 @@ def _parity(
     """Checks each layout. Returns each row's verdict, and the summaries that are not a pass."""
     reference, *others = experiment.frameworks
     findings = []
-    verdicts = {(case, name): "not checked" for case in cases for name in experiment.frameworks}
-    layouts = dict.fromkeys(case._replace(precision="float64") for case in cases)
-    for layout in layouts if experiment.config.bench.check else ():
+    verdicts: dict[Key, str] = {}
+    for layout in dict.fromkeys(case._replace(precision="float64") for case in cases):
+        config = layout.config(experiment.config, reference).on(reference, compression="none")
+        train = replace(config.train, max_steps=_CHECKED_STEPS)
+        exact = replace(experiment, config=replace(config, dropout="shared", train=train))
         found: dict[Framework, str] = {reference: "reference"}
         # A port that cannot run must not cost the others their verdict.
         for ports in [others, *([name] for name in others if len(others) > 1)]:
-            if not found.keys() >= set(ports):
-                config = _checkable(layout.config(experiment.config, reference))
-                exact = replace(experiment, config=config, frameworks=[reference, *ports])
-                try:
-                    result = run_check(exact, folder)
-                except RunError as error:
-                    findings.append(f"The check of {', '.join(ports)} did not finish. {error}")
-                    continue
-                found |= {name: port.verdict for name, port in result.ports.items()}
-                findings += [result.summary] if result.verdict != "pass" else []
-        for case in (case for case in cases if case[:2] == layout[:2]):
-            verdicts |= {(case, name): verdict for name, verdict in found.items()}
+            try:
+                if not found.keys() >= set(ports):
+                    result = run_check(replace(exact, frameworks=[reference, *ports]), folder)
+                    found |= {name: port.verdict for name, port in result.ports.items()}
+                    findings += [result.summary] if result.verdict != "pass" else []
+            except RunError as error:
+                findings.append(f"The check of {', '.join(ports)} did not finish. {error}")
+        verdicts |= {(c, name): found[name] for c in cases if c[:2] == layout[:2] for name in found}
     return verdicts, list(dict.fromkeys(findings))
-
-
-def _checkable(config: Config) -> Config:
-    train = replace(config.train, max_steps=_CHECKED_STEPS)
-    return replace(config.on(config.framework, compression="none"), dropout="shared", train=train)
 
 
 def _measure(
@@ -138,7 +130,7 @@ def _measure(
 def _report(
     experiment: Experiment, folder: Path, rows: list[Row], findings: list[str], failures: list[str]
 ) -> None:
-    from runners.report.pages import write_bench_report
+    from runners.report.pages import write_bench_report  # Slow to import.
 
     unequal = summary.unequal_settings(rows)
     result = summary.BenchResult(

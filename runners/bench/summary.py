@@ -78,7 +78,7 @@ def rows_of(
     for (case, framework), jobs in measurements.items():
         replies = [job.reply for job in jobs]
         rate = Estimate.of(rates[case, framework])
-        failed = parity[case, framework] == "fail"
+        failed = parity.get((case, framework)) == "fail"
         ratio = None
         if not failed and framework != reference and (case, reference) in rates:
             ratio = Estimate.of_ratios(rates[case, framework], rates[case, reference])
@@ -88,7 +88,7 @@ def rows_of(
         yield Row(
             framework=framework,
             **case._asdict(),
-            parity=parity[case, framework],
+            parity=parity.get((case, framework), "not checked"),
             repeats=len(jobs),
             **{f"samples_per_second_{name}": value for name, value in vars(rate).items()},
             ratio=ratio.median if ratio else None,
@@ -141,6 +141,7 @@ def case_label(case: Case | Row) -> str:
 
 
 def unequal_settings(rows: list[Row]) -> list[str]:
+    """Warns of whatever differed between the frameworks in one case, and could explain a ratio."""
     warnings = []
     for name in ("threads", "cores_bound", "device", "batches_made_on"):
         for label in dict.fromkeys(map(case_label, rows)):

@@ -16,10 +16,9 @@ class Case(NamedTuple):
     precision: Precision
 
     def config(self, base: Config, framework: Framework) -> Config:
+        config = base.on(framework, workers=self.workers)
         train = replace(base.train, batch_size=self.batch_size)
-        return replace(
-            base.on(framework, workers=self.workers), train=train, precision=self.precision
-        )
+        return replace(config, train=train, precision=self.precision)
 
     def strong_base(self, fewest: int) -> "Case | None":
         """The case with the same global batch on `fewest` workers, if it divides evenly."""

@@ -89,7 +89,8 @@ def _finished_runs(experiment: Experiment, folder: Path) -> dict[Path, Run] | No
         return None
     earlier = run_folder.read_config(folder)
     done = (folder / run_folder.RESULT).exists()
-    done = done and not run_folder.read_result(folder, dict).get("failures")
+    if done and run_folder.command_of(folder) == "compare":
+        done = not run_folder.read_result(folder, CompareResult).failures
     if (done and earlier.seeds >= config.seeds) or (earlier.seeds > 1) != (config.seeds > 1):
         return None
     planned = _planned_runs(experiment, folder)

@@ -9,6 +9,7 @@ from matplotlib import colors, rcParams, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from runners.bench.summary import Row, case_label
 from runners.compare.criteria import Runs, step_losses
 from runners.compare.result import CompareResult
 from runners.compare.summary import same_steps, step_differences
@@ -17,7 +18,7 @@ from twinrun.shared.train.run_folder import Run
 
 Curve = tuple[np.ndarray, np.ndarray]
 """The x values, and a row of y values for each seed."""
-COLORS = ("#e8710a", "#1a73e8", "#8e44ad", "#0b8043", "#5f6368")
+_COLORS = ("#e8710a", "#1a73e8", "#8e44ad", "#0b8043", "#5f6368")
 _DASHES = ("-", (0, (5, 2)), (0, (1.2, 1.8)))
 """A correct port's curve covers the reference's, so colour alone would show only one."""
 _MAX_POINTS = 400
@@ -100,7 +101,7 @@ def _lines(
     """Draws each mean over the seeds in a band of their range. Styles start at number `first`."""
     chart = Chart()
     for index, (label, (x, seeds)) in enumerate(curves.items(), first):
-        color = COLORS[index % len(COLORS)]
+        color = _COLORS[index % len(_COLORS)]
         dashes = _DASHES[index % len(_DASHES)]
         chart.axes.plot(x, seeds.mean(0), label=label, color=color, ls=dashes, marker=marker)
         if len(seeds) > 1:
@@ -132,7 +133,7 @@ def speed(result: CompareResult) -> dict[str, Markup]:
 
 def _bars(values: dict[str, float], unit: str, form: str) -> Markup:
     chart = Chart(height=0.9 + 0.4 * len(values))
-    drawn = chart.axes.barh(list(values), list(values.values()), height=0.6, color=COLORS)
+    drawn = chart.axes.barh(list(values), list(values.values()), height=0.6, color=_COLORS)
     chart.axes.bar_label(drawn, fmt=form, padding=4)
     chart.axes.set(xlabel=unit, xmargin=0.15)
     chart.axes.invert_yaxis()
@@ -177,4 +178,60 @@ def ratios(measures: list[Measure], steps: int) -> Markup:
     chart.axes.invert_yaxis()
     scale = chart.figure.colorbar(mesh, label="difference / tolerance", pad=0.02, aspect=14)
     scale.set_ticks([-10, -5, 0, 3, 6], labels=["1e-10", "1e-5", "1", "1e3", "1e6"])
+    return chart.svg()
+
+
+def benchmark(rows: list[Row]) -> dict[str, Markup]:
+    """The charts of a benchmark, by title. They leave out what failed its parity check."""
+    rows = [row for row in rows if row.parity != "fail"]
+    if not rows:
+        return {}
+    memory = "peak_device_bytes" if rows[0].peak_device_bytes else "peak_memory_bytes"
+    found = {
+        "Throughput": _grouped(rows, "samples_per_second_median", "samples a second"),
+        "A step's time": _step_times(rows),
+        "Start-up, to the end of the first step": _grouped(rows, "startup_seconds", "seconds"),
+        "A worker's peak memory": _grouped(rows, memory, "MiB", 2**-20),
+    }
+    for kind in ("weak", "strong"):
+        if scaled := [row for row in rows if getattr(row, f"{kind}_scaling")]:
+            chart = _grouped(scaled, f"{kind}_scaling", "efficiency, %", 100)
+            found[f"{kind.title()} scaling"] = chart
+    return found
+
+
+def _grouped(rows: list[Row], field: str, unit: str, factor: float = 1) -> Markup:
+    labels = list(dict.fromkeys(map(case_label, rows)))
+    frameworks = list(dict.fromkeys(row.framework for row in rows))
+    chart = Chart(height=1.3 + 0.26 * len(rows))
+    height = 0.8 / len(frameworks)
+    for index, framework in enumerate(frameworks):
+        group = [row for row in rows if row.framework == framework]
+        positions = [labels.index(case_label(row)) - 0.4 + (index + 0.5) * height for row in group]
+        values = factor * np.array([getattr(row, field) for row in group])
+        errors = None
+        if field == "samples_per_second_median":
+            bounds = [(row.samples_per_second_low, row.samples_per_second_high) for row in group]
+            errors = abs(np.transpose(bounds) - values)
+        color = _COLORS[index % len(_COLORS)]
+        chart.axes.barh(positions, values, height, xerr=errors, label=framework, color=color)
+    chart.axes.set_yticks(range(len(labels)), labels)
+    return _finished(chart, unit)
+
+
+def _step_times(rows: list[Row]) -> Markup:
+    chart = Chart(height=1.3 + 0.26 * len(rows))
+    left = np.zeros(len(rows))
+    labels = [f"{row.framework}, {case_label(row)}" for row in rows]
+    for part, color in (("input", "#f9ab00"), ("compute", "#9aa0a6"), ("communication", "#c5221f")):
+        times = [getattr(row, f"{part}_ms") for row in rows]
+        chart.axes.barh(labels, times, 0.7, left, label=part, color=color)
+        left = left + times
+    return _finished(chart, "ms")
+
+
+def _finished(chart: Chart, unit: str) -> Markup:
+    chart.axes.set_xlabel(unit)
+    chart.axes.invert_yaxis()
+    chart.figure.legend(loc="outside upper center", ncols=3)
     return chart.svg()

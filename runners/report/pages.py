@@ -12,7 +12,7 @@ from runners.check.result import CheckedPort, CheckResult
 from runners.compare.criteria import Runs
 from runners.compare.result import CompareResult
 from runners.compare.summary import table
-from runners.report import bench_charts, charts
+from runners.report import charts
 from twinrun.shared.config.loading import title, to_yaml
 from twinrun.shared.config.schema import Config
 from twinrun.shared.files import write_text
@@ -49,7 +49,7 @@ def write_check_report(folder: Path, config: Config, result: CheckResult) -> Non
 
 
 def write_bench_report(folder: Path, config: Config, result: BenchResult) -> None:
-    plots = bench_charts.plots(result.rows)
+    plots = charts.benchmark(result.rows)
     _write(folder, config, result, result.environments, table=bench_table(result), plots=plots)
 
 

@@ -158,7 +158,24 @@ class Chief(Worker):
             if self._job.config.job_name:  # Nothing else would end servers started by hand.
                 self._servers.close()
             raise
-        return self._result()
+        lost = self._workers - self._servers.tally("left")
+        self._servers.close()
+        steps = max(self._by_worker.total(), 1)
+        stats = AsyncStats(
+            servers=self._job.config.layout.servers,
+            shares=[self._by_worker[rank] / steps for rank in range(self._workers)],
+            mean_staleness=sum(k * n for k, n in self._by_staleness.items()) / steps,
+            max_staleness=max(self._by_staleness, default=0),
+            lost_workers=lost,
+        )
+        return replace(
+            self._recorder.finish(),
+            workers=self._workers,
+            transport=self._servers.transport,
+            input_share=None,
+            communication_share=None,
+            asynchronous=stats,
+        )
 
     def _prepare(self) -> None:
         self._recorder = Recorder(self._job, self._spec, self._replica, SingleWorker())
@@ -213,23 +230,3 @@ class Chief(Worker):
         self._recorder.checkpoint(self._servers.state)
         if not self._by_worker:
             self._pull()
-
-    def _result(self) -> TrainReply:
-        lost = self._workers - self._servers.tally("left")
-        self._servers.close()
-        steps = max(self._by_worker.total(), 1)
-        stats = AsyncStats(
-            servers=self._job.config.layout.servers,
-            shares=[self._by_worker[rank] / steps for rank in range(self._workers)],
-            mean_staleness=sum(k * n for k, n in self._by_staleness.items()) / steps,
-            max_staleness=max(self._by_staleness, default=0),
-            lost_workers=lost,
-        )
-        return replace(
-            self._recorder.finish(),
-            workers=self._workers,
-            transport=self._servers.transport,
-            input_share=None,
-            communication_share=None,
-            asynchronous=stats,
-        )

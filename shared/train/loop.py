@@ -3,10 +3,10 @@
 import dataclasses
 import time
 
-from twinrun.shared.distributed.group import Group, equal_on_all_workers
+from twinrun.shared.distributed.group import Group
 from twinrun.shared.distributed.job import Job
 from twinrun.shared.distributed.signals import Signals
-from twinrun.shared.errors import RunError, StoppedError
+from twinrun.shared.errors import StoppedError
 from twinrun.shared.train.clock import WARMUP_STEPS, Window
 from twinrun.shared.train.plan import Batch
 from twinrun.shared.train.recorder import Recorder
@@ -26,7 +26,7 @@ class TrainingLoop:
     def __init__(self, job: Job, spec: ReplicaSpec, replica: Trainable, group: Group) -> None:
         self._spec = spec
         self._replica = replica
-        self._group = group
+        self._rank = group.rank
         self._recorder = Recorder(job, spec, replica, group)
         self.steps = range(self._recorder.step + 1, spec.plan.steps + 1)
         self._signals = Signals(job, group.rank)
@@ -34,7 +34,7 @@ class TrainingLoop:
 
     def batch(self, step: int) -> Batch:
         dropouts = self._replica.description.dropouts
-        return self._spec.plan.batch(step, self._group.rank, self._spec.data, dropouts)
+        return self._spec.plan.batch(step, self._rank, self._spec.data, dropouts)
 
     def begin(self, step: int) -> Batch:
         recorder = self._recorder
@@ -67,14 +67,6 @@ class TrainingLoop:
 
     def finish(self) -> Performance:
         self._recorder.end_loop()
-        if not equal_on_all_workers(self._replica.weights(), self._group):
-            raise RunError(
-                "The workers ended with different weights, so they did not train one model. "
-                "Look for an optimizer or a layer that changes weights by itself."
-            )
-        return self._result()
-
-    def _result(self) -> Performance:
         return self._recorder.finish()
 
     def _votes(self) -> tuple[bool, bool]:
@@ -124,5 +116,6 @@ class TimingLoop(TrainingLoop):
             return clock.window.seconds >= bench.seconds, False
         return False, clock.steps >= WARMUP_STEPS and clock.train_seconds >= bench.warmup_seconds
 
-    def _result(self) -> Performance:
+    def finish(self) -> Performance:
+        self._recorder.end_loop()
         return self._recorder.performance(self._recorder.clock.window.steps)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from twinrun.shared.distributed.group import Group
+from twinrun.shared.distributed.group import Group, equal_on_all_workers
 from twinrun.shared.distributed.job import Job
 from twinrun.shared.distributed.watchdog import Watchdog
 from twinrun.shared.errors import RunError, StoppedError
@@ -102,18 +102,17 @@ class Recorder:
         """Evaluates and logs. The batches are the same in every layout; the workers take turns."""
         config = self._spec.config
         data = self._spec.data
-        group = self._group
         count = min(len(data.eval), config.eval.max_samples or len(data.eval))
         sums = np.zeros(5)
         self.watchdog.allow_set_up()
-        for start in range(0, count, _EVAL_BATCH)[group.rank :: group.size]:
+        for start in range(0, count, _EVAL_BATCH)[self._group.rank :: self._group.size]:
             rows = np.arange(start, min(start + _EVAL_BATCH, count))
             found = self._replica.evaluate(*data.take(data.eval, rows, config.dtype))
             means = np.array([found.loss + found.penalty, found.penalty, found.squared_error])
             sums += (*means * len(rows), found.correct, len(rows))
             self.watchdog.feed()
         self.watchdog.rest()
-        loss, penalty, squares, correct, samples = np.sum(group.gather(sums.tolist()), axis=0)
+        loss, penalty, squares, correct, samples = np.sum(self._group.gather(sums.tolist()), axis=0)
         if not math.isfinite(loss):
             raise RunError(f"The evaluation loss is {loss} after step {self.step}. Lower the rate.")
         self._evaluation = results.Evaluation(
@@ -147,6 +146,11 @@ class Recorder:
     def end_loop(self) -> None:
         self.watchdog.rest()
         self._tracing.close()
+        if self._group.size > 1 and not equal_on_all_workers(self._replica.weights(), self._group):
+            raise RunError(
+                "The workers ended with different weights, so they did not train one model. "
+                "Look for an optimizer or a layer that changes weights by itself."
+            )
 
     def finish(self) -> results.TrainReply:
         """Saves the replica's weights as the final ones, or raises if the run was stopped."""
