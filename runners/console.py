@@ -13,10 +13,9 @@ from rich.console import Console
 from rich.table import Table
 
 from runners.events import Events
-from twinrun.shared.train.metrics import Tail
 from twinrun.shared.train.plan import Plan
 from twinrun.shared.train.results import StepRow
-from twinrun.shared.train.run_folder import parse_row
+from twinrun.shared.train.run_folder import MetricsTail, parse_row
 
 _SETTINGS: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False, "soft_wrap": True}
 out = Console(**_SETTINGS, width=None if sys.stdout.isatty() else 160)
@@ -57,7 +56,7 @@ def following_run(label: str, folder: Path, plan: Plan) -> Iterator[None]:
     """Shows a run's progress. A thread reads its metrics file, so no worker spends time on it."""
     bar = progress_bar()
     task = bar.add_task(label, total=plan.steps, detail="starting")
-    tail = Tail(folder)
+    tail = MetricsTail(folder)
     events = Events(folder) if plan.config.tensorboard else None
     run_ended = threading.Event()
 

@@ -161,8 +161,7 @@ class Experiment:
             framework: Framework = "lightning" if set(frameworks) == {"lightning"} else side
             config = self.config.on(framework, workers=1, device="cpu")
             requirements.require(config, side)
-            job = self.job("describe", config, folder, start_from=weights_to)
-            job = replace(job, config=config)  # Back on the CPU.
+            job = replace(self, device="cpu").job("describe", config, folder, start_from=weights_to)
             with console.status.status(f"Reading the {side} model"):
                 self.infos[side] = self.launcher.run(job, ModelInfo).reply
         return self.infos[side]

@@ -15,7 +15,6 @@ from twinrun.shared.errors import InputError
 from twinrun.shared.files import replacing
 from twinrun.shared.train import checkpoints, run_folder
 from twinrun.shared.train.checkpoints import Checkpoint
-from twinrun.shared.train.metrics import read_rows
 from twinrun.shared.train.plan import Plan
 from twinrun.shared.train.results import RunResult
 
@@ -115,13 +114,13 @@ class PreviousRun:
             )
         changed = filter(os.path.exists, changed_files(saved.progress.code_sha256))
         warnings = [f"{name} has changed since the checkpoint." for name in changed]
-        list(read_rows(self.folder / run_folder.METRICS))  # Raises if a line is damaged.
+        list(run_folder.read_rows(self.folder / run_folder.METRICS))  # Raises if a line is damaged.
         layers = run_folder.read_description(self.folder).layers
-        batches = config.train.batch_size, self.config.train.batch_size
-        if len(set(batches)) > 1 and any(layer.kind == "batch_norm" for layer in layers):
+        old, new = self.config.train.batch_size, config.train.batch_size
+        if old != new and any(layer.kind == "batch_norm" for layer in layers):
             warnings.append(
-                f"BatchNorm now normalizes batches of {batches[0]}, not {batches[1]}, so this is "
-                "not exactly the run that it would have been."
+                f"BatchNorm now normalizes batches of {new}, not {old}, so this is not exactly "
+                "the run that it would have been."
             )
         if is_asynchronous(self.config.framework) and self.config.layout.workers > 1:
             warnings.append("The checkpoint is of an asynchronous run, so its step is approximate.")

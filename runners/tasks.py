@@ -43,9 +43,8 @@ def run_task(job: Job, rank_info: RankInfo, strategy: AnyStrategy, watchdog: Wat
         spec = _spec(job, rank)
         replica, servers = strategy.connect(job, rank, spec)
         settings = replica.observer.optimizer_settings().values()
-        if config.layout.servers > 1 and any(
-            each.options.get("global_clipnorm") for each in settings
-        ):
+        clipped = any(each.options.get("global_clipnorm") for each in settings)
+        if clipped and config.layout.servers > 1:
             raise InputError(
                 "Each parameter server updates its own tensors, which would change what the "
                 "global_clipnorm of the model's own optimizer does. Set layout.servers=1."

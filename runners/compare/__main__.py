@@ -1,7 +1,7 @@
 """`twinrun compare`: train on several frameworks in one layout, and set them side by side."""
 
-import dataclasses
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from runners import console, output
@@ -71,13 +71,12 @@ def _with_default_recipe(config: Config) -> Config:
 def _planned_runs(experiment: Experiment, folder: Path) -> dict[Path, Config]:
     """The folder and config of each run, in the order of training."""
     config = experiment.config
+    single = replace(config, frameworks=None, seeds=1, overwrite=True)
     planned = {}
     for seed in range(config.seed, config.seed + config.seeds):
+        parent = folder / f"seed-{seed}" if config.seeds > 1 else folder
         for framework in experiment.frameworks:
-            run_path = folder / f"seed-{seed}" if config.seeds > 1 else folder
-            planned[run_path / framework] = dataclasses.replace(
-                config, framework=framework, frameworks=None, seed=seed, seeds=1, overwrite=True
-            )
+            planned[parent / framework] = replace(single, framework=framework, seed=seed)
     return planned
 
 
@@ -148,7 +147,7 @@ def _compare_finished(folders: list[Path], settings: dict[str, str]) -> ExitStat
     compatibility.require_comparable(opened)
     require_paired({label: each[0].description for label, each in runs.items()})
     asked = load_settings(settings)
-    config = dataclasses.replace(opened[0].config, out=asked.out, overwrite=asked.overwrite)
+    config = replace(opened[0].config, out=asked.out, overwrite=asked.overwrite)
     folder = output.folder_for(config, "compare")
     holds_runs = any(each.resolve().is_relative_to(folder.resolve()) for each in folders)
     if holds_runs and output.is_twinrun_folder(folder):

@@ -109,12 +109,8 @@ class Criteria:
             return
         for label in self._runs:
             mean = self._mean(label, "accuracy")
-            reached = round(mean, 12) >= floor
-            words = (
-                f"{label} reaches {mean:.2%}, {'above' if reached else 'below'} the floor of "
-                f"{floor:.2%} (parity.floor)."
-            )
-            verdict = "pass" if reached else "fail"
+            verdict, side = ("pass", "above") if round(mean, 12) >= floor else ("fail", "below")
+            words = f"{label} reaches {mean:.2%}, {side} the floor of {floor:.2%} (parity.floor)."
             yield Criterion(test="floor", framework=label, verdict=verdict, words=words)
 
     def _no_better_than_a_constant(self) -> Iterator[tuple[str, str]]:
@@ -138,6 +134,7 @@ class Criteria:
     def _tested(
         self, kind: str, label: str, others: list[Evaluation], measure: str, paired: bool = True
     ) -> Criterion:
+        """The equivalence test of `label` against `others`, which are the reference or baseline."""
         reference, candidate = self._evals[self._reference], self._evals[label]
         # Weight decay adds no penalty to the loss, so drop it, unless an older run lacks the field.
         every = [*reference, *candidate, *others]

@@ -13,7 +13,7 @@ from runners.bench.summary import Row, case_label
 from runners.compare.criteria import Runs, step_losses
 from runners.compare.result import CompareResult
 from runners.compare.summary import same_steps, step_differences
-from twinrun.shared.parity.measures import Measure
+from twinrun.shared.parity.measures import Measure, first_differing
 from twinrun.shared.train.run_folder import Run
 
 Curve = tuple[np.ndarray, np.ndarray]
@@ -25,6 +25,7 @@ _MAX_POINTS = 400
 _STYLE: Any = {
     "svg.fonttype": "none",
     "text.parse_math": False,
+    "font.size": 10,
     "lines.markersize": 4,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -146,10 +147,10 @@ def ratios(measures: list[Measure], steps: int) -> Markup:
     measures = [each for each in measures if each.stage not in once]
     layers = list(dict.fromkeys(each.layer for each in measures))
     stages = list(dict.fromkeys(each.stage for each in measures))
+    starts = {stage: index * (steps + 1) for index, stage in enumerate(stages)}
     grid = np.full((len(layers), len(stages) * (steps + 1) - 1), np.nan)
     for each in measures:
-        column = stages.index(each.stage) * (steps + 1) + each.step - 1
-        at = layers.index(each.layer), column
+        at = layers.index(each.layer), starts[each.stage] + each.step - 1
         grid[at] = np.fmax(grid[at], np.log10(np.clip(each.ratio, 1e-10, 1e6)))
     chart = Chart(11, 1.3 + 0.28 * len(layers))
     # The break at 1 is sharp, so that passing and failing cannot be mistaken for each other.
@@ -161,16 +162,15 @@ def ratios(measures: list[Measure], steps: int) -> Markup:
         edgecolors="white",
         linewidth=0.6,
     )
-    if first := next((each for each in measures if each.ratio > 1), None):
-        x = stages.index(first.stage) * (steps + 1) + first.step - 0.5
+    if first := first_differing(measures):
+        x = starts[first.stage] + first.step - 0.5
         chart.axes.plot(x, layers.index(first.layer) + 0.5, "o", mfc="white", mec="black")
-    starts = np.arange(len(stages)) * (steps + 1)
     shown = np.unique(np.linspace(1, steps, min(steps, 5)).astype(int))
-    columns = [start + step - 0.5 for start in starts for step in shown]
+    columns = [start + step - 0.5 for start in starts.values() for step in shown]
     chart.axes.set_xticks(columns, [str(step) for step in shown] * len(stages))
     chart.axes.set_yticks(np.arange(len(layers)) + 0.5, layers)
     top = chart.axes.secondary_xaxis("top")
-    top.set_xticks(starts + steps / 2, stages)
+    top.set_xticks([start + steps / 2 for start in starts.values()], stages)
     for axes in (chart.axes, top):
         axes.tick_params(length=0)
         axes.spines[:].set_visible(False)

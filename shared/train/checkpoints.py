@@ -40,10 +40,9 @@ class Checkpoint:
         state = self.state
         parts = {"weights": state.weights, "optimizer": state.optimizer, "own": state.own}
         tensors = {f"{part}/{name}": v for part in parts for name, v in parts[part].items()}
-        if with_nan := [name for name, value in tensors.items() if np.isnan(value).any()]:
-            raise RunError(
-                f"{with_nan[0]} became NaN at step {state.step}. Lower the learning rate."
-            )
+        for name, value in tensors.items():
+            if np.isnan(value).any():
+                raise RunError(f"{name} became NaN at step {state.step}. Lower the learning rate.")
         metadata = {
             "step": str(state.step),
             "optimizer": state.optimizer_kind,
@@ -70,9 +69,8 @@ class Checkpoint:
             {n.partition("/")[2]: v for n, v in tensors.items() if n.startswith(f"{part}/")}
             for part in ("weights", "optimizer", "own")
         )
-        state = TrainingState(
-            int(metadata["step"]), weights, optimizer, metadata["optimizer"], native
-        )
+        step = int(metadata["step"])
+        state = TrainingState(step, weights, optimizer, metadata["optimizer"], native)
         return cls(state, from_json(Progress, json.loads(metadata["progress"]), "its progress"))
 
 

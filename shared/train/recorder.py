@@ -22,7 +22,6 @@ from twinrun.shared.train import results, run_folder
 from twinrun.shared.train.checkpoints import Checkpoint, Progress
 from twinrun.shared.train.clock import Clock, Window
 from twinrun.shared.train.initial_state import initialize
-from twinrun.shared.train.metrics import open_metrics, write_row
 from twinrun.shared.train.replica import ReplicaSpec, Trainable
 from twinrun.shared.train.step import StepMetrics
 
@@ -50,7 +49,7 @@ class Recorder:
         self._tracing = ExitStack()
         self._metrics = None
         if group.rank == 0:
-            self._metrics = open_metrics(job.folder / run_folder.METRICS, spec.plan, self.step)
+            self._metrics = run_folder.open_metrics(job.folder, spec.plan, self.step)
             for stale in (run_folder.RESULT, run_folder.WEIGHTS):
                 (job.folder / stale).unlink(missing_ok=True)
             write_json(job.folder / run_folder.MODEL, to_json(replica.description))
@@ -201,7 +200,7 @@ class Recorder:
         accuracy = float(correct / samples) if self._spec.data.classes else None
         return results.Scores(loss=float(loss_sum / samples), accuracy=accuracy)
 
-    def _write(self, kind: type[results.Row], **fields: Any) -> None:
+    def _write(self, kind: type[results.StepRow | results.EvalRow], **fields: Any) -> None:
         if self._metrics:
             seconds = round(self.clock.train_seconds, 4)
-            write_row(self._metrics, kind(step=self.step, seconds=seconds, **fields))
+            run_folder.write_row(self._metrics, kind(step=self.step, seconds=seconds, **fields))
