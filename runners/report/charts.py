@@ -26,7 +26,6 @@ _STYLE: Any = {
     "svg.fonttype": "none",
     "text.parse_math": False,
     "font.size": 10,
-    "lines.markersize": 4,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": "#9aa0a6",
@@ -104,7 +103,7 @@ def _lines(
     for index, (label, (x, seeds)) in enumerate(curves.items(), first):
         color = _COLORS[index % len(_COLORS)]
         dashes = _DASHES[index % len(_DASHES)]
-        chart.axes.plot(x, seeds.mean(0), label=label, color=color, ls=dashes, marker=marker)
+        chart.axes.plot(x, seeds.mean(0), label=label, color=color, ls=dashes, marker=marker, ms=4)
         if len(seeds) > 1:
             chart.axes.fill_between(x, seeds.min(0), seeds.max(0), color=color, alpha=0.14, lw=0)
     chart.axes.set(xlabel="step", ylabel=unit)
@@ -112,7 +111,8 @@ def _lines(
         chart.axes.set_yscale("log")
         low, high = chart.axes.get_ylim()
         minor = ticker.LogLocator(subs=() if high / low > 30 else (2, 5))
-        chart.axes.yaxis.set(major_formatter="{x:g}", minor_formatter="{x:g}", minor_locator=minor)
+        plain = ticker.FormatStrFormatter("%g")
+        chart.axes.yaxis.set(major_formatter=plain, minor_formatter=plain, minor_locator=minor)
     chart.axes.grid(axis="y")
     chart.axes.legend()
     return chart
