@@ -61,18 +61,17 @@ def in_precision(config: Any, precision: str, key: str = "") -> Any:
 
 
 def specified_loss(loss_spec: LossSpec, description: Description) -> Loss:
-    name = loss_spec.name
     from_logits = not gives_probabilities(description)
     options = {"from_logits": from_logits, "label_smoothing": loss_spec.label_smoothing}
 
     def loss(targets: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        if name == "cross_entropy":
+        if loss_spec.name == "cross_entropy":
             labels = tf.one_hot(targets, outputs.shape[-1], dtype=outputs.dtype)
             return tf.reduce_mean(keras.losses.categorical_crossentropy(labels, outputs, **options))
         targets = tf.reshape(tf.cast(targets, outputs.dtype), tf.shape(outputs))
-        if name == "binary_cross_entropy":
+        if loss_spec.name == "binary_cross_entropy":
             return tf.reduce_mean(keras.losses.binary_crossentropy(targets, outputs, **options))
-        distance = tf.square if name == "squared_error" else tf.abs
+        distance = tf.square if loss_spec.name == "squared_error" else tf.abs
         return tf.reduce_mean(distance(outputs - targets))
 
     return loss

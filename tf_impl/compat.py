@@ -1,4 +1,4 @@
-"""What twinrun relies on inside Keras and TensorFlow. A private name that is gone raises."""
+"""Every private name of Keras and TensorFlow that twinrun uses. A missing one raises."""
 
 import sys
 from functools import partial
@@ -32,7 +32,7 @@ def _get(owner: Any, name: str) -> Any:
     except (AttributeError, KeyError) as error:
         raise RunError(
             f"twinrun needs the private name `{name}`, which Keras {keras.__version__} with "
-            f"TensorFlow {tf.__version__} does not have. Install older ones."
+            f"TensorFlow {tf.__version__} does not have. Install earlier versions of both."
         ) from error
 
 

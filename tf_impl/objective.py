@@ -40,9 +40,8 @@ class Objective:
     def accumulate(self, batch: DeviceBatch, totals: list[Gradient]) -> list[Gradient]:
         """Adds a backward pass to `totals`: the gradients, then `[loss, penalty, correct]`."""
         share = tf.cast(batch.share, self.spec.config.dtype)
-        model = HookedModel(
-            self.model, masked_dropout(batch.masks), self.spec.disable_fused_dropout
-        )
+        dropout = masked_dropout(batch.masks)
+        model = HookedModel(self.model, dropout, self.spec.disable_fused_dropout)
         with tf.GradientTape() as tape:
             outputs = self._full_precision(model(batch.inputs, training=True))
             loss = share * self.loss(batch.targets, outputs)

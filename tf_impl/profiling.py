@@ -4,7 +4,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import tensorflow as tf
 
@@ -19,19 +18,16 @@ def profiled(trace: Path) -> Iterator[None]:
         with tf.profiler.experimental.Profile(folder):
             yield
         space = XSpace.FromString(next(Path(folder).rglob("*.xplane.pb")).read_bytes())
-    write_json(trace, {"traceEvents": list(_events(space))})
-
-
-def _events(space: Any) -> Iterator[dict[str, Any]]:
+    events = []
     for process, plane in enumerate(space.planes):
-        yield {"ph": "M", "name": "process_name", "pid": process, "args": {"name": plane.name}}
+        where = {"pid": process}
+        events.append(where | {"ph": "M", "name": "process_name", "args": {"name": plane.name}})
         for thread, line in enumerate(plane.lines):
             where = {"pid": process, "tid": thread}
-            yield where | {"ph": "M", "name": "thread_name", "args": {"name": line.name}}
+            events.append(where | {"ph": "M", "name": "thread_name", "args": {"name": line.name}})
             for event in line.events:
-                yield where | {
-                    "ph": "X",
-                    "name": plane.event_metadata[event.metadata_id].name,
-                    "ts": line.timestamp_ns / 1000 + event.offset_ps * 1e-6,
-                    "dur": event.duration_ps * 1e-6,
-                }
+                name = plane.event_metadata[event.metadata_id].name
+                start = line.timestamp_ns / 1000 + event.offset_ps * 1e-6
+                duration = event.duration_ps * 1e-6
+                events.append(where | {"ph": "X", "name": name, "ts": start, "dur": duration})
+    write_json(trace, {"traceEvents": events})

@@ -11,9 +11,8 @@ from keras import layers
 from tf_impl import compat
 from twinrun.shared.model.description import pooling
 
-Weight = tuple[keras.Variable, tuple[int, ...]]
-"""A variable, and the shape that it has in the neutral form."""
-Weights = dict[str, Weight]
+Weights = dict[str, tuple[keras.Variable, tuple[int, ...]]]
+"""Variables by name, each with the shape that it has in the neutral form."""
 
 _CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
 _TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
@@ -78,7 +77,8 @@ def neutral_parts(layer: keras.Layer, input_shape: tuple[int, ...]) -> list[Part
         depthwise = _depthwise(layer, layer.depthwise_kernel, input_shape)
         return [replace(depthwise, suffix=".depthwise"), Part("conv", pointwise, {}, ".pointwise")]
     if isinstance(layer, _TRANSPOSED):
-        return [Part("conv_transpose", _weights(layer, "kernel", "bias"), _strides(layer))]
+        settings = {"strides": list(layer.strides), "dilation": list(layer.dilation_rate)}
+        return [Part("conv_transpose", _weights(layer, "kernel", "bias"), settings)]
     if isinstance(layer, layers.BatchNormalization):
         weights = _weights(layer, "gamma", "beta", "moving_mean", "moving_variance")
         settings = {"epsilon": layer.epsilon, "momentum": layer.momentum, "variance": "biased"}
@@ -127,10 +127,6 @@ def activation_name(activation: Any) -> str | None:
     return {"linear": None, "<lambda>": None, "leaky_relu": "leaky_relu(0.2)"}.get(name, name)
 
 
-def _strides(layer: keras.Layer) -> dict[str, Any]:
-    return {"strides": list(layer.strides), "dilation": list(layer.dilation_rate)}
-
-
 def _weights(layer: keras.Layer, *roles: str) -> Weights:
     found = {role: getattr(layer, role, None) for role in roles}
     return {role: (v, tuple(v.shape)) for role, v in found.items() if v is not None}
@@ -144,7 +140,7 @@ def _window(layer: keras.Layer, input_shape: tuple[int, ...]) -> dict[str, Any]:
         total = max((math.ceil(length / stride) - 1) * stride + span - length, 0)
         sides = {"same": [total // 2, total - total // 2], "causal": [span - 1, 0]}
         padding.append(sides.get(layer.padding, [0, 0]))
-    return _strides(layer) | {"padding": padding}
+    return {"strides": [*layer.strides], "dilation": [*layer.dilation_rate], "padding": padding}
 
 
 def _depthwise(layer: keras.Layer, kernel: keras.Variable, input_shape: tuple[int, ...]) -> Part:

@@ -63,9 +63,8 @@ class BuildMonitor:
             return False
         if initializer.__module__.startswith("keras."):
             return False
-        return np.array_equal(
-            *(initializer(variable.shape, dtype=variable.dtype) for _ in range(2))
-        )
+        draw = partial(initializer, variable.shape, dtype=variable.dtype)
+        return np.array_equal(draw(), draw())
 
     def was_half(self, variable: keras.Variable) -> bool:
         return id(variable) in self._created and self._created[id(variable)][2] in self._half_names

@@ -9,7 +9,6 @@ import numpy as np
 import tensorflow as tf
 
 from tf_impl import compat
-from tf_impl.compat import compiled
 from tf_impl.inspect import catalog
 from tf_impl.inspect.hooks import HookedModel, LayerCall
 from twinrun.shared.errors import Float64UnavailableError, InputError
@@ -23,7 +22,7 @@ from twinrun.shared.model.description import (
     with_neutral_names,
 )
 
-_SHAPE_OPS = ("Shape", "Size", "Rank", "ZerosLike", "OnesLike")
+_SHAPE_OPS = ("Shape", "Size", "Rank", "ZerosLike", "OnesLike")  # They read no values.
 _NAMED_OPS = ("Relu", "Relu6", "Tanh", "Sigmoid", "Softmax", "LogSoftmax", "Mean", "Max")
 
 
@@ -157,7 +156,7 @@ def _trace_pass(
         return output
 
     hooked = HookedModel(model, record, disable_fused_dropout=True)
-    function = compiled(lambda x: outputs.append(hooked(x, training=training)))
+    function = compat.compiled(lambda x: outputs.append(hooked(x, training=training)))
     graph = function.get_concrete_function(tf.TensorSpec(inputs.shape, inputs.dtype)).graph
     return hooked, outputs[-1], dropouts, graph
 

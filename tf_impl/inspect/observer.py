@@ -9,7 +9,6 @@ import numpy as np
 import tensorflow as tf
 
 from tf_impl import compat
-from tf_impl.compat import compiled
 from tf_impl.inspect import catalog, optimizers
 from tf_impl.inspect.describe import TracedModel, trace
 from tf_impl.inspect.hooks import HookedModel, masked_dropout
@@ -118,9 +117,9 @@ class KerasObserver(HasAlternatives):
             yield alternative
 
     def _compile(self) -> None:
-        self._observe = compiled(self._recorded_pass)
-        self._predict = compiled(lambda inputs: self._model(inputs, training=False))
-        self._with_all_dropout = compiled(
+        self._observe = compat.compiled(self._recorded_pass)
+        self._predict = compat.compiled(lambda inputs: self._model(inputs, training=False))
+        self._with_all_dropout = compat.compiled(
             lambda x, masks: HookedModel(self._model, masked_dropout(masks))(x, training=True)
         )
 

@@ -12,7 +12,7 @@ from tf_impl.compat import compiled
 from twinrun.shared.model.optimizer import CLIPS, OptimizerSettings
 from twinrun.shared.model.recipe import OptimizerSpec, horizon
 
-OPTIMIZERS = {each.__name__.lower(): each for each in (AdamW, Adam, Adadelta, RMSprop, SGD)}
+OPTIMIZERS = {each.__name__.lower(): each for each in (Adam, AdamW, Adadelta, RMSprop, SGD)}
 _SETTINGS = ("beta_1", "beta_2", "rho", "epsilon", "momentum", "nesterov", "amsgrad", "centered")
 
 
@@ -23,8 +23,8 @@ def unwrapped(optimizer: keras.Optimizer) -> keras.Optimizer:
 
 
 def kind_of(optimizer: keras.Optimizer) -> str | None:
-    kinds = (name for name, known in OPTIMIZERS.items() if isinstance(optimizer, known))
-    return next((name.replace("adamw", "adam") for name in kinds), None)
+    """The name of its update formula, if known. `AdamW` is a subclass of `Adam`, so has `adam`."""
+    return next((name for name, known in OPTIMIZERS.items() if isinstance(optimizer, known)), None)
 
 
 def settings(optimizer: keras.Optimizer, variable: keras.Variable) -> OptimizerSettings:

@@ -101,9 +101,8 @@ class _MirroredStepper:
         trained = {id(variable): variable.value for variable in replica.model.trainable_variables}
         totals: list[tf.Tensor] = []
         for batch in passes:
-            scope = keras.StatelessScope(
-                [(v, state[id(v)]) for v in variables], collect_losses=True
-            )
+            mapping = [(variable, state[id(variable)]) for variable in variables]
+            scope = keras.StatelessScope(mapping, collect_losses=True)
             scope.state_mapping |= trained
             with tf.control_dependencies(totals), scope:
                 totals = replica.objective.accumulate(batch, totals)

@@ -13,7 +13,6 @@ import numpy as np
 import tensorflow as tf
 
 from tf_impl import compat
-from tf_impl.compat import compiled
 from tf_impl.inspect.catalog import Weights
 from tf_impl.replica import KerasReplica
 from tf_impl.step import Stepper
@@ -89,9 +88,8 @@ class TensorFlowServers:
 
     def initialize(self, state: TrainingState) -> None:
         with self._session.graph.as_default():
-            self._session.run(
-                [v.initializer for v in v1.global_variables() if v is not self._opened]
-            )
+            initializers = [v.initializer for v in v1.global_variables() if v is not self._opened]
+        self._session.run(initializers)
         values = [(variable.value, value) for variable, value in assignments(self._updaters, state)]
         values += [(v.value, state.weights[name]) for name, (v, _) in self._weights.items()]
         values += [(self._step, state.step), (self._tickets, state.step)]
@@ -168,7 +166,7 @@ class TensorFlowServers:
         for updater in self._updaters:
             with tf.device(compat.step_counter(updater.optimizer).value.device):
                 gradients = [self._changes[name] for name in updater.trained]
-                record["rate"] = compiled(_update)(updater, gradients, planned)
+                record["rate"] = compat.compiled(_update)(updater, gradients, planned)
                 done.append(record["rate"])
         with tf.control_dependencies(done):
             step = self._step.count_up_to(_COUNTER_LIMIT)
