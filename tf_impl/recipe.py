@@ -13,19 +13,10 @@ from tf_impl.build import in_precision, specified_loss, user_loss
 from tf_impl.inspect.optimizers import OPTIMIZERS, unwrapped
 from tf_impl.objective import Loss, gives_probabilities
 from twinrun.shared.errors import InputError
-from twinrun.shared.model.advice import refuse_horovod_wrapper
 from twinrun.shared.model.description import Description
-from twinrun.shared.model.factories import is_saved_model
+from twinrun.shared.model.factories import is_saved_model, refuse_horovod_wrapper
 from twinrun.shared.model.optimizer import CLIPS
-from twinrun.shared.model.recipe import (
-    OVERRIDE_ADVICE,
-    LossSpec,
-    Part,
-    Recipe,
-    Unexecuted,
-    explicit_options,
-    rate_is_explicit,
-)
+from twinrun.shared.model.recipe import OVERRIDE_ADVICE, LossSpec, Part, Recipe, Unexecuted
 from twinrun.shared.train.replica import ReplicaSpec
 
 # The methods of `keras.Model` that twinrun's step bypasses, so that an override would not run.
@@ -103,7 +94,7 @@ class RecipeBuilder:
                 self._cannot_use("optimizer", declared, error)
             else:
                 recipe.chose("optimizer", "model", type(unwrapped(optimizer)).__name__)
-                recipe.follows_plan = rate_is_explicit(self._config)
+                recipe.follows_plan = self._config.rate_is_explicit
                 return optimizer
         optimizer = self._configured_optimizer()
         title = type(unwrapped(optimizer)).__name__
@@ -112,12 +103,20 @@ class RecipeBuilder:
         return optimizer
 
     def _model_optimizer(self, saved: Any) -> keras.Optimizer:
-        optimizer = _deserialized(saved)
-        changes = explicit_options(self._config)
+        if isinstance(saved, dict):  # From a file, which Keras 2 may have written.
+            config = {k: v for k, v in saved["config"].items() if k not in _KERAS_2_ONLY}
+            if config.pop("decay", 0):
+                raise ValueError("Keras 3 has nothing like Keras 2's `decay`")
+            if "lr" in config:
+                config["learning_rate"] = config.pop("lr")
+            name = saved["class_name"].removeprefix("Custom>")
+            saved = saved | {"class_name": name, "config": config}
+        optimizer = keras.optimizers.get(saved)
+        changes = self._config.explicit_options
         float(optimizer.learning_rate)  # Raises if there is no single rate, as in MultiOptimizer.
         if changes.keys() & set(CLIPS):
             changes = dict.fromkeys(CLIPS) | changes
-        if rate_is_explicit(self._config):
+        if self._config.rate_is_explicit:
             changes["learning_rate"] = self._config.optimizer.lr
         # A built optimizer has trained already, and has state that the PyTorch one would lack.
         return _changed(optimizer, changes) if changes or optimizer.built else optimizer
@@ -157,19 +156,6 @@ def _compiled_with(spec: ReplicaSpec, model: keras.Model) -> tuple[Any, Any, Any
     return arguments.get("optimizer"), arguments.get("loss"), arguments.get("loss_weights")
 
 
-def _deserialized(saved: Any) -> keras.Optimizer:
-    """Deserializes an optimizer that Keras 3 or Keras 2 saved."""
-    if isinstance(saved, dict):
-        config = {k: v for k, v in saved["config"].items() if k not in _KERAS_2_ONLY}
-        if config.pop("decay", 0):
-            raise ValueError("Keras 3 has nothing like Keras 2's `decay`")
-        if "lr" in config:
-            config["learning_rate"] = config.pop("lr")
-        name = saved["class_name"].removeprefix("Custom>")
-        saved = saved | {"class_name": name, "config": config}
-    return keras.optimizers.get(saved)
-
-
 def _short_floats(value: Any) -> Any:
     """Turns 0.9990000128746033, as Keras saves it, back into 0.999. In float64 they differ."""
     if isinstance(value, dict):
@@ -189,7 +175,7 @@ def _changed(optimizer: keras.Optimizer, changes: dict[str, Any]) -> Any:
 
 def _only(value: Any) -> Any:
     """The one entry of a `compile` argument that may be a list or dict with one per output."""
-    (only,) = keras.tree.flatten(value) if not isinstance(value, list | tuple) else value
+    (only,) = value if isinstance(value, list | tuple) else keras.tree.flatten(value)
     return only
 
 

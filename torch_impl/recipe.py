@@ -12,15 +12,7 @@ from torch_impl.inspect.layout import Permutation
 from torch_impl.updater import Updater, config_updater, matching_updater, user_updater
 from twinrun.shared.errors import InputError
 from twinrun.shared.model.factories import users_traceback
-from twinrun.shared.model.recipe import (
-    OVERRIDE_ADVICE,
-    Part,
-    Recipe,
-    Source,
-    Unexecuted,
-    explicit_options,
-    rate_is_explicit,
-)
+from twinrun.shared.model.recipe import OVERRIDE_ADVICE, Part, Recipe, Source, Unexecuted
 from twinrun.shared.train.replica import ReplicaSpec
 
 _HOOKS = (
@@ -92,7 +84,7 @@ class RecipeBuilder:
                 recipe.unexecuted.append(Unexecuted(declared, advice, ["optimizer"]))
             else:
                 recipe.chose("optimizer", "model", type(updater.optimizer).__name__)
-                recipe.follows_plan = rate_is_explicit(self._config)
+                recipe.follows_plan = self._config.rate_is_explicit
                 if recipe.follows_plan and len(set(updater.rates())) > 1:
                     what = f"the groups' own rates in {declared}"
                     advice = "Leave optimizer.lr unset."
@@ -120,7 +112,7 @@ class RecipeBuilder:
 
     def _uses_declared(self, declared: str) -> bool:
         # The config's settings have Keras's names, which PyTorch's classes do not take.
-        if self._config.model.recipe == "own" and explicit_options(self._config):
+        if self._config.model.recipe == "own" and self._config.explicit_options:
             self.recipe.set_aside.append(declared)
             return False
         return self.recipe.takes_own(self._config, "torch", "optimizer", declared)
@@ -139,7 +131,7 @@ class RecipeBuilder:
         model: Any = self._model
         made = model.configure_optimizers()
         updater = user_updater("configure_optimizers", made, self._spec.plan.steps_per_epoch)
-        return Updater(updater.optimizer) if rate_is_explicit(self._config) else updater
+        return Updater(updater.optimizer) if self._config.rate_is_explicit else updater
 
     def _factory_updater(self) -> Updater:
         factory = str(self._config.optimizer.torch)

@@ -12,7 +12,7 @@ from torch_impl import optimizers
 from torch_impl.inspect.catalog import Weight
 from twinrun.shared.config.schema import Config, OptimizerConfig
 from twinrun.shared.errors import InputError
-from twinrun.shared.model.advice import refuse_horovod_wrapper
+from twinrun.shared.model.factories import refuse_horovod_wrapper
 from twinrun.shared.model.recipe import OptimizerSpec, Recipe
 
 OPTIMIZERS: dict[str, tuple[Any, Any]] = {

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from twinrun.shared.config.schema import Config, is_asynchronous
+from twinrun.shared.config.schema import Config, LayoutConfig, is_asynchronous
 from twinrun.shared.errors import InputError
 
 TASK_KEYS = ("ps_hosts", "worker_hosts", "job_name", "task_index")
@@ -60,8 +60,7 @@ def with_workers(config: Config, workers_given: bool, launched: int | None) -> C
     layout = config.layout
     source = None
     if any(getattr(config, key) is not None for key in TASK_KEYS):
-        workers, servers = _task_counts(config, launched)
-        layout = replace(layout, workers=workers, servers=servers)
+        layout = _task_layout(config, launched)
         source = "worker_hosts names"
     elif launched is not None:
         layout = replace(layout, workers=launched, hosts=None)
@@ -78,8 +77,8 @@ def with_workers(config: Config, workers_given: bool, launched: int | None) -> C
     return replace(config, layout=layout)
 
 
-def _task_counts(config: Config, launched: int | None) -> tuple[int, int]:
-    """The numbers of workers and servers in a parameter-server job that is started by hand."""
+def _task_layout(config: Config, launched: int | None) -> LayoutConfig:
+    """The layout of a parameter-server job whose tasks are started by hand."""
     workers, servers = config.worker_hosts, config.ps_hosts
     if not workers or not servers or not config.job_name or config.task_index is None:
         raise InputError(f"A task started by hand needs all of {', '.join(TASK_KEYS)}.")
@@ -98,4 +97,4 @@ def _task_counts(config: Config, launched: int | None) -> tuple[int, int]:
             f"task_index={config.task_index}, but {config.job_name}_hosts names {tasks}. "
             "Count from 0."
         )
-    return len(workers), len(servers)
+    return replace(config.layout, workers=len(workers), servers=len(servers))

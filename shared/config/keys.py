@@ -80,8 +80,7 @@ def nest(flat: Flat) -> dict[str, Any]:
 
 
 def build(tree: Mapping[str, Any]) -> Config:
-    config: Config = _convert(Config, tree, "")
-    return config
+    return _convert(Config, tree, "")
 
 
 def as_flat(config: Config) -> Flat:

@@ -7,25 +7,27 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException
+from omegaconf.grammar_visitor import GrammarVisitor
 
-from twinrun.shared.config import hosts, interpolation
+from twinrun.shared.config import hosts
 from twinrun.shared.config.command_line import CommandLine
 from twinrun.shared.config.keys import KEYS, Flat, as_flat, build, flatten, nest, suggestion
 from twinrun.shared.config.schema import Config, is_built_in
 from twinrun.shared.errors import InputError
 from twinrun.shared.files import expanded
-from twinrun.shared.model.factories import anchored, is_saved_model
+from twinrun.shared.model.factories import file_of, is_saved_model
 
 HEADER = "# Written by twinrun. To repeat the run, pass experiment=THIS_FILE.\n"
 
 _CONFIGS = Path(__file__).resolve().parents[2] / "configs"
 _PATHS = ("out", "resume", "data.path", "parity.baseline", "layout.ssh_config")
 _NOT_SAVED = ("out", "overwrite", "resume", *hosts.TASK_KEYS)
-_INTERPRETERS = ("python.tf", "python.torch")
 FACTORIES = tuple(f"{a}.{b}" for a in ("model", "optimizer", "loss") for b in ("tf", "torch"))
 _EXPLICIT = "model.explicit_keys"
+MAX_LOOKUPS = 2_000
+MAX_CHARACTERS = 250_000
 
 
 def load(arguments: Sequence[str], launched_workers: int | None = None) -> Config:
@@ -37,7 +39,13 @@ def load_settings(settings: Mapping[str, str], launched_workers: int | None = No
     """The experiment, then the layout, then the other settings, each overriding the last."""
     given = dict(settings)
     resuming = given.get("resume", "null") != "null"
-    experiment = _saved_config(given) if resuming else given.pop("experiment", "quickstart")
+    if resuming and "experiment" in given:
+        raise InputError("A resumed run keeps its own experiment. Leave out experiment=.")
+    experiment = given.pop("experiment", "quickstart")
+    if resuming:
+        experiment = str(expanded(given["resume"]) / "config.yaml")
+        if not Path(experiment).is_file():
+            raise InputError(f"resume={given['resume']} has no config.yaml. Name a run folder.")
     layout = _read(_find("layout", given.pop("layout"))) if "layout" in given else {}
     overrides: Flat = {}
     for key, text in given.items():
@@ -48,17 +56,14 @@ def load_settings(settings: Mapping[str, str], launched_workers: int | None = No
     values = _overlay(saved, layout | _with_explicit_keys(overrides))
     if is_saved_model(str(values.get("model.tf"))):
         values.setdefault("model.init", "keras")
-    resolved = interpolation.resolve(nest(values))
+    resolved = _resolve(nest(values))
     return hosts.with_workers(build(resolved), "layout.workers" in values, launched_workers)
 
 
 def to_yaml(config: Config) -> str:
     """The config as YAML, without its output folder, so that a repeat cannot overwrite it."""
-    values = {
-        key: _escaped(value) if isinstance(value, str) else value
-        for key, value in as_flat(config).items()
-        if key not in _NOT_SAVED
-    }
+    values = {key: value for key, value in as_flat(config).items() if key not in _NOT_SAVED}
+    values |= {key: _escaped(value) for key, value in values.items() if isinstance(value, str)}
     return HEADER + OmegaConf.to_yaml(nest(values))
 
 
@@ -68,19 +73,10 @@ def built_in(group: str) -> dict[str, Path]:
 
 
 def title(config: Config) -> str:
-    """The name to show: the experiment's, or the user's models' in a built-in experiment."""
-    users = [each for each in (config.model.tf, config.model.torch) if each]
-    users = [Path(each).name for each in users if not is_built_in(each)]
+    """The experiment's name. If a built-in one runs a user's models, their names instead."""
+    models = config.model.tf, config.model.torch
+    users = [Path(each).name for each in models if each and not is_built_in(each)]
     return " and ".join(users) if users and config.name in built_in("experiment") else config.name
-
-
-def _saved_config(given: dict[str, str]) -> str:
-    if "experiment" in given:
-        raise InputError("A resumed run keeps its own experiment. Leave out experiment=.")
-    file = expanded(given["resume"]) / "config.yaml"
-    if not file.is_file():
-        raise InputError(f"resume={given['resume']} has no config.yaml. Name a run folder.")
-    return str(file)
 
 
 def _parse(key: str, text: str) -> Any:
@@ -157,9 +153,8 @@ def _overlay(base: Flat, changes: Flat) -> Flat:
     """`base` updated with `changes`, less what no longer applies: an accuracy floor for another
     model or other data, and the default PyTorch model beside another Keras model."""
     other_model = changes.get("model.tf", base.get("model.tf")) != base.get("model.tf")
-    other_data = changes.get("data.name", base.get("data.name")) != base.get("data.name") or (
-        changes.get("data.path") and base.get("data.name") == "mnist_sample"
-    )
+    other_data = changes.get("data.name", base.get("data.name")) != base.get("data.name")
+    other_data |= bool(changes.get("data.path")) and base.get("data.name") == "mnist_sample"
     if other_model or other_data:
         base = {key: base[key] for key in base if key not in ("parity.floor", "parity.target")}
     if other_model and base.get("name") == "quickstart" and is_built_in(base.get("model.torch")):
@@ -177,9 +172,47 @@ def _with_absolute_paths(values: Flat, folder: Path) -> Flat:
     for key, value in values.items():
         if not isinstance(value, str) or not value or value.startswith("${"):
             continue
-        hostfile = key == "layout.hosts" and os.path.isfile(folder / expanded(value))  # noqa: PTH113
-        if key in _PATHS or (key in _INTERPRETERS and os.sep in value) or hostfile:
+        is_hostfile = key == "layout.hosts" and os.path.isfile(folder / expanded(value))  # noqa: PTH113
+        is_interpreter = key.startswith("python.") and os.sep in value
+        if key in _PATHS or is_hostfile or is_interpreter or (key in FACTORIES and file_of(value)):
             absolute[key] = os.path.normpath(base / expanded(value))
-        elif key in FACTORIES:
-            absolute[key] = anchored(value, base)
     return absolute
+
+
+def _resolve(tree: dict[str, Any]) -> Any:
+    """Resolves each `${...}`, within the limits. OmegaConf itself only limits YAML's aliases."""
+    evaluate = GrammarVisitor.visitInterpolation
+    lookups = characters = 0
+
+    def counted(visitor: GrammarVisitor, context: Any) -> Any:
+        nonlocal lookups, characters
+        value = evaluate(visitor, context)
+        lookups += 1
+        characters += len(str(value))
+        if lookups > MAX_LOOKUPS or characters > MAX_CHARACTERS:
+            raise InterpolationResolutionError(
+                f"${{...}} expands beyond a config's limit of {MAX_LOOKUPS:,} look-ups and "
+                f"{MAX_CHARACTERS:,} characters. Nest fewer, or build the value in your factory."
+            )
+        return value
+
+    try:
+        config = OmegaConf.create(tree)
+        GrammarVisitor.visitInterpolation = counted  # type: ignore[method-assign, assignment]
+        try:
+            _read_every_value(config)
+        finally:
+            GrammarVisitor.visitInterpolation = evaluate  # type: ignore[method-assign]
+        return OmegaConf.to_container(config, resolve=True)
+    except OmegaConfBaseException as error:
+        raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    except RecursionError:
+        raise InputError("Lists or mappings hold each other through ${...}. Remove one.") from None
+
+
+def _read_every_value(node: Any) -> None:
+    """Evaluates each `${...}` once for every use of its value, which `to_container` does not."""
+    if OmegaConf.is_config(node):
+        for key in node if isinstance(node, DictConfig) else range(len(node)):
+            if not OmegaConf.is_missing(node, key):
+                _read_every_value(node[key])

@@ -323,6 +323,19 @@ class Config:
         """The dtype of weights and data. Mixed bfloat16 keeps them in float32."""
         return "float32" if self.precision == "bfloat16" else self.precision
 
+    @property
+    def explicit_options(self) -> dict[str, Any]:
+        """Those of `optimizer.options` that the user set."""
+        options = self.optimizer.options
+        return {k: v for k, v in options.items() if f"optimizer.{k}" in self.model.explicit_keys}
+
+    @property
+    def rate_is_explicit(self) -> bool:
+        """Whether the user set the learning rate, or had it scaled with the workers."""
+        keys = ["lr", "scale_with_workers", "warmup_epochs"]
+        keys = keys if self.optimizer.scale_with_workers else ["lr"]
+        return any(f"optimizer.{key}" in self.model.explicit_keys for key in keys)
+
     def on(self, framework: Framework, **layout: Any) -> "Config":
         return replace(self, framework=framework, layout=replace(self.layout, **layout))
 

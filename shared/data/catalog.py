@@ -15,8 +15,8 @@ from filelock import FileLock
 
 from twinrun.shared.config.schema import DataConfig
 from twinrun.shared.data.formats import Source, cifar, idx, npz
+from twinrun.shared.data.reading import decompressed
 from twinrun.shared.data.samples import Part, Rows, Samples
-from twinrun.shared.data.streams import decompressed
 from twinrun.shared.errors import InputError
 from twinrun.shared.files import cache_folder
 
@@ -32,7 +32,7 @@ class Entry:
     downloads: tuple[str, ...]
     """The files that torchvision fetches, relative to the set's folder."""
     format: Literal["idx", "cifar", "export"] = "export"
-    """`export` is an .npz that we write through torchvision, for a format that only it reads."""
+    """`export`: only torchvision reads the format, so twinrun saves its samples as an .npz."""
     splits: tuple[dict[str, Any], ...] = ({"train": True}, {"train": False})
     """The class's arguments for the training and the evaluation split."""
     content_sha256: dict[str, str] = field(default_factory=dict)
@@ -48,6 +48,8 @@ def _idx_entry(torchvision_class: str, *hashes: str) -> Entry:
 
 
 _BY_SPLIT = ({"split": "train"}, {"split": "test"})
+_QMNIST_CONTENTS = ("images-idx3-ubyte", "labels-idx2-int")
+_QMNIST_FILES = [f"{split}-{each}" for split in ("train", "test") for each in _QMNIST_CONTENTS]
 ENTRIES = {
     "mnist": _idx_entry(
         "MNIST",
@@ -71,14 +73,7 @@ ENTRIES = {
     "usps": Entry("USPS", ("usps.bz2", "usps.t.bz2")),
     "semeion": Entry("SEMEION", ("semeion.data",), splits=({},)),
     "eurosat": Entry("EuroSAT", ("eurosat/EuroSAT.zip",), splits=({},), samples=27_000),
-    "qmnist": Entry(
-        "QMNIST",
-        tuple(
-            f"QMNIST/raw/qmnist-{split}-{content}.gz"
-            for split in ("train", "test")
-            for content in ("images-idx3-ubyte", "labels-idx2-int")
-        ),
-    ),
+    "qmnist": Entry("QMNIST", tuple(f"QMNIST/raw/qmnist-{name}.gz" for name in _QMNIST_FILES)),
     **{
         f"emnist_{split}": Entry(
             "EMNIST",
@@ -112,16 +107,16 @@ _BUILT_IN = {
 
 def canonical(name: str) -> str:
     """The catalog's spelling of a name: `fashion_mnist` for `FashionMNIST` or `fashion-mnist`."""
-    known = {_bare(key): key for key in (*_BUILT_IN, *ENTRIES)}
-    if _bare(name) in known:
-        return known[_bare(name)]
-    longer = [key for key in known if key.startswith(_bare(name))]
-    near = longer or difflib.get_close_matches(_bare(name), known, n=1)
+    known = {_letters_and_digits(key): key for key in (*_BUILT_IN, *ENTRIES)}
+    if (typed := _letters_and_digits(name)) in known:
+        return known[typed]
+    longer = [key for key in known if key.startswith(typed)]
+    near = longer or difflib.get_close_matches(typed, known, n=1)
     hint = f"Did you mean {known[near[0]]}?" if near else f"Known: {', '.join(known.values())}."
     raise InputError(f"data.name={name} is not a known set. {hint} For other data, set data.path.")
 
 
-def _bare(name: str) -> str:
+def _letters_and_digits(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
@@ -133,11 +128,17 @@ def named_source(name: str, torch_python: str) -> Source:
     entry = ENTRIES[name]
     folder = cache_folder("downloads", name)
     with FileLock(folder.with_suffix(".lock")):
-        if (source := _in_cache(entry, folder)) is None:
-            failure = _download(name, folder, torch_python)
-            if failure or (source := _in_cache(entry, folder)) is None:
-                raise _not_downloaded(name, folder, failure or "its files are still missing")
-    return source
+        failure = None if _in_cache(entry, folder) else _download(name, folder, torch_python)
+        if not failure and (source := _in_cache(entry, folder)):
+            return source
+    wanted = ", ".join(entry.downloads)
+    if entry.format == "idx":
+        present = idx.present(folder)
+        wanted = ", ".join(n for n in idx.FILE_NAMES if n not in present) + " (gzipped or not)"
+    raise InputError(
+        f"{name} could not be downloaded: {failure or 'its files are still missing'}.\n"
+        f"Put {wanted} in {folder}, or set data.path or {MIRROR_VARIABLE}."
+    )
 
 
 def has_right_content(entry: Entry, name: str, file: Path) -> bool:
@@ -156,15 +157,11 @@ def _in_cache(entry: Entry, folder: Path) -> Source | None:
         files = next((files for inner in folder.glob("*/") if (files := cifar.find(inner))), [])
         return Source(files, cifar.read) if files and all(map(Path.is_file, files)) else None
     export = folder / EXPORT_FILE
-    return Source([export], npz.read) if _is_complete(entry, export) else None
-
-
-def _is_complete(entry: Entry, export: Path) -> bool:
-    """Whether the exported .npz has every sample. If not, it is made again from the downloads."""
     if not zipfile.is_zipfile(export):
-        return False
+        return None
     with np.load(export) as arrays:
-        return entry.samples is None or len(arrays["y_train"]) == entry.samples
+        is_complete = entry.samples is None or len(arrays["y_train"]) == entry.samples
+    return Source([export], npz.read) if is_complete else None
 
 
 def _read_verified(entry: Entry, files: list[Path], config: DataConfig) -> Samples:
@@ -189,15 +186,3 @@ def _download(name: str, folder: Path, torch_python: str) -> str | None:
         ) from error
     lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
     return lines[-1] if done.returncode else None
-
-
-def _not_downloaded(name: str, folder: Path, reason: str) -> InputError:
-    entry = ENTRIES[name]
-    wanted = ", ".join(entry.downloads)
-    if entry.format == "idx":
-        present = idx.present(folder)
-        wanted = ", ".join(n for n in idx.FILE_NAMES if n not in present) + " (gzipped or not)"
-    return InputError(
-        f"{name} could not be downloaded: {reason}.\n"
-        f"Put {wanted} in {folder}, or set data.path or {MIRROR_VARIABLE}."
-    )

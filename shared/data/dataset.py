@@ -1,12 +1,13 @@
 """A prepared data set: arrays mapped from the cache, so that a host's workers share one copy."""
 
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from twinrun.shared.files import read_json
+from twinrun.shared.files import read_json, replacing, write_json
 
 InputKind = Literal["image", "vector", "tokens"]
 Scaling = float | list[float]
@@ -49,6 +50,17 @@ class Dataset:
             return Split(*(np.asarray(np.load(file, mmap_mode="r")) for file in files))
 
         return cls(split("train"), split("eval"), **read_json(folder / "dataset.json"))
+
+    def save(self, folder: Path) -> None:
+        """Writes `dataset.json` last, so a folder that a crash left unfinished never opens."""
+        if folder.exists():
+            shutil.rmtree(folder)
+        fields = dict(vars(self))
+        for name in ("train", "eval"):
+            for part, array in vars(fields.pop(name)).items():
+                with replacing(folder / f"{name}_{part}.npy") as scratch:
+                    np.save(scratch, np.ascontiguousarray(array), allow_pickle=False)
+        write_json(folder / "dataset.json", fields)
 
     def take(self, split: Split, rows: np.ndarray, dtype: str) -> tuple[np.ndarray, np.ndarray]:
         """The inputs and targets of `rows`, as a model gets them."""

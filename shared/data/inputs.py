@@ -7,8 +7,7 @@ import numpy as np
 
 from twinrun.shared.config.schema import DataConfig
 from twinrun.shared.data.dataset import InputKind
-from twinrun.shared.data.samples import Rows, require_numbers, require_one_shape
-from twinrun.shared.data.values import ValueStats, narrowest, unscaled
+from twinrun.shared.data.samples import Rows, ValueStats, narrowest, require_one_shape, unscaled
 from twinrun.shared.errors import InputError
 
 MNIST_PIXELS = 28 * 28
@@ -23,7 +22,7 @@ Inputs = tuple[list[np.ndarray], InputKind, float]
 
 def convert_inputs(parts: list[Rows], origin: str, config: DataConfig, notes: list[str]) -> Inputs:
     for rows in parts:
-        require_numbers(rows)
+        rows.require_numbers()
     is_nhwc = origin == "images" and len(config.shape or ()) != 1
     # Image files take their size from `data.shape`, but always have a channel axis.
     shape = (*config.shape, 1)[:3] if config.shape and is_nhwc else config.shape
@@ -38,7 +37,7 @@ def convert_inputs(parts: list[Rows], origin: str, config: DataConfig, notes: li
     if kind == "tokens":
         _require_tokens(parts, config)
     if kind == "image" and not is_nhwc:
-        arrays = _as_nhwc(arrays, parts[0].source, config, notes)
+        arrays = _as_nhwc(parts, config, notes)
     if kind == "image" or config.normalize == "pixels":
         _require_one_scale(parts)
         arrays = [unscaled(array) for array in arrays] if stats.scaled_bytes else narrowest(arrays)
@@ -54,10 +53,10 @@ def _reshaped(rows: Rows, shape: tuple[int, ...] | None) -> np.ndarray:
     have = values.shape[1:]
     if shape is None or tuple(shape) == have:
         return values
-    long_have, long_wanted = ([n for n in lengths if n > 1] for lengths in (have, shape))
+    have_axes, wanted_axes = ([n for n in lengths if n > 1] for lengths in (have, shape))
     # Any other change of shape would scramble the values.
     if math.prod(shape) == math.prod(have):
-        if long_have == long_wanted or len(long_have) == 1 or len(long_wanted) == 1:
+        if have_axes == wanted_axes or len(have_axes) == 1 or len(wanted_axes) == 1:
             return values.reshape(-1, *shape)
         if len(have) == 3 and tuple(shape) == (*have[1:], have[0]):
             return values.transpose(0, 2, 3, 1)
@@ -80,7 +79,9 @@ def _infer_kind(
         if shape == (MNIST_PIXELS,):
             return "image"
         bright = stats.high >= _BRIGHT or (stats.scaled_bytes and not stats.binary)
-        if bright and shape[0] >= _SMALLEST_FLAT_IMAGE and (image := _square_image(shape[0])):
+        squares = ((side := math.isqrt(shape[0] // depth), side, depth) for depth in (1, 3))
+        image = next((each for each in squares if math.prod(each) == shape[0]), None)
+        if bright and shape[0] >= _SMALLEST_FLAT_IMAGE and image:
             raise InputError(
                 f"{rows.source} has rows of {shape[0]:,} bytes, which may or may not be pixels. "
                 f"Set data.shape (perhaps {_format_shape(image)}), or data.inputs=vector or tokens."
@@ -120,9 +121,8 @@ def _infer_two_axes(rows: Rows, stats: ValueStats, notes: list[str]) -> InputKin
     return "vector"
 
 
-def _as_nhwc(
-    arrays: list[np.ndarray], source: str, config: DataConfig, notes: list[str]
-) -> list[np.ndarray]:
+def _as_nhwc(parts: list[Rows], config: DataConfig, notes: list[str]) -> list[np.ndarray]:
+    arrays = [rows.values for rows in parts]
     shape = arrays[0].shape[1:]
     if len(shape) == 1 and (side := math.isqrt(shape[0])) ** 2 == shape[0]:
         notes.append(
@@ -133,6 +133,7 @@ def _as_nhwc(
     if len(shape) == 2:
         return [array[..., None] for array in arrays]
     if len(shape) == 3:
+        # Whether the first axis, and the last, could be the channels.
         first, last = shape[0] in _USUAL_CHANNELS, shape[2] in _USUAL_CHANNELS
         if first == last and config.shape is None:
             first, last = shape[1] == shape[2], shape[0] == shape[1]
@@ -142,14 +143,9 @@ def _as_nhwc(
         if config.shape is not None or (last and not first):
             return arrays
     raise InputError(
-        f"{source} has samples of shape {_format_shape(shape)}, which leaves an image's axes open. "
-        "Set data.shape=[height,width,channels], or data.inputs=vector."
+        f"{parts[0].source} has samples of shape {_format_shape(shape)}, which leaves an image's "
+        "axes open. Set data.shape=[height,width,channels], or data.inputs=vector."
     )
-
-
-def _square_image(values: int) -> tuple[int, int, int] | None:
-    shapes = ((side := math.isqrt(values // channels), side, channels) for channels in (1, 3))
-    return next((shape for shape in shapes if math.prod(shape) == values), None)
 
 
 def _pixel_scale(stats: ValueStats, config: DataConfig, notes: list[str]) -> float:
@@ -170,8 +166,8 @@ def _pixel_scale(stats: ValueStats, config: DataConfig, notes: list[str]) -> flo
 
 
 def _require_one_scale(parts: list[Rows]) -> None:
-    by_brightness = sorted(parts, key=lambda rows: float(rows.values.max()))
-    dim, bright = by_brightness[0], by_brightness[-1]
+    dim = min(parts, key=lambda rows: float(rows.values.max()))
+    bright = max(parts, key=lambda rows: float(rows.values.max()))
     if 0 < dim.values.max() <= 1 and float(bright.values.max()) >= _BRIGHT:
         raise InputError(
             f"The pixels of {dim.source} go up to 1, but those of {bright.source} go up to "

@@ -5,8 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from twinrun.shared.config.schema import DataConfig
-from twinrun.shared.data.samples import Rows, quoted, require_numbers, require_one_shape
-from twinrun.shared.data.values import ValueStats, narrowest
+from twinrun.shared.data.samples import Rows, ValueStats, narrowest, quoted, require_one_shape
 from twinrun.shared.errors import InputError
 
 MAX_CLASSES = 1_000_000
@@ -27,7 +26,7 @@ def convert_targets(parts: list[Rows], config: DataConfig, notes: list[str]) -> 
                 f"{rows.place(0)}: the label is text, and data.task=regression needs numbers. "
                 "Change data.task or data.label."
             )
-        require_numbers(rows)
+        rows.require_numbers()
     if config.task != "regression":
         columns = [_as_column(rows) for rows in parts]
         require_one_shape(columns)
@@ -40,8 +39,11 @@ def convert_targets(parts: list[Rows], config: DataConfig, notes: list[str]) -> 
 
 
 def _as_column(rows: Rows) -> Rows:
+    """Flattens labels of shape (N, 1), and decodes those that are bytes."""
     values = rows.values
-    return replace(rows, values=values.reshape(-1)) if values.size == len(values) else rows
+    if values.dtype.kind == "S":
+        values = np.strings.decode(values, errors="backslashreplace")
+    return replace(rows, values=values.reshape(-1) if values.size == len(values) else values)
 
 
 def _must_be_classes(config: DataConfig) -> bool:
@@ -52,7 +54,6 @@ def _from_names(parts: list[Rows], config: DataConfig, notes: list[str]) -> Targ
     for rows in parts:
         if rows.values.ndim > 1:
             raise InputError(f"{rows.source} has several names in a row. Give each sample one.")
-    parts = [replace(rows, values=_decoded(rows.values)) for rows in parts]
     names = np.unique(parts[0].values).tolist()
     if all(name.isdecimal() for name in names):
         names.sort(key=lambda name: (len(name.lstrip("0")), name.lstrip("0")))
@@ -66,19 +67,16 @@ def _from_names(parts: list[Rows], config: DataConfig, notes: list[str]) -> Targ
     parts[-1].reject(arrays[-1] < 0, "is a class with no training sample. Mend or drop it.")
     if any(name != str(number) for name, number in numbers.items()):
         notes.append(f"Classes are numbered from 0 in this order: {quoted(names, limit=12)}.")
-    return _with_classes(parts, arrays, len(names), config)
-
-
-def _decoded(names: np.ndarray) -> np.ndarray:
-    return np.strings.decode(names, errors="backslashreplace") if names.dtype.kind == "S" else names
+    return _checked(parts, arrays, config.classes or len(names))
 
 
 def _from_one_hot(parts: list[Rows], config: DataConfig, notes: list[str]) -> Targets | None:
     shape = parts[0].values.shape[1:]
-    one_hot = [_one_hot_rows(rows.values) for rows in parts]
+    one_hot = [np.zeros(len(rows.values), bool) for rows in parts]
+    if len(shape) == 1:
+        one_hot = [(p.values.sum(1) == 1) & (np.count_nonzero(p.values, 1) == 1) for p in parts]
     if all(rows.all() for rows in one_hot):
-        arrays = [rows.values.argmax(axis=1) for rows in parts]
-        return _with_classes(parts, arrays, shape[0], config)
+        return _checked(parts, [p.values.argmax(axis=1) for p in parts], config.classes or shape[0])
     stats = ValueStats.of(*(rows.values for rows in parts))
     are_soft = stats.low >= 0 and np.allclose(parts[0].values.sum(axis=-1), 1, atol=1e-3)
     if not (_must_be_classes(config) or stats.whole or are_soft or one_hot[0].mean() > 0.5):
@@ -88,12 +86,6 @@ def _from_one_hot(parts: list[Rows], config: DataConfig, notes: list[str]) -> Ta
         f"{rows.place(int(good.argmin()))}: the label, of shape {shape}, is not one-hot. "
         "Give each sample one class, or set data.task=regression."
     )
-
-
-def _one_hot_rows(labels: np.ndarray) -> np.ndarray:
-    if labels.ndim != 2:
-        return np.zeros(len(labels), bool)
-    return (labels.sum(axis=1) == 1) & (np.count_nonzero(labels, axis=1) == 1)
 
 
 def _from_numbers(parts: list[Rows], config: DataConfig, notes: list[str]) -> Targets | None:
@@ -130,7 +122,7 @@ def _from_numbers(parts: list[Rows], config: DataConfig, notes: list[str]) -> Ta
     if len(values) < classes:
         unused = np.setdiff1d(np.arange(classes), values)
         notes.append(f"Classes count from 0, and these have no sample: {quoted(unused)}.")
-    return _with_classes(parts, [rows.values for rows in parts], classes, config)
+    return _checked(parts, [rows.values for rows in parts], config.classes or classes)
 
 
 def _reject_outliers(parts: list[Rows], values: np.ndarray, counts: np.ndarray) -> None:
@@ -139,8 +131,7 @@ def _reject_outliers(parts: list[Rows], values: np.ndarray, counts: np.ndarray) 
     first = end = 0 if 0 in present else 1
     while end in present:
         end += 1
-    in_run = np.isin(values, np.arange(first, end))
-    run_counts = counts[in_run]
+    run_counts = counts[np.isin(values, np.arange(first, end))]  # Of the consecutive labels.
     if len(run_counts) > 2 and run_counts[-1] == 1 and run_counts[:-1].min() >= _MIN_PER_CLASS:
         end -= 1
     elif np.isin(values, np.arange(_DIGITS)).all():
@@ -156,10 +147,8 @@ def _reject_outliers(parts: list[Rows], values: np.ndarray, counts: np.ndarray) 
             )
 
 
-def _with_classes(
-    parts: list[Rows], arrays: list[np.ndarray], classes: int, config: DataConfig
-) -> Targets:
-    classes = config.classes or classes
+def _checked(parts: list[Rows], arrays: list[np.ndarray], classes: int) -> Targets:
+    """`arrays` has the class numbers of `parts`. Rejects any that is not below `classes`."""
     arrays = [array.astype(np.int64) for array in arrays]
     for rows, array in zip(parts, arrays, strict=True):
         replace(rows, values=array).reject(

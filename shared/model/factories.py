@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import os
 import re
 import sys
 import sysconfig
@@ -14,16 +13,33 @@ from types import ModuleType
 from typing import Any
 
 from twinrun.shared.errors import Float64UnavailableError, InputError, TwinrunError
-from twinrun.shared.files import expanded, sha256_of
-from twinrun.shared.model.advice import advice_for
+from twinrun.shared.files import sha256_of
 
 _PACKAGES = ("twinrun", "runners", "tf_impl", "torch_impl")
 _PACKAGE_FOLDERS = tuple(Path(__file__).parents[3] / package for package in _PACKAGES)
-_SAVED_MODELS = (".keras", ".h5", ".hdf5")
+_COLOR_CODE = re.compile(r"\x1b\[\d*m")  # Keras puts these in its errors.
+_PLAIN_OPTIMIZER = (
+    "Return the plain optimizer, without hvd.init or hvd.DistributedOptimizer: "
+    "twinrun combines the gradients itself."
+)
+# Advice for code that was written for Horovod, TensorFlow 1 or Keras 2, by what its traceback says.
+_ADVICE = {
+    r"[Hh]orovod|hvd\.": _PLAIN_OPTIMIZER,
+    r"tensorflow\.contrib|disable_(v2|eager)|not compatible with eager execution"
+    r"|'tensorflow(\._api[\w.]*)?' has no attribute": (
+        "This looks like TensorFlow 1 code. Pass a function that builds a keras.Model with "
+        "Keras 3, or a model saved as .keras or .h5."
+    ),
+    r"tf_keras|No module named '(tensorflow\.)?keras\.|cannot import name .* from '.*keras"
+    r"|optimizers\.legacy|not recognized: \{'lr'": (
+        "This looks like Keras 2 code. Update it to Keras 3, or save the model from Keras 2 with "
+        "model.save('model.h5') and pass model.tf=model.h5."
+    ),
+}
 
 
 def is_saved_model(reference: str) -> bool:
-    return reference.lower().endswith(_SAVED_MODELS)
+    return reference.lower().endswith((".keras", ".h5", ".hdf5"))
 
 
 def file_of(reference: str) -> Path | None:
@@ -32,11 +48,6 @@ def file_of(reference: str) -> Path | None:
         return Path(reference)
     place = reference.rpartition(":")[0]
     return Path(place) if place.endswith(".py") else None
-
-
-def anchored(reference: str, folder: Path) -> str:
-    """The reference with its file, if it names one, made absolute against `folder`."""
-    return os.path.normpath(folder / expanded(reference)) if file_of(reference) else reference
 
 
 def validate(key: str, reference: str) -> None:
@@ -55,7 +66,7 @@ class Factories:
     def __init__(self) -> None:
         self._hashes: dict[str, str] = {}
         self._modules: dict[str, ModuleType] = {}
-        self._shadowing: dict[str, ModuleType] = {}
+        self._shadowing: dict[str, ModuleType] = {}  # The user's modules with twinrun's names.
 
     def call(self, key: str, reference: str, *arguments: Any, **keywords: Any) -> Any:
         place, _, name = reference.rpartition(":")
@@ -69,7 +80,9 @@ class Factories:
             raise
         except (Exception, SystemExit) as error:
             report = users_traceback(error)
-            raise InputError(f"{key}={reference} raised:\n{report}{advice_for(report)}") from error
+            text = "\n".join(line for line in report.splitlines() if 'File "' not in line)
+            advice = next((f"\n{_ADVICE[each]}" for each in _ADVICE if re.search(each, text)), "")
+            raise InputError(f"{key}={reference} raised:\n{report}{advice}") from error
 
     def remember(self, file: Path) -> None:
         """Hashes a source file now, since it may be edited while the run goes on."""
@@ -87,11 +100,8 @@ class Factories:
             self.remember(Path(module.__file__))
         function: Callable[..., Any] | None = getattr(module, name, None)
         if not callable(function):
-            defined = [
-                each
-                for each, value in vars(module).items()
-                if callable(value) and getattr(value, "__module__", None) == module.__name__
-            ]
+            callables = ((each, value) for each, value in vars(module).items() if callable(value))
+            defined = [n for n, v in callables if getattr(v, "__module__", None) == module.__name__]
             raise InputError(
                 f"{key}: {place} has no function {name}. "
                 f"It defines: {', '.join(defined) or 'none'}."
@@ -100,10 +110,11 @@ class Factories:
 
     @contextmanager
     def _importing_from(self, folder: Path) -> Iterator[None]:
-        """Makes `folder` importable. Meanwhile a `runners` or the like in it replaces twinrun's."""
+        """Makes `folder` importable. Its modules hide twinrun's of the same name, until exit."""
         if str(folder) not in sys.path:
             sys.path.insert(0, str(folder))
-        clashes = [name for name in _PACKAGES if _is_users_module(folder / name)]
+        paths = [folder / name for name in _PACKAGES if folder / name not in _PACKAGE_FOLDERS]
+        clashes = [p.name for p in paths if any(p.glob("*.py")) or p.with_suffix(".py").is_file()]
         hidden = _take_modules(clashes)
         sys.modules.update(self._shadowing)
         # Python prefers a regular package anywhere on the path to a folder without __init__.py.
@@ -128,12 +139,7 @@ def users_traceback(error: BaseException) -> str:
     """The traceback from the first frame of the user's own code on, libraries' frames left out."""
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [frame for frame in report.stack if _is_users(Path(frame.filename))]
-    return _without_colors("".join(report.format(chain=False)))
-
-
-def _without_colors(message: str) -> str:
-    """Removes the terminal codes that Keras puts in its errors."""
-    return re.sub(r"\x1b\[\d*m", "", message).rstrip()
+    return _COLOR_CODE.sub("", "".join(report.format(chain=False))).rstrip()
 
 
 def raised_in_users_code(error: BaseException) -> bool:
@@ -146,12 +152,8 @@ def _is_users(file: Path) -> bool:
     return file.is_absolute() and not any(map(file.is_relative_to, [*libraries, *_PACKAGE_FOLDERS]))
 
 
-def _is_users_module(path: Path) -> bool:
-    exists = any(path.glob("*.py")) or path.with_suffix(".py").is_file()
-    return exists and path not in _PACKAGE_FOLDERS
-
-
 def _take_modules(packages: list[str]) -> dict[str, ModuleType]:
+    """Removes the packages and their submodules from `sys.modules`, and returns them."""
     names = [name for name in sys.modules if name.partition(".")[0] in packages]
     return {name: sys.modules.pop(name) for name in names}
 
@@ -184,7 +186,14 @@ def first_use(what: str, precision: str, hint: str) -> Iterator[None]:
     except TwinrunError:
         raise
     except Exception as error:
-        cause = re.search(r"(?im)^.*(double|float64).*$", _without_colors(str(error)))
+        cause = re.search(r"(?im)^.*(double|float64).*$", _COLOR_CODE.sub("", str(error)).rstrip())
         if precision == "float64" and cause:
             raise Float64UnavailableError(f"{what} failed: {cause[0]}") from error
         raise InputError(f"{what} failed:\n{users_traceback(error)}\n{hint}") from error
+
+
+def refuse_horovod_wrapper(key: str, optimizer: object) -> None:
+    # Horovod's wrapper takes the wrapped class's name, so only its methods identify it.
+    members = vars(type(optimizer)).values()
+    if any("horovod" in str(getattr(member, "__module__", "")) for member in members):
+        raise InputError(f"{key} gives an optimizer wrapped for Horovod. {_PLAIN_OPTIMIZER}")

@@ -57,8 +57,8 @@ def gross_difference(layer: Layer, role: str, *pair: list[float]) -> str | None:
 
 
 def _is_a_default(layer: Layer, role: str, spread: list[float]) -> bool:
-    """Whether it could be Keras's or PyTorch's default for a linear, convolution or recurrent
-    layer. Those two can lie far apart where a layer is much wider on one side than on the other."""
+    """Whether a tensor could come from Keras's or PyTorch's default initializer. The two defaults
+    lie far apart where a layer's fan-in and fan-out do."""
     mean, deviation, size = spread
     kernel = layer.shapes.get(role.replace("bias", "kernel"))
     if not kernel or not role.endswith(("kernel", "bias")):
@@ -69,6 +69,7 @@ def _is_a_default(layer: Layer, role: str, spread: list[float]) -> bool:
     bound = 1 / math.sqrt(recurrent[0] if recurrent else fan_in)
     scale = math.hypot(mean, deviation)
     if role.endswith("bias"):
+        # Keras sets the forget gate's bias, a quarter of the whole, to 1.
         forget_gate = layer.kind == "lstm" and math.isclose(mean, 0.25, rel_tol=1e-2)
         drawn = (deviation > 0 or size == 1) and scale <= bound * (2 if recurrent else 1)
         return not scale or forget_gate or drawn

@@ -7,14 +7,17 @@ from twinrun.shared.config.schema import Config, Side
 
 Part = Literal["optimizer", "loss"]
 Source = Literal["factory", "model", "keras", "config"]
-"""A user's factory; the model's declaration; a copy of the Keras model's; the config."""
+"""Where a part came from. `model` declares it itself; `keras` is a copy of the Keras model's."""
 
-_RATE_KEYS = ("lr", "scale_with_workers", "warmup_epochs")
 PAST_THE_END = (ValueError, LookupError, ArithmeticError)
 """What a scheduler may raise when it is stepped beyond its last step, as OneCycleLR does."""
 HORIZON = 200_000
 """The least number of steps over which a learning-rate schedule is compared."""
 _MAX_HORIZON = 2_000_000
+OVERRIDE_ADVICE = (
+    "Give what it computes as loss.* or optimizer.* factories, and set it aside with "
+    "model.recipe=config."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +49,7 @@ class Unexecuted:
     what: str
     advice: str
     parts: list[Part]
-    """What it could have changed."""
+    """Which of the optimizer and the loss it could have changed."""
 
     @property
     def words(self) -> str:
@@ -60,9 +63,9 @@ class Recipe:
     sources: dict[Part, Source] = field(default_factory=dict)
     titles: dict[Part, str] = field(default_factory=dict)
     follows_plan: bool = True
-    """The learning rate is the config's."""
+    """Each step's learning rate comes from the config, and not from the optimizer's schedule."""
     set_aside: list[str] = field(default_factory=list)
-    """What the model declares, and the user's keys replaced."""
+    """What the model declares but the config replaces, in words."""
     unexecuted: list[Unexecuted] = field(default_factory=list)
     optimizer_spec: OptimizerSpec | None = None
     loss_spec: LossSpec | None = None
@@ -74,7 +77,11 @@ class Recipe:
 
     def takes_own(self, config: Config, side: Side, part: Part, declared: str) -> bool:
         """Whether the model's `declared` optimizer or loss is to be used. If not, notes why."""
-        if getattr(config, part).on(side) or replaced_by_keys(config, part):
+        # These keys name another optimizer or loss. The rest only change one of its settings.
+        replacing = {"optimizer.name"} if part == "optimizer" else {"loss.label_smoothing"}
+        if part == "loss" and config.loss.name != "auto":
+            replacing.add("loss.name")
+        if getattr(config, part).on(side) or replacing & set(config.model.explicit_keys):
             self.set_aside.append(declared)
             return False
         if config.model.recipe != "own":
@@ -94,34 +101,8 @@ class Recipe:
         return [*replaced, *(gap.words for gap in self.unexecuted)]
 
 
-OVERRIDE_ADVICE = (
-    "Give what it computes as loss.* or optimizer.* factories, and set it aside with "
-    "model.recipe=config."
-)
-
-
-def replaced_by_keys(config: Config, part: Part) -> bool:
-    """Whether the user's keys name another optimizer or loss, and do not just change a setting."""
-    keys = config.model.explicit_keys
-    if part == "optimizer":
-        return "optimizer.name" in keys
-    named = "loss.name" in keys and config.loss.name != "auto"
-    return named or "loss.label_smoothing" in keys
-
-
-def explicit_options(config: Config) -> dict[str, Any]:
-    """The optimizer's settings that the user gave, except the rate, under Keras's names."""
-    options = config.optimizer.options
-    return {k: v for k, v in options.items() if f"optimizer.{k}" in config.model.explicit_keys}
-
-
-def rate_is_explicit(config: Config) -> bool:
-    given = [key for key in _RATE_KEYS if f"optimizer.{key}" in config.model.explicit_keys]
-    return "lr" in given or (bool(given) and config.optimizer.scale_with_workers)
-
-
 def horizon(settings: Any, steps_each: int = 1) -> int:
-    """For how many steps to follow a schedule: past the largest count among its settings."""
+    """How many steps of a schedule to compare: a little past the largest number in `settings`."""
 
     def largest(value: Any) -> float:
         if isinstance(value, dict):

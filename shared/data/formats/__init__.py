@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from twinrun.shared.config.schema import DataConfig
-from twinrun.shared.data.folders import by_split, visible
 from twinrun.shared.data.formats import cifar, csv, idx, images, npz
+from twinrun.shared.data.reading import by_split, visible
 from twinrun.shared.data.samples import Samples, quoted
 from twinrun.shared.errors import InputError
 from twinrun.shared.files import expanded
@@ -37,7 +37,6 @@ FORMATS = (
     Format(npz.read, suffixes=(".npz",)),
 )
 _BY_SUFFIX = {suffix: each.read for each in FORMATS for suffix in each.suffixes}
-_IGNORED_IN_FOLDERS = (".txt", ".data")
 _KNOWN = "a folder of IDX files, an .npz, a .csv, or a folder with a folder of images per class"
 
 
@@ -67,22 +66,21 @@ def source_at(location: str) -> Source:
 
 def _in_folder(folder: Path) -> Source | None:
     """A folder format if one fits; else CSV files named for their splits; else its one file."""
-    suffixes = _BY_SUFFIX.keys() - _IGNORED_IN_FOLDERS
+    suffixes = _BY_SUFFIX.keys() - {".txt", ".data"}  # In a folder, these are seldom the data.
     loose = [file for file in visible(folder) if file.is_file() and _suffix(file) in suffixes]
     readers = {_BY_SUFFIX[_suffix(file)] for file in loose}
     source = _in_torchvision_folders(folder) or next(iter(_find([folder], nested=False)), None)
     if not source and readers == {csv.read} and (splits := by_split(loose)):
         source = Source(splits, csv.read)
-    if source and (unused := [file.name for file in loose if file not in source.files]):
-        return replace(source, notes=(f"These files are not used: {quoted(unused)}.",))
-    if source or not loose:
-        return source
+    if source:
+        unused = quoted(file.name for file in loose if file not in source.files)
+        return replace(source, notes=(f"These files are not used: {unused}.",) if unused else ())
     if len(loose) > 1:
         raise InputError(
             f"{folder} holds several data files: {quoted(file.name for file in loose)}. "
             "Point data.path at one."
         )
-    return Source(loose, readers.pop())
+    return Source(loose, readers.pop()) if loose else None
 
 
 def _in_torchvision_folders(root: Path) -> Source | None:

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from twinrun.shared.config.schema import DataConfig
+from twinrun.shared.data.reading import checked_size
 from twinrun.shared.data.samples import Part, Rows, Samples
-from twinrun.shared.data.streams import checked_size
 from twinrun.shared.errors import InputError
 
 _FILES_BY_FOLDER = {
@@ -24,13 +24,12 @@ def find(folder: Path) -> list[Path]:
 
 
 def read(files: list[Path], config: DataConfig) -> Samples:
-    return Samples([_read_part(files[:-1]), _read_part(files[-1:])], "images")
-
-
-def _read_part(files: list[Path]) -> Part:
-    batches = map(_read_batch, files)
-    source = str(files[0] if len(files) == 1 else files[0].parent)
-    return Part(*(Rows(np.concatenate(arrays), source) for arrays in zip(*batches, strict=True)))
+    parts = []
+    for split in (files[:-1], files[-1:]):
+        source = str(split[0] if len(split) == 1 else split[0].parent)
+        images, labels = map(np.concatenate, zip(*map(_read_batch, split), strict=True))
+        parts.append(Part(Rows(images, source), Rows(labels, source)))
+    return Samples(parts, "images")
 
 
 def _read_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from twinrun.shared.config.schema import DataConfig
+from twinrun.shared.data.reading import decompressed, read_values
 from twinrun.shared.data.samples import Part, Rows, Samples, quoted
-from twinrun.shared.data.streams import decompressed, read_values
 from twinrun.shared.errors import InputError
 
 FILE_NAMES = (
@@ -85,4 +85,4 @@ def read_array(path: Path) -> np.ndarray:
             ) from error
         if 0 in shape:
             raise InputError(f"{path} holds no samples (its shape is {shape}). Save it again.")
-        return read_values(stream, path, shape, np.dtype(_DTYPES[type_code])).reshape(shape)
+        return read_values(stream, str(path), shape, np.dtype(_DTYPES[type_code])).reshape(shape)

@@ -9,9 +9,8 @@ import numpy as np
 from PIL import Image
 
 from twinrun.shared.config.schema import DataConfig
-from twinrun.shared.data.folders import by_split, visible
+from twinrun.shared.data.reading import by_split, checked_size, visible
 from twinrun.shared.data.samples import Part, Rows, Samples, quoted
-from twinrun.shared.data.streams import checked_size
 from twinrun.shared.errors import InputError
 from twinrun.shared.files import expanded
 
@@ -22,7 +21,7 @@ _MODE_OF_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
 def find(root: Path) -> list[Path]:
-    """All files in the class folders, if any is an image. The others count for the cache key."""
+    """All files in the class folders, so that all count for the cache key, if any is an image."""
     files = [file for split in _splits(root) for each in _classes(split) for file in _walk(each)]
     return files if any(map(_is_image, files)) else []
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from numpy.lib import format as npy
 
 from twinrun.shared.config.schema import DataConfig
+from twinrun.shared.data.reading import read_values
 from twinrun.shared.data.samples import Part, Rows, Samples, quoted
-from twinrun.shared.data.streams import read_values
 from twinrun.shared.errors import InputError
 
 _TRAIN_KEYS = (("x_train", "y_train"), ("train_images", "train_labels"), ("x", "y"))
@@ -43,11 +43,8 @@ def _read_archive(path: Path, archive: zipfile.ZipFile) -> Samples:
     members = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
     if len(members) < len(archive.namelist()):
         raise InputError(f"{path} has keys that differ only in case. Keep one of each.")
-    train, evaluation = (
-        next((pair for pair in choices if members.keys() & pair), None)
-        for choices in (_TRAIN_KEYS, _EVAL_KEYS)
-    )
-    pairs = [train or _TRAIN_KEYS[0], *([evaluation] if evaluation else [])]
+    pairs = [next((pair for pair in _TRAIN_KEYS if members.keys() & pair), _TRAIN_KEYS[0])]
+    pairs += [pair for pair in _EVAL_KEYS if members.keys() & pair][:1]
     keys = [key for pair in pairs for key in pair]
     if missing := [key for key in keys if key not in members]:
         raise InputError(

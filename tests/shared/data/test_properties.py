@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from twinrun.shared.config.schema import DataConfig
-from twinrun.shared.data.assemble import assemble
 from twinrun.shared.data.formats import idx, source_at
+from twinrun.shared.data.prepare import assemble
 from twinrun.shared.errors import InputError
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)

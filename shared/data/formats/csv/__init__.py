@@ -14,8 +14,8 @@ from twinrun.shared.config.schema import DataConfig
 from twinrun.shared.data.formats.csv.cells import NumberReader, is_missing, number_in
 from twinrun.shared.data.formats.csv.layout import Layout, find_layout, sample_rows
 from twinrun.shared.data.inputs import MNIST_PIXELS
+from twinrun.shared.data.reading import checked_size
 from twinrun.shared.data.samples import Part, Rows, Samples, quoted
-from twinrun.shared.data.streams import checked_size
 from twinrun.shared.errors import InputError
 
 _SUMMARY_LABELS = ("total", "totals", "grand total", "sum", "mean", "average")
@@ -65,7 +65,9 @@ def _matching_layout(path: Path, train: Layout) -> Layout | None:
 def _read_part(path: Path, layout: Layout, config: DataConfig) -> tuple[Part, int]:
     """The samples, and which column held their labels."""
     label = len(layout.columns) - 1 if layout.label is None else layout.label
-    if layout.label is None and layout.names and not _is_pixel_table(layout, config):
+    pixels = math.prod(config.shape) if config.shape else MNIST_PIXELS
+    is_pixel_table = len(layout.columns) == pixels + 1
+    if layout.label is None and layout.names and not is_pixel_table:
         raise _label_unknown(path, layout)
     positions = list(layout.columns)
     titles = [quoted([name]) for name in layout.names or []] or [str(i + 1) for i in positions]
@@ -91,9 +93,13 @@ def _read_part(path: Path, layout: Layout, config: DataConfig) -> tuple[Part, in
     else:
         labels = _class_names(rows(np.array(label_cells, dtype=object)), config)
     reader.finish()
-    if layout.label is None and _label_is_first(path, layout, features, labels, config):
-        label = 0
-        labels, features = features[:, 0], np.column_stack([features[:, 1:], labels])
+    if layout.label is None and labels.dtype.kind != "U":
+        # An unnamed label is the last column, or the first of a table of pixels.
+        is_first = _looks_like_classes(features[:, 0])
+        if is_first == _looks_like_classes(labels) or (is_first and not is_pixel_table):
+            raise _label_unknown(path, layout)
+        if is_first:
+            return Part(rows(np.column_stack([features[:, 1:], labels])), rows(features[:, 0])), 0
     return Part(rows(features), rows(labels)), label
 
 
@@ -128,27 +134,11 @@ def _is_formatted_number(name: str) -> bool:
     return bare.isdecimal() and not name.isdecimal()
 
 
-def _is_pixel_table(layout: Layout, config: DataConfig) -> bool:
-    return len(layout.columns) - 1 == (math.prod(config.shape) if config.shape else MNIST_PIXELS)
-
-
-def _label_is_first(
-    path: Path, layout: Layout, features: np.ndarray, last: np.ndarray, config: DataConfig
-) -> bool:
-    """Whether an unnamed label is the first column or the last. Raises if both or neither fit."""
-    if last.dtype.kind == "U":
-        return False
-    is_first = _looks_like_classes(features[:, 0])
-    if is_first != _looks_like_classes(last) and (not is_first or _is_pixel_table(layout, config)):
-        return is_first
-    raise _label_unknown(path, layout)
-
-
 def _looks_like_classes(column: np.ndarray) -> bool:
     values, counts = np.unique(column, return_counts=True)
     is_dense = values[-1] < max(10, len(values) + 1)
     in_range = np.isin(values, np.arange(_MAX_GUESSED_CLASSES)).all()
-    # A corner pixel is nearly always black.
+    # A column that is nearly constant is more likely a corner pixel.
     return bool(in_range and is_dense and counts.max() < 0.9 * len(column))
 
 

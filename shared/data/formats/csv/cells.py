@@ -4,20 +4,19 @@ import codecs
 import csv
 import io
 import re
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
 
+from twinrun.shared.data.reading import checked_size, decompressed
 from twinrun.shared.data.samples import quoted
-from twinrun.shared.data.streams import checked_size, decompressed
 from twinrun.shared.errors import InputError
 
 MAX_LINE_CHARACTERS = 2**24
-HEAD_ROWS = 200
-"""How many rows are looked at to learn a file's layout."""
+_LINES_SAMPLED = 400
 # Commas come late, since they may be decimal marks in a file that has one of the others.
 _SEPARATORS = "\t;|, "
 _BYTES_SAMPLED = 2**16
@@ -34,7 +33,7 @@ class Record(NamedTuple):
     separator: str
 
 
-def records(path: Path) -> Generator[Record, None, None]:
+def records(path: Path) -> Iterator[Record]:
     """Every row that is not blank."""
     with decompressed(path) as stream:
         encoding = _encoding(path, stream.read(_BYTES_SAMPLED))
@@ -42,7 +41,7 @@ def records(path: Path) -> Generator[Record, None, None]:
         # A stray byte stays visible as an escape, so it cannot merge two labels.
         with io.TextIOWrapper(stream, encoding, errors="backslashreplace") as text:
             lines = _lines(path, text)
-            head = list(islice(lines, 2 * HEAD_ROWS))
+            head = list(islice(lines, _LINES_SAMPLED))
             separator = next((s for s in _SEPARATORS if _splits_most(head, s)), ",")
             reader = csv.reader(chain(head, lines), delimiter=separator, skipinitialspace=True)
             line = 1
@@ -123,7 +122,14 @@ class NumberReader:
             numbers = np.array([number_in(cell) for cell in cells], dtype=np.float64)
         if not (finite := np.isfinite(numbers)).all():
             column = int(finite.argmin())
-            raise self._not_a_number(line, cells[column], columns[column])
+            cell = cells[column]
+            place = f"{self._path}, row {line}, column {columns[column]}: {quoted([cell])}"
+            if number_in(cell) is None and not is_missing(cell):
+                raise InputError(
+                    f"{place} is not a plain number. Mend the cell, encode or remove the column, "
+                    "or name it in data.label if it is the label."
+                )
+            raise InputError(f"{place} is missing, NaN or infinite. Fill it in or drop the row.")
         for mark in ".,":
             if mark in joined and mark not in self._proved_decimal:
                 marked = [cell for cell in cells if mark in cell]
@@ -145,12 +151,3 @@ class NumberReader:
                 raise InputError(
                     f"{self._path}: in {example}, '{mark}' may mark decimals or thousands. {fix}"
                 )
-
-    def _not_a_number(self, line: int, cell: str, column: str) -> InputError:
-        place = f"{self._path}, row {line}, column {column}: {quoted([cell])}"
-        if is_missing(cell) or number_in(cell) is not None:
-            return InputError(f"{place} is missing, NaN or infinite. Fill it in or drop the row.")
-        return InputError(
-            f"{place} is not a plain number. Mend the cell, encode or remove the column, "
-            "or name it in data.label if it is the label."
-        )

@@ -3,22 +3,15 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import dataclass
 from itertools import dropwhile, islice
 from pathlib import Path
 
-from twinrun.shared.data.formats.csv.cells import (
-    HEAD_ROWS,
-    Record,
-    filled,
-    is_missing,
-    number_in,
-    records,
-)
+from twinrun.shared.data.formats.csv.cells import Record, filled, is_missing, number_in, records
 from twinrun.shared.data.samples import quoted
 from twinrun.shared.errors import InputError
 
+_ROWS_SAMPLED = 200
 _LABEL_NAMES = ("label", "labels", "target", "class", "digit")
 _ROW_NUMBER_NAMES = ("", "unnamed: 0", "id", "index")
 _PIXEL_NAME = re.compile(r"pixel[ _]?(\d{1,9})", re.IGNORECASE)
@@ -49,16 +42,15 @@ class Layout:
 
 
 def find_layout(path: Path, label: str | None, *, may_lack_label: bool = False) -> Layout:
-    with closing(records(path)) as all_records:
-        head = list(islice(all_records, HEAD_ROWS))
+    head = list(islice(records(path), _ROWS_SAMPLED))
     start, has_header = _find_start(path, head, label)
     body = head[start + has_header :]
     if not body:
         raise InputError(f"{path} has a header but no samples. Save it again with its rows.")
     notes = [f"{path.name} is read from row {head[start].line}, below its title."] if start else []
-    # The first rows set the columns; a later row with more cells is then reported as wrong.
-    defining = head[start : start + 1 + has_header] if has_header else body[:2]
-    columns = sorted({i for row in defining for i, cell in enumerate(row.cells) if cell.strip()})
+    # The first two rows set the columns; a later row with more cells is then reported as wrong.
+    first_rows = head[start : start + 2]
+    columns = sorted({i for row in first_rows for i, cell in enumerate(row.cells) if cell.strip()})
     names = _names(path, head[start], columns) if has_header else None
     if names and _counts_up(names):
         notes.append(

@@ -1,7 +1,8 @@
-"""Reading files that may be gzipped or damaged, within size limits."""
+"""What the readers share: listing folders, and reading files that may be gzipped or damaged."""
 
 import gzip
 import math
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,12 +12,42 @@ from typing import IO
 
 import numpy as np
 
+from twinrun.shared.data.samples import quoted
 from twinrun.shared.errors import InputError
 
 MAX_BYTES = 32 * 2**30
 MAX_SAMPLES = 500_000_000
-_GZIP_MAGIC = b"\x1f\x8b"
 _CHUNK_BYTES = 2**24
+Stream = IO[bytes] | gzip.GzipFile
+_CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
+
+
+def visible(folder: Path) -> list[Path]:
+    """A folder's entries, sorted, without hidden files and those that operating systems add."""
+    entries = (entry for entry in folder.iterdir() if not entry.name.startswith((".", "~$")))
+    return sorted(entry for entry in entries if entry.name.lower() not in _CLUTTER)
+
+
+def by_split(entries: list[Path]) -> list[Path]:
+    """The entry named for training, then the one named for evaluation; as many as there are."""
+    train = _named(entries, ("train", "training"))
+    evaluation = _named(entries, ("test", "testing", "val", "valid", "validation", "eval"))
+    if not train or train == evaluation:
+        return []
+    for candidates in (train, evaluation):
+        if len(candidates) > 1:
+            raise InputError(
+                f"{candidates[0].parent} has several candidates for one split: "
+                f"{quoted(entry.name for entry in candidates)}. Move all but one away."
+            )
+    return train + evaluation
+
+
+def _named(entries: list[Path], words: tuple[str, ...]) -> list[Path]:
+    for word in words:
+        if found := [e for e in entries if word in re.split(r"[^a-z]+", e.name.lower())]:
+            return found
+    return []
 
 
 def checked_size(source: object, shape: Sequence[int], bytes_per_value: int) -> int:
@@ -36,7 +67,7 @@ def decompressed(path: Path) -> Iterator[BufferedReader | gzip.GzipFile]:
     """Opens a file, gzipped or not. Its name cannot tell: browsers unpack and keep the `.gz`."""
     try:
         with path.open("rb") as file:
-            zipped = file.peek(2).startswith(_GZIP_MAGIC)
+            zipped = file.peek(2).startswith(b"\x1f\x8b")  # gzip's magic number.
             yield gzip.GzipFile(fileobj=file) if zipped else file
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(
@@ -44,9 +75,7 @@ def decompressed(path: Path) -> Iterator[BufferedReader | gzip.GzipFile]:
         ) from error
 
 
-def read_values(
-    stream: IO[bytes] | gzip.GzipFile, source: object, shape: tuple[int, ...], dtype: np.dtype
-) -> np.ndarray:
+def read_values(stream: Stream, source: str, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     """The rest of `stream` as a flat array, which must have just the values that `shape` claims."""
     size = checked_size(source, shape, dtype.itemsize)
     # Memory grows with what the file delivers, and not with what it claims.
