@@ -42,7 +42,7 @@ def _as_column(rows: Rows) -> Rows:
     """Flattens labels of shape (N, 1), and decodes those that are bytes."""
     values = rows.values
     if values.dtype.kind == "S":
-        values = np.strings.decode(values, errors="backslashreplace")
+        values = np.strings.decode(values, "utf-8", errors="backslashreplace")
     return replace(rows, values=values.reshape(-1) if values.size == len(values) else values)
 
 

@@ -149,3 +149,9 @@ def test_a_holdout_takes_the_place_of_the_test_split(load, npz, digits):
     dataset = load(npz(**digits), holdout=5)
     np.testing.assert_array_equal(dataset.eval.inputs[..., 0], digits["x_train"][:5])
     np.testing.assert_array_equal(dataset.train.inputs[..., 0], digits["x_train"][5:])
+
+
+def test_a_label_of_bytes_that_are_not_utf_8_is_escaped(load, npz):
+    dataset = load(npz(x=floats(2), y=np.resize([b"cafe", b"caf\xe9"], ROWS)))
+    assert dataset.classes == 2
+    assert any("xe9" in note for note in dataset.notes)
