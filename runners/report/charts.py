@@ -6,7 +6,6 @@ from typing import Any, Literal
 import numpy as np
 from markupsafe import Markup
 from matplotlib import colors, rcParams, ticker
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from runners.bench.summary import Row, case_label
@@ -40,7 +39,7 @@ class Chart:
 
     def __init__(self, width: float = 5.4, height: float = 3.2) -> None:
         self.figure = Figure((width, height), layout="constrained")
-        self.axes: Axes = self.figure.subplots()
+        self.axes = self.figure.subplots()
 
     def svg(self) -> Markup:
         text = io.StringIO()
