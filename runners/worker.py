@@ -26,8 +26,8 @@ from twinrun.shared.distributed.watchdog import Watchdog
 from twinrun.shared.errors import InputError, RunError, TwinrunError, WorkerLostError
 from twinrun.shared.files import cache_folder
 from twinrun.shared.model.factories import raised_in_users_code, users_traceback
-from twinrun.shared.parity.recording import Recording
-from twinrun.shared.parity.replay import Replay
+from twinrun.shared.parity.tracing.recording import Recording
+from twinrun.shared.parity.tracing.replay import Replay
 from twinrun.shared.records import to_json
 from twinrun.shared.train import run_folder
 from twinrun.shared.train.asynchronous import Chief, Worker

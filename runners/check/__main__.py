@@ -14,7 +14,7 @@ from twinrun.shared.config.keys import as_flat
 from twinrun.shared.config.schema import Config, Framework, is_asynchronous
 from twinrun.shared.errors import ExitStatus, InputError
 from twinrun.shared.files import write_json
-from twinrun.shared.parity.tracer import DEFAULT_STEPS
+from twinrun.shared.parity.tracing.tracer import DEFAULT_STEPS
 from twinrun.shared.records import to_json
 from twinrun.shared.train import run_folder
 

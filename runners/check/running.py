@@ -13,7 +13,7 @@ from twinrun.shared.distributed.job import Task
 from twinrun.shared.errors import Float64UnavailableError
 from twinrun.shared.parity.scope import scope_of
 from twinrun.shared.parity.tolerances import Rounding
-from twinrun.shared.parity.tracer import CheckReply
+from twinrun.shared.parity.tracing.tracer import CheckReply
 
 
 def run_check(experiment: Experiment, folder: Path, float32_asked: bool = False) -> CheckResult:

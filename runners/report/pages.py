@@ -18,7 +18,7 @@ from twinrun.shared.config.schema import Config
 from twinrun.shared.files import write_text
 from twinrun.shared.parity.measures import Measure, worst_by
 from twinrun.shared.parity.tolerances import SAFETY
-from twinrun.shared.parity.tracer import GRADIENT_SCALE
+from twinrun.shared.parity.tracing.tracer import GRADIENT_SCALE
 from twinrun.shared.train import run_folder
 from twinrun.shared.train.results import Layout, Performance, Provenance, ResultHeader
 

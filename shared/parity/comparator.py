@@ -1,12 +1,16 @@
 """The comparator: takes two traces through the stages of a check. It touches no model."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
 
 from twinrun.shared.config.schema import Config
-from twinrun.shared.parity import dropout, substitutions
+from twinrun.shared.parity import substitutions
+from twinrun.shared.parity.causes import dropout
+from twinrun.shared.parity.causes.optimizer_formulas import Formula
 from twinrun.shared.parity.evidence import Evidence
 from twinrun.shared.parity.sides import Pair, Sides
-from twinrun.shared.parity.soak import ProvenOptimizer
 from twinrun.shared.parity.stages import batch, loss, probes, settings, statistics
 from twinrun.shared.parity.stages.forward import Forward, epsilon_differences
 from twinrun.shared.parity.stages.gradients import Gradients
@@ -17,6 +21,17 @@ from twinrun.shared.parity.trace import Trace, TraceStep
 
 AnyWorker = Callable[[object], bool]
 """Says whether a condition holds on any worker."""
+
+
+@dataclass(frozen=True)
+class ProvenOptimizer:
+    """What the checked steps have shown a user's optimizer to do."""
+
+    formulas: dict[str, Formula]
+    rates: np.ndarray
+    hooked: set[str]
+    """The tensors whose gradient hooks stand for a part of Keras's optimizer."""
+    last_step: int
 
 
 def compare(

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import expit, log_softmax, softmax
 
 from twinrun.shared.model.description import COUNTS_PADDING, STATISTICS, Flow, is_pooling
-from twinrun.shared.parity import dropout
+from twinrun.shared.parity.causes import dropout
 from twinrun.shared.parity.evidence import Evidence
 from twinrun.shared.parity.findings import Finding
 from twinrun.shared.parity.measures import (

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from twinrun.shared.parity.causes.loss_formulas import Trait, identify
 from twinrun.shared.parity.evidence import Evidence
 from twinrun.shared.parity.findings import Finding
-from twinrun.shared.parity.loss_formulas import Trait, identify
 from twinrun.shared.parity.measures import Measure
 from twinrun.shared.parity.sides import Pair, Sides
 from twinrun.shared.parity.trace import TraceStep

@@ -1,11 +1,11 @@
-"""The probe stage: compares the extra passes that `probing.py` makes."""
+"""The probe stage: compares the extra passes that `tracing/probing.py` makes."""
 
 import math
 from dataclasses import replace
 
 import numpy as np
 
-from twinrun.shared.parity import dropout
+from twinrun.shared.parity.causes import dropout
 from twinrun.shared.parity.evidence import Evidence
 from twinrun.shared.parity.findings import Finding
 from twinrun.shared.parity.measures import Measure, distance, first_differing, magnitude

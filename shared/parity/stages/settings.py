@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from twinrun.shared.model.description import Flow
-from twinrun.shared.parity import dropout
+from twinrun.shared.parity.causes import dropout
 from twinrun.shared.parity.evidence import Evidence
 from twinrun.shared.parity.findings import Finding
 from twinrun.shared.parity.measures import Measure

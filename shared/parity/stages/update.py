@@ -11,6 +11,13 @@ import numpy as np
 
 from twinrun.shared.model.description import STATISTICS, Tensors
 from twinrun.shared.model.optimizer import OptimizerSettings
+from twinrun.shared.parity.causes.optimizer import accepted_fields, formula_causes, sparse_cause
+from twinrun.shared.parity.causes.optimizer_formulas import (
+    Formula,
+    Simulation,
+    StepInput,
+    sample_of,
+)
 from twinrun.shared.parity.evidence import Evidence
 from twinrun.shared.parity.findings import Finding
 from twinrun.shared.parity.measures import (
@@ -21,8 +28,6 @@ from twinrun.shared.parity.measures import (
     magnitude,
     split_name,
 )
-from twinrun.shared.parity.optimizer_causes import accepted_fields, formula_causes, sparse_cause
-from twinrun.shared.parity.optimizer_formulas import Formula, Simulation, StepInput, sample_of
 from twinrun.shared.parity.sides import Pair, Sides
 from twinrun.shared.parity.stages.gradients import Gradients
 from twinrun.shared.parity.stages.schedule import Schedules

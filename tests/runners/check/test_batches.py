@@ -10,7 +10,7 @@ from tests.verdicts import TWO_STEPS, assert_fails, assert_passes, given, pair
 from twinrun.shared.config.schema import Config, LayoutConfig, TrainConfig
 from twinrun.shared.data.dataset import Dataset, Split
 from twinrun.shared.errors import InputError
-from twinrun.shared.parity.batches import samples_of_steps
+from twinrun.shared.parity.tracing.batches import samples_of_steps
 from twinrun.shared.train.plan import Plan
 
 

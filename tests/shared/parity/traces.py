@@ -15,11 +15,11 @@ from twinrun.shared.model.info import ModelInfo
 from twinrun.shared.model.optimizer import OptimizerSettings
 from twinrun.shared.model.recipe import Recipe
 from twinrun.shared.parity.comparator import compare
-from twinrun.shared.parity.probing import amplified
 from twinrun.shared.parity.sides import Pair, Sides
 from twinrun.shared.parity.stages.statistics import bessel_terms
 from twinrun.shared.parity.tolerances import Rounding, perturbed
 from twinrun.shared.parity.trace import BackwardPass, ForwardPass, Probes, Trace, TraceStep, Update
+from twinrun.shared.parity.tracing.probing import amplified
 from twinrun.shared.parity.verdict import judge
 
 STEPS = 3

@@ -5,18 +5,22 @@ Its code may do anything later on: clamp the weights, change a setting, or act e
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
 from twinrun.shared.model.description import Tensors
 from twinrun.shared.model.gradients import StepGradients
 from twinrun.shared.model.recipe import PAST_THE_END
+from twinrun.shared.parity.causes.optimizer_formulas import (
+    Simulation,
+    StepInput,
+    sample_of,
+)
+from twinrun.shared.parity.comparator import ProvenOptimizer
 from twinrun.shared.parity.evidence import Evidence
 from twinrun.shared.parity.findings import Finding
 from twinrun.shared.parity.measures import Measure, distance, magnitude, split_name
 from twinrun.shared.parity.observer import Restartable
-from twinrun.shared.parity.optimizer_formulas import Formula, Simulation, StepInput, sample_of
 from twinrun.shared.parity.sides import Sides
 from twinrun.shared.parity.stages.schedule import LATE
 from twinrun.shared.parity.tolerances import GROSS, SAFETY
@@ -26,17 +30,6 @@ _MIN_STEPS = 20
 _MAX_UPDATED_VALUES = 10**8
 _WEIGHT_GAIN = 1024
 _GRADIENT_SCALE = 0.01
-
-
-@dataclass(frozen=True)
-class ProvenOptimizer:
-    """What the checked steps have shown a user's optimizer to do."""
-
-    formulas: dict[str, Formula]
-    rates: np.ndarray
-    hooked: set[str]
-    """The tensors whose gradient hooks stand for a part of Keras's optimizer."""
-    last_step: int
 
 
 def soak(

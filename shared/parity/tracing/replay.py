@@ -14,17 +14,17 @@ from twinrun.shared.distributed.group import Group
 from twinrun.shared.distributed.job import Job
 from twinrun.shared.model.gradients import StepGradients
 from twinrun.shared.model.pairing import require_paired
-from twinrun.shared.parity import dropout_sites, probing
 from twinrun.shared.parity.comparator import compare
 from twinrun.shared.parity.measures import first_differing
 from twinrun.shared.parity.observer import Checkable, Restartable
 from twinrun.shared.parity.sides import Pair, Sides
-from twinrun.shared.parity.soak import soak
 from twinrun.shared.parity.stages.forward import Forward, epsilon_differences
 from twinrun.shared.parity.stages.gradients import Gradients
 from twinrun.shared.parity.tolerances import GROSS
 from twinrun.shared.parity.trace import ForwardPass, Probes, Trace
-from twinrun.shared.parity.tracer import CheckReply, Tracer
+from twinrun.shared.parity.tracing import dropout_sites, probing
+from twinrun.shared.parity.tracing.soak import soak
+from twinrun.shared.parity.tracing.tracer import CheckReply, Tracer
 from twinrun.shared.parity.verdict import judge
 from twinrun.shared.records import load_record
 from twinrun.shared.train.plan import Batch

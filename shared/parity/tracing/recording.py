@@ -9,12 +9,12 @@ from twinrun.shared.distributed.job import Job
 from twinrun.shared.errors import RunError
 from twinrun.shared.model.description import STATISTICS, Tensors
 from twinrun.shared.model.gradients import StepGradients
-from twinrun.shared.parity import probing
 from twinrun.shared.parity.observer import Checkable, HasAlternatives, Observation
 from twinrun.shared.parity.stages.statistics import bessel_terms
 from twinrun.shared.parity.tolerances import Rounding, perturbed
 from twinrun.shared.parity.trace import ForwardPass, Probes, TensorMap, Update
-from twinrun.shared.parity.tracer import CheckReply, Tracer
+from twinrun.shared.parity.tracing import probing
+from twinrun.shared.parity.tracing.tracer import CheckReply, Tracer
 from twinrun.shared.records import save_record
 from twinrun.shared.train.plan import Batch
 from twinrun.shared.train.replica import ReplicaSpec

@@ -14,9 +14,9 @@ from twinrun.shared.model.gradients import StepGradients
 from twinrun.shared.model.info import ModelInfo
 from twinrun.shared.model.optimizer import OptimizerSettings
 from twinrun.shared.model.recipe import HORIZON
-from twinrun.shared.parity.batches import samples_of_steps
 from twinrun.shared.parity.observer import Checkable, HasGradientHooks
 from twinrun.shared.parity.trace import BackwardPass, Probes, TensorFile, Trace, TraceStep, Update
+from twinrun.shared.parity.tracing.batches import samples_of_steps
 from twinrun.shared.parity.verdict import Verdict
 from twinrun.shared.train.plan import Batch
 from twinrun.shared.train.replica import ReplicaSpec

@@ -1,8 +1,8 @@
 """The difference between two optimizer formulas, in words."""
 
+from twinrun.shared.parity.causes.optimizer_formulas import Formula
 from twinrun.shared.parity.findings import Finding
 from twinrun.shared.parity.measures import split_name
-from twinrun.shared.parity.optimizer_formulas import Formula
 from twinrun.shared.parity.sides import Pair, Sides
 
 _ACCEPTABLE_FIELDS = {

@@ -1,0 +1,1 @@
+"""The diagnoses that several stages share: of dropout, of a loss and of an optimizer."""

@@ -1,0 +1,1 @@
+"""Makes traces, by running a model through twinrun's own loop."""
