@@ -42,6 +42,11 @@ def build_model(spec: ReplicaSpec) -> nn.Module:
     return model
 
 
+def lightning_base(model: nn.Module) -> type | None:
+    """Finds a `LightningModule` base by name, since it may come from either of two packages."""
+    return next((each for each in type(model).__mro__ if each.__name__ == "LightningModule"), None)
+
+
 def specified_loss(loss_spec: LossSpec, description: Description, output: Permutation) -> Loss:
     smoothing = loss_spec.label_smoothing
     ends_in_sigmoid = description.output.ends_in("sigmoid")

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils import checkpoint
 
 ContextFactory = Callable[[], AbstractContextManager[Any]]
+GradientHook = Callable[[Tensor], Any]
 
 
 def _require(owner: object, path: str) -> Any:
@@ -38,13 +39,17 @@ fused_adam_ = _require(torch, "_fused_adam_")
 # The public `indices` and `values` refuse an uncoalesced tensor.
 sparse_indices: Callable[[Tensor], Tensor] = _require(Tensor, "_indices")
 sparse_values: Callable[[Tensor], Tensor] = _require(Tensor, "_values")
-tree_leaves: Callable[[Any], list[Any]] = _require(torch, "utils._pytree.tree_leaves")
+_tree_leaves = _require(torch, "utils._pytree.tree_leaves")
 disable_torch_function: ContextFactory = _require(torch, "_C.DisableTorchFunction")
 SET_GRAD_ENABLED: str = _require(torch, "_C._set_grad_enabled").__name__
 """The function that a `TorchFunctionMode` sees called by `torch.no_grad`."""
 
 
-def gradient_hooks(parameter: Tensor) -> list[dict[int, Callable[[Tensor], Any]]]:
+def tensors_in(*values: Any) -> list[Tensor]:
+    return [leaf for leaf in _tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def gradient_hooks(parameter: Tensor) -> list[dict[int, GradientHook]]:
     """The live dictionaries of `register_hook` and of `register_post_accumulate_grad_hook`."""
     names = "_backward_hooks", "_post_accumulate_grad_hooks"
     return [_require(parameter, name) or {} for name in names]

@@ -16,13 +16,7 @@ from pathlib import Path
 import numpy as np
 from torchvision import datasets
 
-from twinrun.shared.data.catalog import (
-    ENTRIES,
-    EXPORT_FILE,
-    MIRROR_VARIABLE,
-    Entry,
-    has_right_content,
-)
+from twinrun.shared.data import catalog
 from twinrun.shared.data.formats import idx
 from twinrun.shared.errors import InputError
 from twinrun.shared.files import replacing
@@ -50,16 +44,16 @@ class _MirrorHandler(urllib.request.BaseHandler):
 
 def download(name: str, folder: Path) -> None:
     socket.setdefaulttimeout(_SILENCE_SECONDS)
-    if mirror := os.environ.get(MIRROR_VARIABLE):
+    if mirror := os.environ.get(catalog.MIRROR_VARIABLE):
         if not mirror.startswith(("http://", "https://")):
-            raise InputError(f"{MIRROR_VARIABLE}={mirror} is not an http or https address")
+            raise InputError(f"{catalog.MIRROR_VARIABLE}={mirror} is not an http or https address")
         handler = _MirrorHandler(mirror.replace("{name}", name))
         urllib.request.install_opener(urllib.request.build_opener(handler))
-    entry = ENTRIES[name]
+    entry = catalog.ENTRIES[name]
     {"idx": _fetch_idx, "cifar": _fetch_cifar, "export": _export}[entry.format](entry, folder)
 
 
-def _fetch_idx(entry: Entry, folder: Path) -> None:
+def _fetch_idx(entry: catalog.Entry, folder: Path) -> None:
     dataset_class = getattr(datasets, entry.torchvision_class)
     present = idx.present(folder)
     for archive, archive_md5 in dataset_class.resources:
@@ -74,13 +68,13 @@ def _fetch_idx(entry: Entry, folder: Path) -> None:
                     raise
 
 
-def _fetch_verified(entry: Entry, url: str, archive_md5: str, target: Path) -> None:
+def _fetch_verified(entry: catalog.Entry, url: str, archive_md5: str, target: Path) -> None:
     # torchvision knows only the archive's checksum, which fails a right file that was re-wrapped.
     md5 = None if entry.content_sha256 else archive_md5
     with replacing(target) as scratch:
         datasets.utils.download_url(url, scratch.parent, scratch.name, md5)
         try:
-            is_right = has_right_content(entry, target.stem, scratch)
+            is_right = catalog.has_right_content(entry, target.stem, scratch)
         except InputError:
             is_right = False
         if not is_right:
@@ -96,7 +90,7 @@ def _unpacking_folder(folder: Path) -> Iterator[Path]:
         yield Path(scratch)
 
 
-def _fetch_cifar(entry: Entry, folder: Path) -> None:
+def _fetch_cifar(entry: catalog.Entry, folder: Path) -> None:
     """Fetches CIFAR without the class's constructor, which would unpickle the batches."""
     cifar = getattr(datasets, entry.torchvision_class)
     with _unpacking_folder(folder) as scratch:
@@ -108,7 +102,7 @@ def _fetch_cifar(entry: Entry, folder: Path) -> None:
             file.replace(folder / cifar.base_folder / file.name)
 
 
-def _export(entry: Entry, folder: Path) -> None:
+def _export(entry: catalog.Entry, folder: Path) -> None:
     dataset_class = getattr(datasets, entry.torchvision_class)
     arrays: dict[str, np.ndarray] = {}
     with _unpacking_folder(folder) as root:
@@ -121,11 +115,11 @@ def _export(entry: Entry, folder: Path) -> None:
             _keep_downloads(entry, root, folder)
             images, labels = zip(*(samples[row] for row in range(len(samples))), strict=True)
             arrays |= {f"x_{split}": np.stack(images), f"y_{split}": np.array(labels)}
-    with replacing(folder / EXPORT_FILE) as scratch, scratch.open("wb") as file:
+    with replacing(folder / catalog.EXPORT_FILE) as scratch, scratch.open("wb") as file:
         np.savez(file, allow_pickle=False, **arrays)
 
 
-def _keep_downloads(entry: Entry, root: Path, folder: Path) -> None:
+def _keep_downloads(entry: catalog.Entry, root: Path, folder: Path) -> None:
     """Keeps the downloads that were read well. USPS never verifies a file that is there."""
     for name in entry.downloads:
         if (root / name).is_file() and not (root / name).is_symlink():

@@ -1,4 +1,4 @@
-"""Sparse gradients, and gradient hooks."""
+"""Moves sparse gradients between passes and workers, keeping a row for each token seen."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_impl.compat import gradient_hooks, sparse_indices, sparse_values
+from torch_impl.compat import sparse_indices, sparse_values
 from twinrun.shared.model.gradients import SparseRows
 
 
@@ -17,8 +17,8 @@ def gradient_of(parameter: Tensor) -> Tensor:
 
 
 def to_rows(gradient: Tensor) -> SparseRows:
-    indices, values = sparse_indices(gradient)[0], sparse_values(gradient)
-    return SparseRows(indices.cpu().numpy(), values.cpu().numpy())
+    indices = sparse_indices(gradient)[0].cpu().numpy()
+    return SparseRows(indices, sparse_values(gradient).cpu().numpy())
 
 
 def from_rows(rows: list[SparseRows], like: Tensor) -> Tensor:
@@ -45,27 +45,3 @@ def carry_over(parameter: Tensor) -> None:
         return from_rows([held, to_rows(gradient)], parameter)
 
     handle = parameter.register_hook(joined)
-
-
-class GradientHooks:
-    """Finds the parameters' gradient hooks. With `defer` it removes them, for `apply` to call."""
-
-    def __init__(self, parameters: list[Tensor], *, defer: bool) -> None:
-        hooked = [parameter for parameter in parameters if any(gradient_hooks(parameter))]
-        self.found = bool(hooked)
-        self.deferred = {
-            parameter: [[each.pop(key) for key in list(each)] for each in gradient_hooks(parameter)]
-            for parameter in (hooked if defer else ())
-        }
-
-    def apply(self, parameter: Tensor, gradient: Tensor) -> Tensor:
-        before, after = self.deferred.get(parameter, ([], []))
-        for hook in before:
-            gradient = gradient if (changed := hook(gradient)) is None else changed
-        original = parameter.grad
-        parameter.grad = gradient
-        for hook in after:
-            hook(parameter)
-        gradient = gradient_of(parameter)
-        parameter.grad = original
-        return gradient

@@ -44,7 +44,8 @@ class BatchNorm(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         if not self.training:
             return self._normalize(inputs, self.running_mean, self.running_var)
-        mean, unbiased = torch.zeros_like(self.running_mean), torch.zeros_like(self.running_var)
+        mean = torch.zeros_like(self.running_mean)
+        unbiased = torch.zeros_like(self.running_var)
         outputs = self._normalize(inputs, mean, unbiased)
         count = inputs.numel() // self.num_features
         biased = unbiased * ((count - 1) / count) if count > 1 else torch.zeros_like(unbiased)

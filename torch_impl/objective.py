@@ -8,28 +8,29 @@ from torch import Tensor, nn
 
 from torch_impl.build import Loss
 from torch_impl.compat import ContextFactory, on_checkpoint
-from torch_impl.inspect.dropout import SharedDropout
-from torch_impl.inspect.traced_model import TracedModel
+from torch_impl.inspect.describe import TracedModel
+from torch_impl.inspect.hooks import HookedModel, SharedDropout
 
 
 class Objective(nn.Module):
     """Calls a model with the shared dropout masks, and computes its loss and metrics."""
 
     def __init__(
-        self, traced: TracedModel, loss: Loss, device: torch.device, classifies: bool = False
+        self, hooked: HookedModel, traced: TracedModel, loss: Loss, device: torch.device
     ) -> None:
         super().__init__()
-        self.model = traced.model
+        self.model = hooked.model
+        self.hooked = hooked
         self.traced = traced
         self.loss = loss
         self.device = device
-        self._classifies = classifies
-        needs_overrides = traced.options.disable_fused_dropout or traced.half.computes_in
-        self._overrides: ContextFactory = traced.overrides if needs_overrides else nullcontext
-        self._mask_orders = [order.on(device) for order in traced.trace.masks]
-        description = traced.trace.description
-        self._binary = description.output_shape in ((), (1,))
-        self._threshold = 0.5 if description.output.ends_in("sigmoid") else 0.0
+        needs_overrides = hooked.disable_fused_dropout or hooked.half.computes_in
+        self._overrides: ContextFactory = hooked.overrides if needs_overrides else nullcontext
+        self._mask_orders = [order.on(device) for order in traced.mask_orders]
+        self.classifies = False
+        """Whether to count the correct answers."""
+        self._binary = traced.description.output_shape in ((), (1,))
+        self._threshold = 0.5 if traced.description.output.ends_in("sigmoid") else 0.0
         self._zero = torch.zeros((), device=device)
 
     def forward(
@@ -45,10 +46,10 @@ class Objective(nn.Module):
         return loss if penalty is self._zero else loss + penalty, torch.stack(metrics)
 
     def outputs(self, inputs: Tensor, masks: list[Tensor]) -> Tensor:
-        inputs = self.traced.model_input(inputs)
+        inputs = self.hooked.model_input(inputs)
         dropout = SharedDropout(zip(masks, self._mask_orders, strict=False)) if masks else None
-        mixed = self.traced.options.autocast
-        checkpoints = self.traced.trace.checkpoints
+        mixed = self.hooked.autocast
+        checkpoints = self.traced.checkpoints
         with (
             torch.autocast(inputs.device.type, torch.bfloat16) if mixed else nullcontext(),
             on_checkpoint(lambda: self._recompute(dropout)) if checkpoints else nullcontext(),
@@ -74,7 +75,7 @@ class Objective(nn.Module):
         return context
 
     def _correct(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        if not self._classifies:
+        if not self.classifies:
             return self._zero
         answers = outputs.flatten() > self._threshold if self._binary else outputs.argmax(-1)
         return (answers == targets).sum(dtype=outputs.dtype)

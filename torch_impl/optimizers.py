@@ -125,17 +125,14 @@ def _in_chunks(*lists: Tensors) -> Iterator[tuple[Tensors, ...]]:
     small = []
     for tensors in zip(*lists, strict=True):
         first = tensors[0]
-        if first.is_cpu and first.numel() > size and _same_strides(tensors):
+        large = first.is_cpu and first.numel() > size
+        if large and all(not t.is_sparse and t.stride() == first.stride() for t in tensors):
             for chunks in zip(*(flat_view(tensor).split(size) for tensor in tensors), strict=True):
                 yield tuple([chunk] for chunk in chunks)
         else:
             small.append(tensors)
     if small:
         yield from split_by_sparsity(*map(list, zip(*small, strict=True)))
-
-
-def _same_strides(tensors: tuple[Tensor, ...]) -> bool:
-    return all(not each.is_sparse and each.stride() == tensors[0].stride() for each in tensors)
 
 
 def _average(averages: Tensors, gradients: Tensors, rho: float) -> None:

@@ -5,16 +5,28 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from torch_impl.build import Loss, specified_loss, user_loss
-from torch_impl.inspect.describe import ModelTrace
+from torch_impl.build import Loss, lightning_base, specified_loss, user_loss
+from torch_impl.inspect.describe import TracedModel
 from torch_impl.inspect.layout import Permutation
-from torch_impl.updater import Updater, config_updater, matching_updater, user_updater
+from torch_impl.inspect.optimizers import OPTIMIZERS
+from torch_impl.updater import Updater
+from twinrun.shared.config.schema import OptimizerConfig
 from twinrun.shared.errors import InputError
-from twinrun.shared.model.factories import users_traceback
-from twinrun.shared.model.recipe import OVERRIDE_ADVICE, Part, Recipe, Source, Unexecuted
+from twinrun.shared.model.factories import refuse_horovod_wrapper, users_traceback
+from twinrun.shared.model.recipe import (
+    OVERRIDE_ADVICE,
+    OptimizerSpec,
+    Part,
+    Recipe,
+    Source,
+    Unexecuted,
+)
 from twinrun.shared.train.replica import ReplicaSpec
 
+# A LightningModule's hooks that may change its training. twinrun calls none of them.
 _HOOKS = (
     *("setup", "configure_model", "configure_callbacks", "configure_gradient_clipping"),
     *("backward", "optimizer_step", "optimizer_zero_grad", "lr_scheduler_step"),
@@ -23,29 +35,26 @@ _HOOKS = (
 _HOOK_PREFIXES = ("on_train_", "on_before_", "on_after_", "on_validation_model_")
 
 
-def lightning_base(model: nn.Module) -> type | None:
-    """Finds a `LightningModule` base by name, since it may come from either of two packages."""
-    return next((each for each in type(model).__mro__ if each.__name__ == "LightningModule"), None)
-
-
 class RecipeBuilder:
     """Builds a replica's optimizer and loss, and records in `recipe` where each came from."""
 
-    def __init__(self, spec: ReplicaSpec, model: nn.Module, trace: ModelTrace) -> None:
+    def __init__(self, spec: ReplicaSpec, model: nn.Module, traced: TracedModel) -> None:
         self._spec = spec
         self._config = spec.config
         self._model = model
-        self._trace = trace
+        self._description = traced.description
+        self._weights = traced.weights
+        self.parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
         self.recipe = Recipe()
         self._owner = "the LightningModule's" if lightning_base(model) else "the PyTorch model's"
         for name, parts in self._overrides():
             self.recipe.skip(self._config, f"{self._owner} {name}", parts, OVERRIDE_ADVICE)
-        self.updater, self.new_updater = self._updater()
+        self.updater, self.new_updater = self._choose_updater()
 
     def loss(self, outputs: Tensor, output: Permutation) -> Loss:
         """Builds the loss. `outputs` are the model's for a few samples."""
         spec = self._spec
-        description = self._trace.description
+        description = self._description
         loss_spec = spec.loss_spec(description.output_shape)
         if factory := self._config.loss.torch:
             self.recipe.chose("loss", "factory", "loss.torch")
@@ -71,7 +80,7 @@ class RecipeBuilder:
         inherited = getattr(lightning_base(self._model), name, None)
         return name in vars(self._model) or getattr(type(self._model), name, None) is not inherited
 
-    def _updater(self) -> tuple[Updater, Callable[[], Updater]]:
+    def _choose_updater(self) -> tuple[Updater, Callable[[], Updater]]:
         """Returns the updater, and a function that makes another like it."""
         recipe = self.recipe
         declared = f"{self._owner} configure_optimizers"
@@ -91,21 +100,18 @@ class RecipeBuilder:
                     recipe.unexecuted.append(Unexecuted(what, advice, ["optimizer"]))
                 return updater, self._declared_updater
         keras = self._keras_recipe_for("optimizer")
-        parameters: list[Tensor] = [p for p in self._model.parameters() if p.requires_grad]
-        make: Callable[[], Updater]
+        make: Callable[[], Updater] = self._config_updater
+        source: Source = "config"
         if self._config.optimizer.torch:
             make = self._factory_updater
-            source: Source = "factory"
+            source = "factory"
             recipe.follows_plan = False
         elif keras and keras.optimizer_spec:
-            make = partial(matching_updater, keras, parameters, self._trace.weights)
+            make = partial(self._keras_updater, keras.optimizer_spec)
             source = "keras"
             recipe.follows_plan = keras.follows_plan
-        else:
-            make = partial(config_updater, self._config, parameters, self._trace.weights)
-            source = "config"
-            if keras:
-                self._cannot_match("optimizer", keras)
+        elif keras:
+            self._cannot_match("optimizer", keras)
         updater = make()
         recipe.chose("optimizer", source, type(updater.optimizer).__name__)
         return updater, make
@@ -129,11 +135,111 @@ class RecipeBuilder:
 
     def _declared_updater(self) -> Updater:
         model: Any = self._model
-        made = model.configure_optimizers()
-        updater = user_updater("configure_optimizers", made, self._spec.plan.steps_per_epoch)
-        return Updater(updater.optimizer) if self._config.rate_is_explicit else updater
+        updater = self._user_updater("configure_optimizers", model.configure_optimizers())
+        if self._config.rate_is_explicit:  # Then it replaces the model's schedule.
+            return Updater(updater.optimizer, self._weights)
+        return updater
 
     def _factory_updater(self) -> Updater:
         factory = str(self._config.optimizer.torch)
         made = self._spec.factories.call("optimizer.torch", factory, self._model)
-        return user_updater("optimizer.torch", made, self._spec.plan.steps_per_epoch)
+        return self._user_updater("optimizer.torch", made)
+
+    def _user_updater(self, key: str, made: Any) -> Updater:
+        """Takes `optimizer`, `(optimizer, scheduler)`, and what `configure_optimizers` returns."""
+        parts: Any = [made]
+        per_epoch = isinstance(made, dict)
+        if isinstance(made, dict):
+            parts = made.get("optimizer"), made.get("lr_scheduler")
+        elif isinstance(made, list | tuple) and len(made) in (1, 2):
+            per_epoch = all(isinstance(part, list) and len(part) == 1 for part in made)
+            parts = [part[0] for part in made] if per_epoch else made
+        optimizer, scheduler = (*parts, None)[:2]
+        frequency = 1
+        if isinstance(scheduler, dict):
+            per_epoch = scheduler.get("interval", "epoch") != "step"
+            frequency = scheduler.get("frequency", 1)
+            scheduler = scheduler["scheduler"]
+        refuse_horovod_wrapper(key, optimizer)
+        if not isinstance(optimizer, Optimizer) or isinstance(scheduler, Optimizer | list):
+            raise InputError(
+                f"{key} gave a {type(made).__name__}. "
+                "Return one optimizer, or an optimizer and its scheduler."
+            )
+        if isinstance(scheduler, ReduceLROnPlateau):
+            raise InputError(
+                "ReduceLROnPlateau follows a metric, so two runs cannot be held to one schedule. "
+                "Return the optimizer alone, or with a scheduler that follows the step."
+            )
+        every = frequency * (self._spec.plan.steps_per_epoch if per_epoch else 1)
+        return Updater(optimizer, self._weights, scheduler, every)
+
+    def _config_updater(self) -> Updater:
+        given = self._config.optimizer
+        if self._config.semantics == "native":
+            return Updater(_native_optimizer(given, self.parameters), self._weights)
+        spec = OptimizerSpec(name=given.name, options=given.options, rates=[given.lr], undecayed=[])
+        return self._keras_updater(spec)
+
+    def _keras_updater(self, spec: OptimizerSpec) -> Updater:
+        """Builds an optimizer that follows Keras's formulas, with a scheduler if it needs one."""
+        weights = self._weights
+        undecayed = {t for name in spec.undecayed if name in weights for t in weights[name].tensors}
+        groups: list[dict[str, Any]] = [
+            {"params": [p for p in self.parameters if p not in undecayed]},
+            {"params": [p for p in self.parameters if p in undecayed], "weight_decay": 0.0},
+        ]
+        groups = [group for group in groups if group["params"]]
+        optimizer = OPTIMIZERS[spec.name][0](groups, spec.rates[0], **spec.options)
+        optimizer.clipped_together = self._clipped_together
+        if len(spec.rates) == 1 or self.recipe.follows_plan:
+            return Updater(optimizer, weights)
+        return Updater(optimizer, weights, _ListScheduler(optimizer, spec.rates))
+
+    def _clipped_together(self, parameters: list[Tensor]) -> Iterator[list[Tensor]]:
+        """Makes `clipnorm` clip Keras's tensors: three kernels of attention, one GRU bias."""
+        given = set(parameters)
+        for weight in self._weights.values():
+            grads: list[Any] = [each.grad for each in weight.tensors if each in given]
+            if grads and weight.join == "stack":
+                yield grads
+            else:
+                yield from ([each if each.is_sparse else weight.view(each)] for each in grads)
+
+
+class _ListScheduler:
+    """A scheduler that reads each step's rate from a list."""
+
+    def __init__(self, optimizer: Optimizer, rates: list[float]) -> None:
+        self._optimizer = optimizer
+        self._rates = rates
+        self._step = 0
+
+    def step(self) -> None:
+        self._step = min(self._step + 1, len(self._rates) - 1)
+        for group in self._optimizer.param_groups:
+            group["lr"] = self._rates[self._step]
+
+    def state_dict(self) -> dict[str, int]:
+        return {"steps": len(self._rates)}
+
+
+def _native_optimizer(settings: OptimizerConfig, parameters: list[Tensor]) -> Optimizer:
+    """Builds a naive port's optimizer: Keras's numbers under PyTorch's nearest names."""
+    options = settings.options
+    norm = options.pop("clipnorm", None) or options.pop("global_clipnorm", None)
+    value = options.pop("clipvalue", None)
+    if settings.name.startswith("adam"):
+        options["betas"] = options.pop("beta_1", 0.9), options.pop("beta_2", 0.999)
+    renamed = {"epsilon": "eps", "rho": "alpha" if settings.name == "rmsprop" else "rho"}
+    options = {renamed.get(key, key): item for key, item in options.items()}
+    optimizer: Optimizer = OPTIMIZERS[settings.name][1](parameters, settings.lr, **options)
+
+    def clip(*_: Any) -> None:
+        if norm:
+            nn.utils.clip_grad_norm_(parameters, norm)
+        if value:
+            nn.utils.clip_grad_value_(parameters, value)
+
+    optimizer.register_step_pre_hook(clip)
+    return optimizer

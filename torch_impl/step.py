@@ -43,14 +43,11 @@ class TrainStep:
 
     def __call__(self, batch: Batch, intercept: Intercept | None) -> PendingMetrics:
         metrics, input_seconds = self.compute_gradients(batch)
-        began = self.wait_began
-        ended = None if began is None else self.now()
+        wait = None if self.wait_began is None else (self.wait_began, self.now())
         if intercept:
             self.replica.set_gradients(intercept(self.replica.gradients()))
         rate = self.replica.update(batch.step, batch.rate)
-        return lambda: StepMetrics(
-            *[*metrics.tolist(), rate, _seconds(began, ended), input_seconds]
-        )
+        return lambda: StepMetrics(*[*metrics.tolist(), rate, _seconds(wait), input_seconds])
 
     def now(self) -> Any:
         """The time, or on a GPU a CUDA event, which is recorded without waiting for the device."""
@@ -60,7 +57,7 @@ class TrainStep:
         return event
 
     def last_backward(self, total: Tensor, extras: Tensor) -> None:
-        """Runs a step's last backward pass, and sums the gradients and `extras` in place."""
+        """A subclass also sums the gradients and `extras` (statistics, metrics, votes) in place."""
         self.backward(total)
 
     def compute_gradients(self, batch: Batch) -> tuple[Tensor, float]:
@@ -100,7 +97,7 @@ class TrainStep:
         return total, sums if so_far is None else sums + so_far
 
 
-def _seconds(began: Any, ended: Any) -> float:
-    if began is None:
-        return 0.0
+def _seconds(interval: tuple[Any, Any] | None) -> float:
+    """The seconds between two results of `TrainStep.now`."""
+    began, ended = interval or (0.0, 0.0)
     return float(ended - began if isinstance(began, float) else began.elapsed_time(ended) / 1000)

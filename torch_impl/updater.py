@@ -1,167 +1,154 @@
-"""Builds an optimizer with its scheduler: a user's, the config's, or a Keras one's match."""
+"""An optimizer with its scheduler and the weights that it updates, and their state."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from torch_impl import optimizers
-from torch_impl.inspect.catalog import Weight
-from twinrun.shared.config.schema import Config, OptimizerConfig
-from twinrun.shared.errors import InputError
-from twinrun.shared.model.factories import refuse_horovod_wrapper
-from twinrun.shared.model.recipe import OptimizerSpec, Recipe
+from torch_impl.inspect.catalog import Selector, Weight, Weights
+from torch_impl.inspect.optimizers import kind_of, slots
+from torch_impl.optimizers import KerasOptimizer
+from twinrun.shared.model.description import Tensors
+from twinrun.shared.model.recipe import PAST_THE_END, horizon
+from twinrun.shared.model.state import TrainingState
+from twinrun.shared.train.checkpoints import require_same_optimizer
 
-OPTIMIZERS: dict[str, tuple[Any, Any]] = {
-    "adamw": (optimizers.AdamW, torch.optim.AdamW),
-    "adam": (optimizers.Adam, torch.optim.Adam),
-    "adadelta": (optimizers.Adadelta, torch.optim.Adadelta),
-    "rmsprop": (optimizers.RMSprop, torch.optim.RMSprop),
-    "sgd": (optimizers.SGD, torch.optim.SGD),
-}
-"""For each name, the class that follows Keras and PyTorch's native one."""
+_MOST_VALUES = 2 * 10**10
+"""Limits weights times steps, in case a step without gradients still touches every weight."""
 
 
 class Updater:
-    """Steps an optimizer, and its scheduler after each `every` steps."""
+    """Steps an optimizer, and its scheduler after each `every` steps. Saves and restores them."""
 
-    def __init__(self, optimizer: Optimizer, scheduler: Any = None, every: int = 1) -> None:
+    def __init__(
+        self, optimizer: Optimizer, weights: Weights, scheduler: Any = None, every: int = 1
+    ) -> None:
         self.optimizer = optimizer
-        self.scheduler = scheduler
-        self.scheduler_every = every
+        self.kind = kind_of(optimizer) or f"PyTorch's {type(optimizer).__name__}"
+        self._weights = weights
+        self._scheduler = scheduler
+        self._every = every
         self.record_rates()
-
-    def record_rates(self) -> None:
-        """Remembers a step's learning rates, which the scheduler changes after it."""
-        self.last_rates = self.rates()
 
     def rates(self) -> list[float]:
         return [float(group["lr"]) for group in self.optimizer.param_groups]
 
+    def record_rates(self) -> None:
+        """Remembers a step's learning rates, which the scheduler changes after it."""
+        self._last_rates = self.rates()
+
     def update(self, step: int) -> float:
         self.record_rates()
         self.optimizer.step()
-        self.advance_schedule(step)
-        return self.last_rates[0]
+        self._advance_schedule(step)
+        return self._last_rates[0]
 
-    def skip_to(self, finished_step: int, planned_rate: float | None) -> None:
-        """Replays the scheduler up to a checkpoint's step, since nothing is unpickled."""
-        for step in range(1, finished_step + 1) if self.scheduler else ():
+    def neutral_state(self) -> Tensors:
+        return {
+            name: weight.read(select) if scale == 1 else weight.read(select) * scale
+            for name, weight, select, scale in self._slots()
+        }
+
+    def native_state(self) -> Tensors:
+        return {name: to_array(holder[key]) for name, holder, key in self._native()}
+
+    def restore(self, state: TrainingState, planned_rate: float | None) -> None:
+        """Sets the weights and the optimizer's state, and replays the scheduler up to the step."""
+        for parameter in self._parameters():
+            parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
+        self.optimizer.step()  # An optimizer makes its slots in its first step.
+        for step in range(1, state.step + 1) if self._scheduler else ():
             self.record_rates()
-            self.advance_schedule(step)
+            self._advance_schedule(step)
         if planned_rate is not None:
-            self.last_rates = [planned_rate]
+            self._last_rates = [planned_rate]
+        require_same_optimizer(state, self.kind, {name for name, *_ in self._slots()})
+        for name, weight in self._weights.items():
+            weight.write(state.weights[name])
+        for name, weight, select, scale in self._slots():
+            weight.write(state.optimizer[name] / (scale or 1), select)
+        for held in self.optimizer.state.values():
+            if "step" in held:
+                assign(held, "step", np.array(state.step))
+        for name, holder, key in self._native():
+            if name in state.own:
+                assign(holder, key, state.own[name])
 
-    def advance_schedule(self, finished_step: int) -> None:
-        if self.scheduler and finished_step % self.scheduler_every == 0:
-            self.scheduler.step()
+    def planned_rates(self, steps: int) -> np.ndarray:
+        """Runs through the schedule, using it up. Returns a row of rates for each group."""
+        # A user's `step` may set the rate itself, so it is called too, without gradients.
+        user_steps = 0
+        if not type(self.optimizer).step.__module__.startswith(("torch.", "torch_impl.")):
+            self.optimizer.zero_grad()
+            user_steps = _MOST_VALUES // sum(each.numel() for each in self._parameters())
+        if not (self._scheduler or user_steps):
+            return np.array([self.rates()] * (steps + 1)).T
+        rates = []
+        sets_its_rate = False
+        with warnings.catch_warnings(action="ignore"):  # A scheduler warns if it steps first.
+            declared: Any = getattr(self._scheduler, "state_dict", dict)()
+            for step in range(1, max(steps, horizon(declared, self._every)) + 1):
+                planned = self.rates()
+                if step <= user_steps:
+                    try:
+                        self.optimizer.step()
+                    except (TypeError, AttributeError):  # It cannot do without gradients.
+                        user_steps = 0
+                elif sets_its_rate:
+                    break
+                rates.append(self.rates())
+                sets_its_rate |= rates[-1] != planned
+                try:
+                    self._advance_schedule(step)
+                except PAST_THE_END:
+                    break
+        return np.array(rates).T
 
+    def _parameters(self) -> list[Tensor]:
+        return [each for group in self.optimizer.param_groups for each in group["params"]]
 
-class _ListScheduler:
-    """A scheduler that reads each step's rate from a list."""
+    def _advance_schedule(self, finished_step: int) -> None:
+        if self._scheduler and finished_step % self._every == 0:
+            self._scheduler.step()
 
-    def __init__(self, optimizer: Optimizer, rates: list[float]) -> None:
-        self._optimizer = optimizer
-        self._rates = rates
-        self._step = 0
+    def _slots(self) -> Iterator[tuple[str, Weight, Selector, float]]:
+        """Yields each slot's neutral name, weight, selector and factor to Keras's scale."""
 
-    def step(self) -> None:
-        self._step = min(self._step + 1, len(self._rates) - 1)
-        for group in self._optimizer.param_groups:
-            group["lr"] = self._rates[self._step]
+        def selector(key: str) -> Selector:
+            return lambda parameter: self.optimizer.state[parameter][key]
 
-    def state_dict(self) -> dict[str, int]:
-        return {"steps": len(self._rates)}
+        if not kind_of(self.optimizer):
+            return
+        groups = zip(self.optimizer.param_groups, self._last_rates, strict=True)
+        rates = {parameter: rate for group, rate in groups for parameter in group["params"]}
+        for name, weight in self._weights.items():
+            if weight.trained and all(tensor in rates for tensor in weight.trained):
+                first = weight.trained[0]
+                for slot, key, scale in slots(self.optimizer, first, rates[first]):
+                    yield f"{name}/{slot}", weight, selector(key), scale
 
-
-def config_updater(config: Config, parameters: list[Tensor], weights: dict[str, Weight]) -> Updater:
-    settings = config.optimizer
-    if config.semantics == "native":
-        return Updater(_native_optimizer(settings, parameters))
-    return Updater(_keras_optimizer(settings, parameters, settings.lr, weights))
-
-
-def matching_updater(
-    keras: Recipe, parameters: list[Tensor], weights: dict[str, Weight]
-) -> Updater:
-    spec = keras.optimizer_spec
-    assert spec
-    undecayed = {t for name in spec.undecayed if name in weights for t in weights[name].tensors}
-    groups: list[dict[str, Any]] = [
-        {"params": [each for each in parameters if each not in undecayed]},
-        {"params": [each for each in parameters if each in undecayed], "weight_decay": 0.0},
-    ]
-    optimizer = _keras_optimizer(spec, [g for g in groups if g["params"]], spec.rates[0], weights)
-    scheduled = len(spec.rates) > 1 and not keras.follows_plan
-    return Updater(optimizer, _ListScheduler(optimizer, spec.rates) if scheduled else None)
-
-
-def _keras_optimizer(
-    spec: OptimizerConfig | OptimizerSpec, params: list[Any], lr: float, weights: dict[str, Weight]
-) -> Optimizer:
-    def clipped_together(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
-        """Makes `clipnorm` clip Keras's tensors: three kernels of attention, one GRU bias."""
-        given = set(parameters)
-        for weight in weights.values():
-            grads: list[Any] = [each.grad for each in weight.tensors if each in given]
-            if grads and weight.join == "stack":
-                yield grads
-            else:
-                yield from ([each if each.is_sparse else weight.view(each)] for each in grads)
-
-    optimizer: Optimizer = OPTIMIZERS[spec.name][0](params, lr, **spec.options)
-    vars(optimizer)["clipped_together"] = clipped_together
-    return optimizer
-
-
-def _native_optimizer(settings: OptimizerConfig, parameters: list[Tensor]) -> Optimizer:
-    """Builds a naive port's optimizer: Keras's numbers under PyTorch's nearest names."""
-    options = settings.options
-    norm = options.pop("clipnorm", None) or options.pop("global_clipnorm", None)
-    value = options.pop("clipvalue", None)
-    if settings.name.startswith("adam"):
-        options["betas"] = options.pop("beta_1", 0.9), options.pop("beta_2", 0.999)
-    renamed = {"epsilon": "eps", "rho": "alpha" if settings.name == "rmsprop" else "rho"}
-    options = {renamed.get(key, key): item for key, item in options.items()}
-    optimizer: Optimizer = OPTIMIZERS[settings.name][1](parameters, settings.lr, **options)
-
-    def clip(*_: Any) -> None:
-        if norm:
-            nn.utils.clip_grad_norm_(parameters, norm)
-        if value:
-            nn.utils.clip_grad_value_(parameters, value)
-
-    optimizer.register_step_pre_hook(clip)
-    return optimizer
+    def _native(self) -> Iterator[tuple[str, dict[str, Any], str]]:
+        """Yields what the neutral form rounds or lacks: its checkpoint name, dictionary and key."""
+        if isinstance(self.optimizer, KerasOptimizer):
+            return
+        for number, group in enumerate(self.optimizer.param_groups):
+            holders = [group, *(self.optimizer.state.get(each, {}) for each in group["params"])]
+            for index, holder in enumerate(holders):
+                for key, value in holder.items():
+                    if isinstance(value, Tensor | int | float) and (key != "lr" or index):
+                        yield f"torch/optimizer/{number}/{index}/{key}", holder, key
 
 
-def user_updater(key: str, made: Any, steps_per_epoch: int) -> Updater:
-    """Takes `optimizer`, `(optimizer, scheduler)`, and what `configure_optimizers` returns."""
-    parts: Any = made, None
-    per_epoch = isinstance(made, dict)
-    if isinstance(made, dict):
-        parts = made.get("optimizer"), made.get("lr_scheduler")
-    elif isinstance(made, list | tuple) and len(made) in (1, 2):
-        per_epoch = all(isinstance(part, list) and len(part) == 1 for part in made)
-        parts = [part[0] for part in made] if per_epoch else made
-    optimizer, scheduler = (*parts, None)[:2]
-    frequency = 1
-    if isinstance(scheduler, dict):
-        per_epoch = scheduler.get("interval", "epoch") != "step"
-        frequency = scheduler.get("frequency", 1)
-        scheduler = scheduler["scheduler"]
-    refuse_horovod_wrapper(key, optimizer)
-    if not isinstance(optimizer, Optimizer) or isinstance(scheduler, Optimizer | list):
-        raise InputError(
-            f"{key} gave a {type(made).__name__}. "
-            "Return one optimizer, or an optimizer and its scheduler."
-        )
-    if isinstance(scheduler, ReduceLROnPlateau):
-        raise InputError(
-            "ReduceLROnPlateau follows a metric, so two runs cannot be held to one schedule. "
-            "Return the optimizer alone, or with a scheduler that follows the step."
-        )
-    return Updater(optimizer, scheduler, frequency * (steps_per_epoch if per_epoch else 1))
+def to_array(value: Tensor | float) -> np.ndarray:
+    return np.array(value.detach().cpu().numpy() if isinstance(value, Tensor) else value)
+
+
+def assign(holder: dict[str, Any], key: str, value: np.ndarray) -> None:
+    if isinstance(holder[key], Tensor):
+        holder[key].detach().copy_(torch.tensor(value).reshape(holder[key].shape))
+    else:
+        holder[key] = value.item()

@@ -9,6 +9,7 @@ import sys
 from contextlib import contextmanager
 from operator import attrgetter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -59,8 +60,10 @@ def test_a_sparse_gradient_is_read_without_merging_its_rows():
     assert compat.sparse_values(table.weight.grad).tolist() == [[1], [1]]
 
 
-def test_tree_leaves_flattens_nested_containers():
-    assert compat.tree_leaves((1, [2, {"key": 3}])) == [1, 2, 3]
+def test_tensors_are_found_in_nested_containers():
+    first, second = torch.eye(2)
+    found = compat.tensors_in(first, [2, {"key": second}])
+    assert [id(each) for each in found] == [id(first), id(second)]
 
 
 def test_a_mode_sees_no_grad_and_nothing_while_it_is_disabled():
@@ -140,16 +143,26 @@ def test_a_missing_name_fails_the_import(path, monkeypatch):
         runpy.run_path(compat.__file__)
 
 
-def test_a_missing_name_of_a_tensor_fails_the_import(monkeypatch):
-    monkeypatch.setattr(torch, "Tensor", type("Tensor", (), {}))
-    with pytest.raises(ImportError, match="`_indices`"):
+@pytest.mark.parametrize(("name", "other"), [("_indices", "_values"), ("_values", "_indices")])
+def test_a_missing_name_of_a_tensor_fails_the_import(name, other, monkeypatch):
+    monkeypatch.setattr(torch, "Tensor", type("Tensor", (), {other: None}))
+    with pytest.raises(ImportError, match=f"`{name}`"):
         runpy.run_path(compat.__file__)
 
 
-@pytest.mark.parametrize("function", [compat.gradient_hooks, compat.conv_padding, compat.tcp_only])
-def test_a_missing_attribute_fails_when_it_is_read_or_passed(function):
-    with pytest.raises(ImportError, match="Install the version of PyTorch"):
-        function(nn.Identity)
+@pytest.mark.parametrize(
+    ("function", "owner", "name"),
+    [
+        (compat.gradient_hooks, object(), "_backward_hooks"),
+        (compat.gradient_hooks, SimpleNamespace(_backward_hooks={}), "_post_accumulate_grad_hooks"),
+        (compat.conv_padding, object(), "_reversed_padding_repeated_twice"),
+        (compat.tcp_only, lambda _channels: None, "_transports"),
+        (compat.tcp_only, lambda _transports: None, "_channels"),
+    ],
+)
+def test_a_missing_attribute_fails_when_it_is_read_or_passed(function, owner, name):
+    with pytest.raises(ImportError, match=f"`{name}`.*Install the version of PyTorch"):
+        function(owner)
 
 
 def test_a_missing_name_fails_when_it_is_replaced_or_overridden(monkeypatch):
@@ -171,7 +184,9 @@ def foreign_private_names(source):
     """The private names that the source uses and does not define for itself."""
     found = set()
     defined = set()
-    for node in ast.walk(ast.parse(source)):
+    nodes = list(ast.walk(ast.parse(source)))
+    formatted = {part for node in nodes if isinstance(node, ast.JoinedStr) for part in node.values}
+    for node in nodes:
         match node:
             case (
                 ast.ClassDef(name=name)
@@ -179,7 +194,7 @@ def foreign_private_names(source):
                 | ast.Attribute(ast.Name("self"), name, ast.Store())
             ):
                 defined.add(name)
-    for node in ast.walk(ast.parse(source)):
+    for node in (node for node in nodes if node not in formatted):
         match node:
             case ast.Attribute(ast.Name("self"), name) | ast.Constant(str(name)) if name in defined:
                 pass
@@ -191,7 +206,7 @@ def foreign_private_names(source):
                 | ast.ImportFrom(module=str(path))
             ):
                 found.update(filter(is_private, path.split(".")))
-    return found - {"_reverse", "_proj_weight", "_kernel", "_bias", "_val"}  # Ends of f-strings.
+    return found - {"_reverse"}  # The end of a public name: `weight_ih_l0_reverse`.
 
 
 @pytest.mark.parametrize(
@@ -202,6 +217,8 @@ def foreign_private_names(source):
         "tensor._backward_hooks = None",
         "from torch.utils._pytree import tree_leaves",
         "from torch import _C",
+        "from horovod.torch.mpi_ops import _basics",
+        "trainer._accelerator_connector",
         "Options(_channels=[])",
         "getattr(module, '_parameters')",
     ],

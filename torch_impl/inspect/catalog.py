@@ -30,6 +30,7 @@ class Weight:
     orders: dict[int, Tensor | None] = field(default_factory=dict)
     """For an axis of the view, the index in PyTorch of each position in Keras."""
     join: Literal["stack", "sum"] = "sum"
+    """How several tensors make one: Keras stacks a GRU's two biases, and has an LSTM's sum."""
     flat: bool = False
 
     @property
@@ -39,9 +40,7 @@ class Weight:
     def read(self, select: Selector | None = None) -> np.ndarray:
         """Copies the weight, or what `select` maps it to. A sum's terms share one gradient."""
         if self.join == "stack":
-            value = torch.stack(
-                [(select or torch.detach)(tensor).detach() for tensor in self.tensors]
-            )
+            value = torch.stack([select(t) if select else t for t in self.tensors]).detach()
         elif select:
             value = self.view(select(self.trained[0]).detach())
         else:
@@ -64,8 +63,11 @@ class Weight:
             first = (self.trained or self.tensors)[0]
             shares = [(t, value if t is first else torch.zeros_like(value)) for t in self.tensors]
         for tensor, share in shares:
-            target = self.view((select or torch.detach)(tensor).detach())
+            target = self.view((select(tensor) if select else tensor).detach())
             target.copy_(share.reshape(target.shape))
+
+
+Weights = dict[str, Weight]
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Part:
     """The part of a module that is one Keras layer. An RNN has one per layer and direction."""
 
     kind: str
-    weights: dict[str, Weight]
+    weights: Weights
     settings: dict[str, Any] = field(default_factory=dict)
     suffix: str = ""
     level: int = 0
@@ -126,7 +128,7 @@ def _is_batch_norm(module: nn.Module) -> bool:
     return all(torch.is_tensor(getattr(module, n, None)) for n in ("running_mean", "running_var"))
 
 
-def _vectors(module: nn.Module, order: Tensor | None = None, **roles: str) -> dict[str, Weight]:
+def _vectors(module: nn.Module, order: Tensor | None = None, **roles: str) -> Weights:
     found = {role: getattr(module, name, None) for role, name in roles.items()}
     return {
         role: Weight((tensor,), orders={0: order}, flat=True)

@@ -2,19 +2,20 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torch_impl.compat import ContextFactory, disable_torch_function, on_checkpoint
+from torch_impl.compat import ContextFactory, disable_torch_function, on_checkpoint, tensors_in
 from torch_impl.inspect import catalog
+from torch_impl.inspect.hooks import HookedModel, forward_hooks, fuses_dropout
 from torch_impl.inspect.layout import Permutation, axes_of, channels_first, keys_for, with_features
-from torch_impl.inspect.layout_tracking import TensorTracker, TrackedDropout, graph_of, tensors_in
+from torch_impl.inspect.layout_tracking import TensorTracker, TrackedDropout, graph_of
+from twinrun.shared.config.schema import ModelConfig
 from twinrun.shared.errors import Float64UnavailableError, InputError
 from twinrun.shared.model.description import (
     STATISTICS,
@@ -26,9 +27,7 @@ from twinrun.shared.model.description import (
     broadcast_shape,
     with_neutral_names,
 )
-
-if TYPE_CHECKING:
-    from torch_impl.inspect.traced_model import TracedModel
+from twinrun.shared.model.info import collecting_warnings
 
 
 class HookPoint(NamedTuple):
@@ -39,7 +38,7 @@ class HookPoint(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelTrace:
+class TracedModel:
     """A model's description, and the mapping between its tensors and the neutral form."""
 
     description: Description
@@ -48,46 +47,33 @@ class ModelTrace:
     """The weights that require a gradient."""
     hook_points: dict[nn.Module, list[dict[str, HookPoint]]]
     """For each call of a module, its `input`, and its `output` if one layer makes it."""
-    masks: list[Permutation]
-    output: Permutation
+    mask_orders: list[Permutation]
+    output_order: Permutation
     unreached: list[str]
     """The weights that require a gradient and get none, as behind `no_grad` or `detach`."""
     checkpoints: bool
     """The model uses activation checkpointing."""
+    sample_outputs: Tensor
+    warnings: list[str]
+    """These two are from the model's first call, in evaluation mode."""
 
     def read_trained(self, select: catalog.Selector) -> Tensors:
         return {name: weight.read(select) for name, weight in self.trained.items()}
 
     def keras_outputs(self, outputs: Tensor) -> np.ndarray:
         """The model's outputs in Keras's order, with a row for each sample."""
-        return self.output.to_keras(outputs).reshape(len(outputs), -1).numpy()
-
-
-@contextmanager
-def forward_hooks(
-    model: nn.Module, on_call: Callable[[nn.Module, list[Tensor], list[Tensor]], None]
-) -> Iterator[None]:
-    """Calls `on_call` with each known module that runs, its inputs and its outputs."""
-
-    def hook(module: nn.Module, arguments: Any, keywords: dict[str, Any], outputs: Any) -> None:
-        data = [value for key, value in keywords.items() if "mask" not in key]
-        on_call(module, tensors_in(arguments, data), tensors_in(outputs))
-
-    with ExitStack() as stack:
-        for module in filter(catalog.is_known, model.modules()):
-            stack.enter_context(module.register_forward_hook(hook, with_kwargs=True))
-        yield
+        return self.output_order.to_keras(outputs).reshape(len(outputs), -1).numpy()
 
 
 class _TracedPass:
     """Runs one pass in training mode and records its layers. The buffers are put back."""
 
-    def __init__(self, traced: "TracedModel", inputs: Tensor) -> None:
-        model = traced.model
+    def __init__(self, hooked: HookedModel, inputs: Tensor, keep_order: tuple[str, ...]) -> None:
+        model = hooked.model
         self._paths = {module: path or "model" for path, module in model.named_modules()}
         self._samples = len(inputs)
         self._dtype = torch.get_default_dtype()
-        self._keep_order = traced.options.keep_order
+        self._keep_order = keep_order
         if unknown := set(self._keep_order) - set(self._paths.values()):
             raise InputError(f"model.keep_order names {min(unknown)}, which is no PyTorch module.")
         self._buffers = {buffer: buffer.clone() for buffer in model.buffers()}
@@ -100,13 +86,13 @@ class _TracedPass:
 
         def begin_block() -> ContextFactory:
             self.checkpoints = True
-            return traced.overrides
+            return hooked.overrides
 
         inputs = inputs.clone()
-        input_keys = channels_first if traced.options.images else keys_for
+        input_keys = channels_first if hooked.images else keys_for
         tracker.track(inputs, Flow(), input_keys(inputs.shape))
         hooks = forward_hooks(model, self._on_call)
-        with hooks, on_checkpoint(begin_block), tracker, traced.overrides():
+        with hooks, on_checkpoint(begin_block), tracker, hooked.overrides():
             self.output: Tensor = model(inputs)
         if not isinstance(self.output, Tensor):
             raise InputError("The PyTorch model must give one tensor, not several. Wrap it.")
@@ -166,30 +152,32 @@ class _TracedPass:
                 self.fused_dropout |= {path + part.suffix: module.dropout for part in dropped}
 
 
-def fuses_dropout(module: nn.Module) -> bool:
-    stacked = isinstance(module, nn.RNNBase) and module.num_layers > 1
-    return stacked or isinstance(module, nn.MultiheadAttention)
-
-
-def trace(traced: "TracedModel", inputs: Tensor) -> ModelTrace:
-    model = traced.model
+def trace(hooked: HookedModel, sample: Tensor, config: ModelConfig) -> TracedModel:
+    """Describes a model from `sample`, a few inputs in Keras's layout. No weight changes."""
+    model = hooked.model
+    inputs = hooked.model_input(sample)
     samples = len(inputs)
-    with traced.evaluating(), TensorTracker() as in_evaluation, traced.overrides():
-        model(inputs.clone())
-    with torch.no_grad():
-        seen = _TracedPass(traced, inputs)
-    reached: set[Tensor] = set(model.parameters())
-    if seen.tracker.needs_autograd:  # Only then: a model may count such a pass as a step.
-        seen = _TracedPass(traced, inputs)
-        # A checkpointed block may make its graph only in the backward pass.
-        reached = reached if seen.checkpoints else _reached_from(seen.output, model)
-    tracker = seen.tracker
-    fixed_seed = False
-    if traced.options.disable_fused_dropout and tracker.dropouts:
-        rng_state = torch.get_rng_state()
+    run_pass = partial(_TracedPass, hooked, inputs, config.keep_order)
+    warnings: list[str] = []
+    with hooked.fused_dropout_on():
+        with hooked.evaluating(), hooked.overrides(), collecting_warnings(warnings):
+            sample_outputs = model(inputs.clone())  # Initializes lazy modules.
+        with hooked.evaluating(), TensorTracker() as in_evaluation, hooked.overrides():
+            model(inputs.clone())
         with torch.no_grad():
-            _TracedPass(traced, inputs)
-        fixed_seed = torch.equal(rng_state, torch.get_rng_state())
+            seen = run_pass()
+        reached: set[Tensor] = set(model.parameters())
+        if seen.tracker.needs_autograd:  # Only if needed: a model may count this pass as a step.
+            seen = run_pass()
+            # A checkpointed block may make its graph only in the backward pass.
+            reached = reached if seen.checkpoints else _reached_from(seen.output, model)
+        tracker = seen.tracker
+        fixed_seed = False
+        if hooked.disable_fused_dropout and tracker.dropouts:
+            rng_state = torch.get_rng_state()
+            with torch.no_grad():
+                run_pass()
+            fixed_seed = torch.equal(rng_state, torch.get_rng_state())
 
     claimed = {t for part in seen.parts.values() for w in part.weights.values() for t in w.tensors}
     loose = {n: p for n, p in model.named_parameters() if p.requires_grad and p not in claimed}
@@ -212,7 +200,7 @@ def trace(traced: "TracedModel", inputs: Tensor) -> ModelTrace:
         fused_dropout=seen.fused_dropout,
         unused=[name for name, parameter in loose.items() if id(parameter) not in tracker.used],
     )
-    paired = {path: name for name, path in traced.options.pairs.items()}
+    paired = {path: name for name, path in config.pairs.items()}
     description = with_neutral_names(description, paired)
     names = {layer.own_name: layer.name for layer in description.layers}
     weights = {
@@ -223,15 +211,17 @@ def trace(traced: "TracedModel", inputs: Tensor) -> ModelTrace:
     trained = {name: weight for name, weight in weights.items() if weight.trained}
     for points in (points for calls in seen.hook_points.values() for points in calls):
         points |= {end: HookPoint(names[path], order) for end, (path, order) in points.items()}
-    return ModelTrace(
+    return TracedModel(
         description=_noting_flattens(description, weights),
         weights=weights,
         trained=trained,
         hook_points=seen.hook_points,
-        masks=[Permutation.of(_mask_keys(each), samples) for each in tracker.dropouts],
-        output=Permutation.of(tracker.keys_of(seen.output), samples),
+        mask_orders=[Permutation.of(_mask_keys(each), samples) for each in tracker.dropouts],
+        output_order=Permutation.of(tracker.keys_of(seen.output), samples),
         unreached=[name for name, weight in trained.items() if reached.isdisjoint(weight.trained)],
         checkpoints=seen.checkpoints,
+        sample_outputs=sample_outputs,
+        warnings=warnings,
     )
 
 

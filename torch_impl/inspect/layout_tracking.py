@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torch_impl.compat import SET_GRAD_ENABLED, tree_leaves
-from torch_impl.inspect.dropout import DropoutCall, attention_rate
+from torch_impl.compat import SET_GRAD_ENABLED, tensors_in
+from torch_impl.inspect.hooks import DropoutCall, attention_rate
 from torch_impl.inspect.layout import axes_of, channels_first, keys_for, ranks
 from twinrun.shared.model.description import COUNTS_PADDING, Flow, pooling
 
@@ -41,10 +41,6 @@ class TrackedDropout(NamedTuple):
     call: DropoutCall
     input: Provenance
     output: Tensor
-
-
-def tensors_in(*values: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
 def graph_of(tensors: list[Tensor], stop_at: Container[Any] = ()) -> Iterator[Any]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from torch_impl.inspect.layout_tracking import tensors_in
+from torch_impl.compat import tensors_in
 
 _HALF = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
 _UNBOUNDED = ("exp", "expm1", "sinh", "cosh", "log", "log2", "log10", "log1p")

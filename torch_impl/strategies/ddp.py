@@ -36,7 +36,8 @@ class TorchGroup:
             world_size=job.config.layout.workers,
             timeout=process.NEVER,
         )
-        self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
+        self.rank = distributed.get_rank()
+        self.size = distributed.get_world_size()
 
     def gather(self, value: Any) -> list[Any]:
         values: list[Any] = [None] * self.size

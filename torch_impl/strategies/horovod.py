@@ -66,7 +66,7 @@ def build(spec: ReplicaSpec, group: Group) -> TorchReplica:
 
 
 def fit(replica: TorchReplica, group: Group, loop: StepLoop) -> None:
-    step = (
-        HorovodStep(replica, group) if isinstance(group, TorchHorovodGroup) else TrainStep(replica)
-    )
-    take_steps(loop, step)
+    if isinstance(group, TorchHorovodGroup):
+        take_steps(loop, HorovodStep(replica, group))
+    else:
+        take_steps(loop, TrainStep(replica))

@@ -53,18 +53,17 @@ class _Server:
         return None if self._counts["stopped"] else self.tally("tickets", 1)
 
     def pull(self) -> tuple[int, Tensors]:
-        return self._counts["step"], self._replica.observer.weights(self._names)
+        return self._counts["step"], self._replica.weights(self._names)
 
-    def push(self, changes: Tensors, update: Update, counts: bool) -> None:
-        statistics = {
-            name: changes.pop(name) for name in self._replica.statistics if name in changes
-        }
+    def push(self, changes: Tensors, update: Update, logs: bool) -> None:
+        statistics = {n: changes.pop(n) for n in self._replica.statistics if n in changes}
         self._replica.set_weights(statistics)
         self._replica.set_gradients(StepGradients(changes))
         step = self.tally("step", 1)
-        noted = replace(update, rate=self._replica.update(step, update.rate))
-        if counts:
-            self._updates.append([*astuple(replace(noted, staleness=step - 1 - update.staleness))])
+        rate = self._replica.update(step, update.rate)
+        if logs:
+            staleness = step - 1 - update.staleness
+            self._updates.append([*astuple(replace(update, rate=rate, staleness=staleness))])
 
     def updates(self) -> list[list[float]]:
         taken = self._updates
@@ -74,7 +73,7 @@ class _Server:
     def state(self, step: int) -> TrainingState:
         state = self._replica.state(step)
         slots = {n: v for n, v in state.optimizer.items() if n.rpartition("/")[0] in self._names}
-        return replace(state, weights=self._replica.observer.weights(self._names), optimizer=slots)
+        return replace(state, weights=self._replica.weights(self._names), optimizer=slots)
 
     def close(self) -> None:
         self.ended.set()
@@ -107,7 +106,7 @@ def serve(job: Job, rank: int, spec: ReplicaSpec) -> None:
     _Server.instance = _Server(replica, names)
     _join(job, rank)
     _Server.instance.ended.wait()
-    time.sleep(1)  # For the chief to get its answer.
+    time.sleep(1)  # Lets the reply to the chief's `close` go out.
 
 
 class TorchServers:
@@ -124,9 +123,7 @@ class TorchServers:
 
     def step_alone(self, batch: Batch) -> tuple[Tensors, StepMetrics]:
         metrics, _ = self._train_step.compute_gradients(batch)
-        changes = self._replica.gradients().dense | self._replica.observer.weights(
-            self._replica.statistics
-        )
+        changes = self._replica.gradients().dense | self._replica.weights(self._replica.statistics)
         return changes, StepMetrics(*[*metrics.tolist(), batch.rate])
 
     def initialize(self, state: TrainingState) -> None:

@@ -27,12 +27,12 @@ def configure(job: Job, rank: int) -> None:
 
 def store(job: Job, rank: int) -> TCPStore:
     """Joins the store through which a job's processes find each other. Rank 0 serves it."""
-    address, port = job.places[0].address, job.places[0].port
+    first = job.places[0]
     # Left to open its own socket, the store would listen on every interface.
-    listener = None if rank else socket.create_server((address, port)).detach()
+    listener = None if rank else socket.create_server((first.address, first.port)).detach()
     return TCPStore(
-        address,
-        port,
+        first.address,
+        first.port,
         is_master=rank == 0,
         timeout=NEVER,
         wait_for_workers=False,

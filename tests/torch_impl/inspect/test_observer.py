@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from torch_impl.inspect.observer import TorchObserver
-from torch_impl.inspect.traced_model import CallOptions
 from twinrun.shared.model.description import PROBE_SAMPLES
 from twinrun.shared.parity.observer import HasGradientHooks
 
@@ -46,8 +45,7 @@ class Script:
 
     def attach(self):
         sample = INPUTS[:PROBE_SAMPLES]
-        options = CallOptions(images=True)
-        return TorchObserver.attach(self.model, self.optimizer, self.loss, sample, options)
+        return TorchObserver.attach(self.model, self.optimizer, self.loss, sample, images=True)
 
 
 def batch_for(observer):
