@@ -21,6 +21,7 @@ from twinrun.shared.data.prepare import prepare
 from twinrun.shared.distributed.job import Job, Task
 from twinrun.shared.errors import InputError, WorkerLostError
 from twinrun.shared.model.info import ModelInfo
+from twinrun.shared.model.pairing import require_paired
 from twinrun.shared.train import run_folder
 from twinrun.shared.train.plan import Plan
 from twinrun.shared.train.results import Hardware, Provenance, RunResult, TrainReply
@@ -141,6 +142,11 @@ class Experiment:
             **files,
         )
 
+    def verify_pairing(self, folder: Path) -> None:
+        """Raises if the PyTorch model is to start from Keras's weights and does not pair."""
+        if self.config.model.init == "keras" and "torch" in self.sides:
+            require_paired({s: self.info(s, folder).description for s in ("tf", "torch")})
+
     @property
     def sides(self) -> list[Side]:
         """Which of Keras (`tf`) and PyTorch (`torch`) take part, the reference first."""
@@ -181,12 +187,13 @@ class Experiment:
         start = None if checkpoint else self.start_from(config, folder)
         if side_of(config.framework) == "torch":
             self.read_keras_recipe(folder)
+        plan = Plan(config, len(self.data.train))
         restarts: list[str] = []
         label = config.framework + (f", seed {config.seed}" if self.config.seeds > 1 else "")
         while True:
             job = self.job("train", config, folder, start_from=start, checkpoint=checkpoint)
             try:
-                with console.following_run(label, folder, Plan(config, len(self.data.train))):
+                with console.following_run(label, folder, plan):
                     done = self.launcher.run(job, TrainReply, only_job=only_job)
                 break
             except WorkerLostError as error:

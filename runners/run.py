@@ -14,7 +14,6 @@ from runners.resume import PreviousRun, newest_checkpoint
 from twinrun.shared.config.command_line import CommandLine
 from twinrun.shared.config.schema import Config
 from twinrun.shared.errors import ExitStatus, InputError, RunError, StoppedError
-from twinrun.shared.model.pairing import require_paired
 from twinrun.shared.train import checkpoints, run_folder
 from twinrun.shared.train.results import RunResult
 
@@ -47,8 +46,8 @@ def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
         with output.claim(folder, config, resuming=in_place):
             experiment.announce("Training")
             checkpoint = _checkpoint(experiment, previous, folder, in_place) if previous else None
-            if not checkpoint and config.model.init == "keras" and "torch" in experiment.sides:
-                require_paired({s: experiment.info(s, folder).description for s in ("tf", "torch")})
+            if not checkpoint:
+                experiment.verify_pairing(folder)
             result = experiment.train(config, folder, checkpoint, only_job=True)
     except (RunError, StoppedError) as error:
         if not checkpoints.in_folder(folder):

@@ -13,8 +13,9 @@ from tf_impl.build import in_precision, specified_loss, user_loss
 from tf_impl.inspect.optimizers import OPTIMIZERS, unwrapped
 from tf_impl.objective import Loss, gives_probabilities
 from twinrun.shared.errors import InputError
+from twinrun.shared.model.advice import refuse_horovod_wrapper
 from twinrun.shared.model.description import Description
-from twinrun.shared.model.factories import is_saved_model, refuse_horovod_wrapper
+from twinrun.shared.model.factories import is_saved_model
 from twinrun.shared.model.optimizer import CLIPS
 from twinrun.shared.model.recipe import OVERRIDE_ADVICE, LossSpec, Part, Recipe, Unexecuted
 from twinrun.shared.train.replica import ReplicaSpec

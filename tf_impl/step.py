@@ -47,7 +47,7 @@ def with_xla(function: Callable[..., Any], enabled: bool) -> Callable[..., Any]:
     return compiled(function, jit_compile=True) if enabled else function
 
 
-class Stepper:
+class TrainStep:
     """Takes a worker's steps. The last pass, the allreduce and the update are one graph call."""
 
     def __init__(self, replica: KerasReplica, allreduce: Allreduce | None) -> None:

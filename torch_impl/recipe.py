@@ -15,7 +15,8 @@ from torch_impl.inspect.optimizers import OPTIMIZERS
 from torch_impl.updater import Updater
 from twinrun.shared.config.schema import OptimizerConfig
 from twinrun.shared.errors import InputError
-from twinrun.shared.model.factories import refuse_horovod_wrapper, users_traceback
+from twinrun.shared.model.advice import refuse_horovod_wrapper
+from twinrun.shared.model.factories import users_traceback
 from twinrun.shared.model.recipe import (
     OVERRIDE_ADVICE,
     OptimizerSpec,

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from markupsafe import Markup
 from matplotlib import colors, rcParams, ticker
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from runners.bench.summary import Row, case_label
@@ -39,7 +40,7 @@ class Chart:
 
     def __init__(self, width: float = 5.4, height: float = 3.2) -> None:
         self.figure = Figure((width, height), layout="constrained")
-        self.axes = self.figure.subplots()
+        self.axes: Axes = self.figure.subplots()
 
     def svg(self) -> Markup:
         text = io.StringIO()

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException
-from omegaconf.grammar_visitor import GrammarVisitor
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from twinrun.shared.config import hosts
 from twinrun.shared.config.command_line import CommandLine
+from twinrun.shared.config.interpolation import resolve
 from twinrun.shared.config.keys import KEYS, Flat, as_flat, build, flatten, nest, suggestion
 from twinrun.shared.config.schema import Config, is_built_in
 from twinrun.shared.errors import InputError
@@ -26,8 +26,6 @@ _PATHS = ("out", "resume", "data.path", "parity.baseline", "layout.ssh_config")
 _NOT_SAVED = ("out", "overwrite", "resume", *hosts.TASK_KEYS)
 FACTORIES = tuple(f"{a}.{b}" for a in ("model", "optimizer", "loss") for b in ("tf", "torch"))
 _EXPLICIT = "model.explicit_keys"
-MAX_LOOKUPS = 2_000
-MAX_CHARACTERS = 250_000
 
 
 def load(arguments: Sequence[str], launched_workers: int | None = None) -> Config:
@@ -56,7 +54,7 @@ def load_settings(settings: Mapping[str, str], launched_workers: int | None = No
     values = _overlay(saved, layout | _with_explicit_keys(overrides))
     if is_saved_model(str(values.get("model.tf"))):
         values.setdefault("model.init", "keras")
-    resolved = _resolve(nest(values))
+    resolved = resolve(nest(values))
     return hosts.with_workers(build(resolved), "layout.workers" in values, launched_workers)
 
 
@@ -177,42 +175,3 @@ def _with_absolute_paths(values: Flat, folder: Path) -> Flat:
         if key in _PATHS or is_hostfile or is_interpreter or (key in FACTORIES and file_of(value)):
             absolute[key] = os.path.normpath(base / expanded(value))
     return absolute
-
-
-def _resolve(tree: dict[str, Any]) -> Any:
-    """Resolves each `${...}`, within the limits. OmegaConf itself only limits YAML's aliases."""
-    evaluate = GrammarVisitor.visitInterpolation
-    lookups = characters = 0
-
-    def counted(visitor: GrammarVisitor, context: Any) -> Any:
-        nonlocal lookups, characters
-        value = evaluate(visitor, context)
-        lookups += 1
-        characters += len(str(value))
-        if lookups > MAX_LOOKUPS or characters > MAX_CHARACTERS:
-            raise InterpolationResolutionError(
-                f"${{...}} expands beyond a config's limit of {MAX_LOOKUPS:,} look-ups and "
-                f"{MAX_CHARACTERS:,} characters. Nest fewer, or build the value in your factory."
-            )
-        return value
-
-    try:
-        config = OmegaConf.create(tree)
-        GrammarVisitor.visitInterpolation = counted  # type: ignore[method-assign, assignment]
-        try:
-            _read_every_value(config)
-        finally:
-            GrammarVisitor.visitInterpolation = evaluate  # type: ignore[method-assign]
-        return OmegaConf.to_container(config, resolve=True)
-    except OmegaConfBaseException as error:
-        raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
-    except RecursionError:
-        raise InputError("Lists or mappings hold each other through ${...}. Remove one.") from None
-
-
-def _read_every_value(node: Any) -> None:
-    """Evaluates each `${...}` once for every use of its value, which `to_container` does not."""
-    if OmegaConf.is_config(node):
-        for key in node if isinstance(node, DictConfig) else range(len(node)):
-            if not OmegaConf.is_missing(node, key):
-                _read_every_value(node[key])

@@ -7,7 +7,8 @@ import numpy as np
 
 from twinrun.shared.config.schema import DataConfig
 from twinrun.shared.data.dataset import InputKind
-from twinrun.shared.data.samples import Rows, ValueStats, narrowest, require_one_shape, unscaled
+from twinrun.shared.data.samples import Rows, require_one_shape
+from twinrun.shared.data.values import ValueStats, narrowest, unscaled
 from twinrun.shared.errors import InputError
 
 MNIST_PIXELS = 28 * 28

@@ -13,8 +13,8 @@ from twinrun.shared.data.catalog import named_source
 from twinrun.shared.data.dataset import Dataset, InputKind, Scaling, Split
 from twinrun.shared.data.formats import Source, source_at
 from twinrun.shared.data.inputs import convert_inputs
-from twinrun.shared.data.samples import blocks
 from twinrun.shared.data.targets import convert_targets
+from twinrun.shared.data.values import blocks
 from twinrun.shared.errors import InputError
 from twinrun.shared.files import cache_folder
 

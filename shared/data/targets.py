@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from twinrun.shared.config.schema import DataConfig
-from twinrun.shared.data.samples import Rows, ValueStats, narrowest, quoted, require_one_shape
+from twinrun.shared.data.samples import Rows, quoted, require_one_shape
+from twinrun.shared.data.values import ValueStats, narrowest
 from twinrun.shared.errors import InputError
 
 MAX_CLASSES = 1_000_000

@@ -14,28 +14,11 @@ from typing import Any
 
 from twinrun.shared.errors import Float64UnavailableError, InputError, TwinrunError
 from twinrun.shared.files import sha256_of
+from twinrun.shared.model.advice import advice_for
 
 _PACKAGES = ("twinrun", "runners", "tf_impl", "torch_impl")
 _PACKAGE_FOLDERS = tuple(Path(__file__).parents[3] / package for package in _PACKAGES)
 _COLOR_CODE = re.compile(r"\x1b\[\d*m")  # Keras puts these in its errors.
-_PLAIN_OPTIMIZER = (
-    "Return the plain optimizer, without hvd.init or hvd.DistributedOptimizer: "
-    "twinrun combines the gradients itself."
-)
-# Advice for code that was written for Horovod, TensorFlow 1 or Keras 2, by what its traceback says.
-_ADVICE = {
-    r"[Hh]orovod|hvd\.": _PLAIN_OPTIMIZER,
-    r"tensorflow\.contrib|disable_(v2|eager)|not compatible with eager execution"
-    r"|'tensorflow(\._api[\w.]*)?' has no attribute": (
-        "This looks like TensorFlow 1 code. Pass a function that builds a keras.Model with "
-        "Keras 3, or a model saved as .keras or .h5."
-    ),
-    r"tf_keras|No module named '(tensorflow\.)?keras\.|cannot import name .* from '.*keras"
-    r"|optimizers\.legacy|not recognized: \{'lr'": (
-        "This looks like Keras 2 code. Update it to Keras 3, or save the model from Keras 2 with "
-        "model.save('model.h5') and pass model.tf=model.h5."
-    ),
-}
 
 
 def is_saved_model(reference: str) -> bool:
@@ -80,9 +63,7 @@ class Factories:
             raise
         except (Exception, SystemExit) as error:
             report = users_traceback(error)
-            text = "\n".join(line for line in report.splitlines() if 'File "' not in line)
-            advice = next((f"\n{_ADVICE[each]}" for each in _ADVICE if re.search(each, text)), "")
-            raise InputError(f"{key}={reference} raised:\n{report}{advice}") from error
+            raise InputError(f"{key}={reference} raised:\n{report}{advice_for(report)}") from error
 
     def remember(self, file: Path) -> None:
         """Hashes a source file now, since it may be edited while the run goes on."""
@@ -190,10 +171,3 @@ def first_use(what: str, precision: str, hint: str) -> Iterator[None]:
         if precision == "float64" and cause:
             raise Float64UnavailableError(f"{what} failed: {cause[0]}") from error
         raise InputError(f"{what} failed:\n{users_traceback(error)}\n{hint}") from error
-
-
-def refuse_horovod_wrapper(key: str, optimizer: object) -> None:
-    # Horovod's wrapper takes the wrapped class's name, so only its methods identify it.
-    members = vars(type(optimizer)).values()
-    if any("horovod" in str(getattr(member, "__module__", "")) for member in members):
-        raise InputError(f"{key} gives an optimizer wrapped for Horovod. {_PLAIN_OPTIMIZER}")

@@ -30,7 +30,7 @@ _MIN_WAIT_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
-class Update:
+class LoggedUpdate:
     """The servers' log entry for one applied update."""
 
     worker: float
@@ -65,10 +65,10 @@ class Servers(Protocol):
         """The global step, and the weights."""
 
     def push(self, changes: Tensors, update: list[float]) -> None:
-        """Applies gradients and statistics, then advances the global step and logs the `Update`."""
+        """Applies the changes, advances the global step and logs a `LoggedUpdate`."""
 
     def updates(self) -> list[list[float]]:
-        """The `Update`s logged since the last call."""
+        """The `LoggedUpdate`s logged since the last call."""
 
     def state(self, step: int) -> TrainingState: ...
 
@@ -141,7 +141,7 @@ class Worker:
         read_at = self._pull()
         changes, metrics = self._servers.step_alone(batch)
         figures = metrics.loss, metrics.penalty, metrics.correct, batch.rate, read_at
-        update = Update(self._rank, ticket, batch.global_size, *figures)
+        update = LoggedUpdate(self._rank, ticket, batch.global_size, *figures)
         self._servers.push(changes, list(astuple(update)))
         self._taken += 1
         self._slowest_step = max(self._slowest_step, time.monotonic() - began)
@@ -196,7 +196,7 @@ class Chief(Worker):
         """Returns how many were new. The clock runs on in evaluations, as the other workers do."""
         recorder = self._recorder
         plan = self._spec.plan
-        updates = [Update(*each) for each in self._servers.updates()]
+        updates = [LoggedUpdate(*each) for each in self._servers.updates()]
         for update in (each for each in updates if each.ticket in self._missing):
             self._missing.remove(int(update.ticket))
             worker = int(update.worker)

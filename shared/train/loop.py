@@ -7,8 +7,9 @@ from twinrun.shared.distributed.group import Group
 from twinrun.shared.distributed.job import Job
 from twinrun.shared.distributed.signals import Signals
 from twinrun.shared.errors import StoppedError
+from twinrun.shared.train.clock import WARMUP_STEPS, Window
 from twinrun.shared.train.plan import Batch
-from twinrun.shared.train.recorder import WARMUP_STEPS, Recorder, Window
+from twinrun.shared.train.recorder import Recorder
 from twinrun.shared.train.replica import ReplicaSpec, Trainable
 from twinrun.shared.train.results import Performance
 from twinrun.shared.train.step import Intercept, PendingMetrics

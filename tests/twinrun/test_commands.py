@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import twinrun
+from twinrun._commands import _as_arguments
 
 CIRCULAR: list[object] = []
 CIRCULAR.append(CIRCULAR)
@@ -39,4 +40,4 @@ def test_a_positional_object_is_refused(command, argument):
 
 def test_numpy_numbers_and_paths_are_passed_as_plain_ones():
     settings = {"seed": np.int64(3), "a": {"lr": np.float32(0.5), "files": [Path("x"), True, None]}}
-    assert [*twinrun._as_arguments(settings)] == ["seed=3", "a.lr=0.5", 'a.files=["x", true, null]']
+    assert list(_as_arguments(settings)) == ["seed=3", "a.lr=0.5", 'a.files=["x", true, null]']

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 import tensorflow as tf
 
 from tf_impl.replica import KerasReplica
-from tf_impl.step import Stepper
+from tf_impl.step import TrainStep
 from tf_impl.strategies import process
 from twinrun.shared.distributed.group import Group, HorovodGroup, SingleWorker
 from twinrun.shared.distributed.job import Job
@@ -42,4 +42,4 @@ def build(spec: ReplicaSpec, group: Group) -> KerasReplica:
 
 def fit(replica: KerasReplica, group: Group, loop: StepLoop) -> None:
     allreduce = group.allreduce if isinstance(group, TensorFlowGroup) else None
-    take_steps(loop, Stepper(replica, allreduce).step)
+    take_steps(loop, TrainStep(replica, allreduce).step)

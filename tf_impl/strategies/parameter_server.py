@@ -15,13 +15,13 @@ import tensorflow as tf
 from tf_impl import compat
 from tf_impl.inspect.catalog import Weights
 from tf_impl.replica import KerasReplica
-from tf_impl.step import Stepper
+from tf_impl.step import TrainStep
 from tf_impl.strategies import process
 from tf_impl.updater import Updater, assignments, state_of, to_neutral
 from twinrun.shared.distributed.job import Job
 from twinrun.shared.model.description import STATISTICS, Tensors
 from twinrun.shared.model.state import TrainingState
-from twinrun.shared.train.asynchronous import TALLIES, Tally, Update, shards
+from twinrun.shared.train.asynchronous import TALLIES, LoggedUpdate, Tally, shards
 from twinrun.shared.train.plan import Batch
 from twinrun.shared.train.replica import ReplicaSpec
 from twinrun.shared.train.step import StepMetrics
@@ -64,7 +64,7 @@ class TensorFlowServers:
 
     def __init__(self, job: Job, rank: int, replica: KerasReplica) -> None:
         self._replica = replica
-        self._stepper = Stepper(replica, None)
+        self._train_step = TrainStep(replica, None)
         self._server, options = _start_task(job, rank)
         sharded = shards(replica.description, job.config.layout.servers)
         self._session = v1.Session(self._server.target, tf.Graph(), options)
@@ -81,7 +81,7 @@ class TensorFlowServers:
         self._ready = False
 
     def step_alone(self, batch: Batch) -> tuple[Tensors, StepMetrics]:
-        gradients, metrics = self._stepper.gradients(batch)
+        gradients, metrics = self._train_step.gradients(batch)
         weights = self._replica.weights() if self._replica.statistics else {}
         statistics = {name: weights[name] for name in weights if name.endswith(STATISTICS)}
         return self._replica.updater.neutral_gradients(gradients).dense | statistics, metrics
@@ -152,7 +152,7 @@ class TensorFlowServers:
         self._take_ticket = self._session.make_callable([ticket, counts["stopped"].read_value()])
 
     def _build_pull_and_push(self) -> None:
-        names = [field.name for field in fields(Update)]
+        names = [field.name for field in fields(LoggedUpdate)]
         update = v1.placeholder(tf.float64, [len(names)])
         record = dict(zip(names, tf.unstack(update), strict=True))
         self._changes = {}

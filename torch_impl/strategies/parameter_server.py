@@ -20,7 +20,7 @@ from twinrun.shared.distributed.job import Job
 from twinrun.shared.model.description import Tensors
 from twinrun.shared.model.gradients import StepGradients
 from twinrun.shared.model.state import TrainingState
-from twinrun.shared.train.asynchronous import Tally, Update, shards
+from twinrun.shared.train.asynchronous import LoggedUpdate, Tally, shards
 from twinrun.shared.train.plan import Batch
 from twinrun.shared.train.replica import ReplicaSpec
 from twinrun.shared.train.step import StepMetrics
@@ -55,7 +55,7 @@ class _Server:
     def pull(self) -> tuple[int, Tensors]:
         return self._counts["step"], self._replica.weights(self._names)
 
-    def push(self, changes: Tensors, update: Update, logs: bool) -> None:
+    def push(self, changes: Tensors, update: LoggedUpdate, logs: bool) -> None:
         statistics = {n: changes.pop(n) for n in self._replica.statistics if n in changes}
         self._replica.set_weights(statistics)
         self._replica.set_gradients(StepGradients(changes))
@@ -147,7 +147,7 @@ class TorchServers:
     def push(self, changes: Tensors, update: list[float]) -> None:
         for server, names in reversed(list(enumerate(self._shards))):
             shard = {name: changes[name] for name in names if name in changes}
-            self._call(server, "push", shard, Update(*update), server == 0)
+            self._call(server, "push", shard, LoggedUpdate(*update), server == 0)
 
     def updates(self) -> list[list[float]]:
         return list(self._call(0, "updates"))

@@ -1,0 +1,118 @@
+"""What a worker does for each kind of job, once its process is set up."""
+
+import signal
+from dataclasses import replace
+from typing import Any, cast
+
+from runners.launch import horovodrun
+from twinrun.shared.config.schema import is_asynchronous, uses_horovod
+from twinrun.shared.data.dataset import Dataset
+from twinrun.shared.distributed.group import Group
+from twinrun.shared.distributed.job import Job
+from twinrun.shared.distributed.rank import RankInfo
+from twinrun.shared.distributed.replica_threads import ReplicaThreads
+from twinrun.shared.distributed.watchdog import Watchdog
+from twinrun.shared.errors import InputError, RunError
+from twinrun.shared.parity.tracing.recording import Recording
+from twinrun.shared.parity.tracing.replay import Replay
+from twinrun.shared.train import run_folder
+from twinrun.shared.train.asynchronous import Chief, Worker
+from twinrun.shared.train.checkpoints import Checkpoint
+from twinrun.shared.train.initial_state import initialize
+from twinrun.shared.train.loop import TimingLoop, TrainingLoop
+from twinrun.shared.train.replica import ReplicaSpec
+from twinrun.shared.train.results import AllreduceReply
+from twinrun.shared.train.step import StepLoop
+from twinrun.shared.train.strategy import AsyncStrategy, Replica, Strategy
+
+AnyStrategy = Strategy[Any, Any] | AsyncStrategy
+
+
+def run_task(job: Job, rank_info: RankInfo, strategy: AnyStrategy, watchdog: Watchdog) -> object:
+    """Returns this rank's reply to the command."""
+    config = job.config
+    rank = rank_info.rank
+    if is_asynchronous(config.framework):
+        strategy = cast(AsyncStrategy, strategy)
+        if rank >= config.layout.workers:
+            watchdog.rest()
+            # Slurm signals every process, and the chief needs the servers for its checkpoint.
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            strategy.serve(job, rank, _spec(job, rank))
+            return None
+        spec = _spec(job, rank)
+        replica, servers = strategy.connect(job, rank, spec)
+        settings = replica.observer.optimizer_settings().values()
+        clipped = any(each.options.get("global_clipnorm") for each in settings)
+        if clipped and config.layout.servers > 1:
+            raise InputError(
+                "Each parameter server updates its own tensors, which would change what the "
+                "global_clipnorm of the model's own optimizer does. Set layout.servers=1."
+            )
+        return (Worker if rank else Chief)(job, spec, replica, servers, rank).run()
+    if uses_horovod(config.framework, config.layout.workers) and rank_info.launcher == "twinrun":
+        horovodrun.join_rendezvous(job, rank)
+    synchronous = cast(Strategy[Any, Any], strategy)
+    group = synchronous.join(job, rank)
+    if isinstance(group, ReplicaThreads):
+        return group.run(lambda member: _in_group(job, synchronous, member, member.rank))
+    return _in_group(job, synchronous, group, rank)
+
+
+def _spec(job: Job, rank: int) -> ReplicaSpec:
+    assert job.data
+    checking = job.task in ("record", "replay")
+    return ReplicaSpec(
+        config=job.config,
+        data=Dataset.open(job.data),
+        on_gpu=bool(job.place(rank).gpus),
+        disable_fused_dropout=checking,
+        defer_gradient_hooks=checking,
+        keras_recipe=job.keras_recipe,
+    )
+
+
+def _in_group(job: Job, strategy: Strategy[Any, Any], group: Group, rank: int) -> object:
+    if (group.rank, group.size) != (rank, job.config.layout.workers):
+        raise RunError(
+            f"Worker {rank} of {job.config.layout.workers} found itself rank {group.rank} "
+            f"in a group of {group.size}. `twinrun doctor` tests the transports."
+        )
+    reply = _reply(job, strategy, group)
+    group.gather(None)  # Under Horovod, the first to leave ends the others' collectives.
+    group.leave()
+    return reply
+
+
+def _reply(job: Job, strategy: Strategy[Any, Any], group: Group) -> object:
+    if job.task == "allreduce":
+        return AllreduceReply(group.sum(group.rank + 1.0), group.transport)
+    spec = _spec(job, group.rank)
+    replica = strategy.build(spec, group)
+    if job.task == "describe":
+        if job.start_from:
+            run_folder.save_tensors(job.start_from, replica.weights())
+        return replica.info(with_spec=True)
+    if job.task == "export":
+        initialize(replace(job, checkpoint=None), spec, replica, group, replica.weights())
+        try:
+            native = Checkpoint.open(job.checkpoint).state.own if job.checkpoint else {}
+        except ValueError:  # The command warns of the tensors that are left unset.
+            native = {}
+        unset = replica.set_unnamed(native)
+        replica.export(job.folder)
+        return unset
+    loop = _loop(job, spec, replica, group)
+    if loop.steps:
+        strategy.fit(replica, group, loop)
+    return loop.finish()
+
+
+def _loop(job: Job, spec: ReplicaSpec, replica: Replica, group: Group) -> StepLoop:
+    if job.task == "replay":
+        return Replay(job, spec, replica, group)
+    if job.task == "record":
+        native = replica.weights()
+        initialize(job, spec, replica, group, native)
+        return Recording(job, spec, replica, group, native)
+    return (TimingLoop if job.task == "time" else TrainingLoop)(job, spec, replica, group)
