@@ -58,14 +58,18 @@ class Updater:
 
     def restore(self, state: TrainingState, planned_rate: float | None) -> None:
         """Sets the weights and the optimizer's state, and replays the scheduler up to the step."""
+        # A weight that has never had a gradient has no slots.
+        with_slots = {name.rpartition("/")[0] for name in state.optimizer} or self._weights
+        idle = {t for name, w in self._weights.items() if name not in with_slots for t in w.tensors}
         for parameter in self._parameters():
-            parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
+            trained = parameter.requires_grad and parameter not in idle
+            parameter.grad = torch.zeros_like(parameter) if trained else None
         self.optimizer.step()  # An optimizer makes its slots in its first step.
         for step in range(1, state.step + 1) if self._scheduler else ():
             self.record_rates()
             self._advance_schedule(step)
         if planned_rate is not None:
-            self._last_rates = [planned_rate]
+            self._last_rates = [planned_rate] * len(self.optimizer.param_groups)
         require_same_optimizer(state, self.kind, {name for name, *_ in self._slots()})
         for name, weight in self._weights.items():
             weight.write(state.weights[name])

@@ -24,3 +24,9 @@ class LitNet(LightningModule):
 
 def its_own(model):
     return model.configure_optimizers()
+
+
+class TwoGroups(LitNet):
+    def configure_optimizers(self):
+        first, *others = self.parameters()
+        return optimizers.Adam([{"params": [first]}, {"params": others}])

@@ -30,6 +30,7 @@ from twinrun.shared.train.checkpoints import Checkpoint
 from twinrun.shared.train.run_folder import Run
 
 FIXTURE = ROOT / "tests" / "fixtures" / "format-1"
+OWN_OPTIMIZER_AT_A_GIVEN_RATE = "model.recipe=own", "optimizer.lr=0.01"
 
 
 @pytest.fixture
@@ -64,6 +65,8 @@ def without_times(folder):
         ("framework=torch", *models(), "dropout=native", "optimizer.name=rmsprop"),
         ("framework=torch", *models(), "semantics=native"),
         ("framework=torch", *models(), factory("optimizer.torch", "faithful", "with_a_schedule")),
+        ("framework=torch", *models(ours="detached", file="faulty")),
+        ("framework=torch", *models(ours="TwoGroups", file="lit"), *OWN_OPTIMIZER_AT_A_GIVEN_RATE),
         ("framework=lightning", *models(), "precision=bfloat16", "train.backward_passes=2"),
     ],
     ids=lambda keys: " ".join(key.rpartition("/")[2] for key in keys),
