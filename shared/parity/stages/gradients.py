@@ -61,6 +61,12 @@ class Gradients:
         measures = self.measures if cause or downstream else map(self._allow_kink, self.measures)
         evidence.add(measures, lambda: [cause] if cause else [], downstream=downstream)
 
+    @property
+    def unexplained(self) -> bool:
+        """Whether a gradient differs for no known cause, so that a kink may be the reason."""
+        first = first_differing(self.measures)
+        return first is not None and not self._cause(first)
+
     def for_optimizer(self) -> StepGradients:
         """What the candidate's optimizer is given: the reference's gradients, so that the update
         is compared apart from all that came before it."""

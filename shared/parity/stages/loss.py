@@ -32,15 +32,15 @@ def compare(
         return causes(sides, targets, outputs, losses, outputs_differ=downstream)
 
     losses = steps.map(lambda step: step.forward.loss)
-    measure = _measure(sides, steps.reference, "loss", losses)
-    return evidence.add([measure], list if fed_wrongly else diagnose, downstream=downstream)
+    measures = [measure(sides, steps.reference, "loss", losses)]
+    return evidence.add(measures, list if fed_wrongly else diagnose, downstream=downstream)
 
 
 def compare_global(
     sides: Sides, evidence: Evidence, steps: Pair[TraceStep], *, downstream: bool
 ) -> None:
     losses = steps.map(lambda step: step.global_loss)
-    evidence.add([_measure(sides, steps.reference, "global loss", losses)], downstream=downstream)
+    evidence.add([measure(sides, steps.reference, "global loss", losses)], downstream=downstream)
     penalties = steps.map(lambda step: step.penalty)
     if not np.isclose(*penalties, rtol=1e-4, atol=0):
         words = (
@@ -73,7 +73,7 @@ def causes(
     return [Finding("loss", "the loss is {forms}", fix, forms=forms)]
 
 
-def _measure(sides: Sides, reference: TraceStep, name: str, losses: Pair[float]) -> Measure:
+def measure(sides: Sides, reference: TraceStep, name: str, losses: Pair[float]) -> Measure:
     noise = reference.forward.noise["loss"] + reference.forward.noise["output"]
     size = abs(losses.reference)
     apart = abs(losses.reference - losses.candidate)

@@ -18,6 +18,7 @@ from twinrun.shared.parity.comparator import compare
 from twinrun.shared.parity.measures import first_differing
 from twinrun.shared.parity.observer import Checkable, Restartable
 from twinrun.shared.parity.sides import Pair, Sides
+from twinrun.shared.parity.stages import loss
 from twinrun.shared.parity.stages.forward import Forward, epsilon_differences
 from twinrun.shared.parity.stages.gradients import Gradients
 from twinrun.shared.parity.tolerances import GROSS
@@ -65,8 +66,11 @@ class Replay(Tracer):
         passes = Forward(self._sides, expected, Pair(expected.forward, self._forward))
         self._layers = passes.layers
         # After a forward pass that differs, further experiments would only show it again.
-        self._forward_agrees = not self._any_worker(first_differing(passes.measures))
-        if step == 1 and self._forward_agrees:
+        forward_differs = self._any_worker(first_differing(passes.measures))
+        losses = Pair(expected.forward.loss, seen.loss)
+        loss_differs = loss.measure(self._sides, expected, "loss", losses).differs
+        self._pass_agrees = not (self._any_worker(loss_differs) or forward_differs)
+        if step == 1 and not forward_differs:
             self.probes = self._probe(batch, seen.output, passes)
         return batch
 
@@ -82,7 +86,7 @@ class Replay(Tracer):
             changed_by_hooks=self._changed_by_hooks,
             same_shard=len(shards) > 1 and len(set(shards)) == 1,
         )
-        if self._any_worker(self._gradients_differ) and self._forward_agrees:
+        if self._any_worker(self._may_be_at_kink):
             jumps = probing.kink_jumps(self.observer, batch, dict(step.before), self._layers)
             backward = replace(step.backward, kink_jumps=self.max_over_workers(jumps))
             step = replace(step, backward=backward)
@@ -135,7 +139,7 @@ class Replay(Tracer):
         hooked = self.files.local(f"{step}-hooked", self.hooked(found.dense))
         self._backward = replace(self.trace_gradients(step, found), hooked=hooked)
         gradients = Gradients(self._sides, self._expected, self._backward, self._optimizer)
-        self._gradients_differ = first_differing(gradients.measures)
+        self._may_be_at_kink = self._pass_agrees and gradients.unexplained
         given = gradients.for_optimizer()
         changed = {
             name: value

@@ -34,6 +34,12 @@ def test_what_is_no_pass_and_no_fault(check, data, theirs, ours, words):
     assert_inconclusive(check(*pair(theirs, ours), data["vectors"], TWO_STEPS), words)
 
 
+def test_a_wrong_loss_is_named_under_reentrant_checkpointing(check, data):
+    summed = factory("loss.torch", "faulty", "summed_loss")
+    port = pair("dropped", "checkpointed_reentrant")
+    assert_fails(check(*port, summed, data["vectors"], TWO_STEPS), "loss")
+
+
 def test_dropout_that_is_seeded_in_every_pass(check, data):
     assert_fails(check(*pair("dropped", "reseeded"), data["vectors"], TWO_STEPS), "dropout_seed")
 
