@@ -78,13 +78,13 @@ def _in_group(job: Job, strategy: Strategy[Any, Any], group: Group, rank: int) -
             f"Worker {rank} of {job.config.layout.workers} found itself rank {group.rank} "
             f"in a group of {group.size}. `twinrun doctor` tests the transports."
         )
-    reply = _reply(job, strategy, group)
+    reply = _execute(job, strategy, group)
     group.gather(None)  # Under Horovod, the first to leave ends the others' collectives.
     group.leave()
     return reply
 
 
-def _reply(job: Job, strategy: Strategy[Any, Any], group: Group) -> object:
+def _execute(job: Job, strategy: Strategy[Any, Any], group: Group) -> object:
     if job.task == "allreduce":
         return AllreduceReply(group.sum(group.rank + 1.0), group.transport)
     spec = _spec(job, group.rank)
@@ -96,7 +96,7 @@ def _reply(job: Job, strategy: Strategy[Any, Any], group: Group) -> object:
     if job.task == "export":
         initialize(replace(job, checkpoint=None), spec, replica, group, replica.weights())
         try:
-            native = Checkpoint.open(job.checkpoint).state.own if job.checkpoint else {}
+            native = Checkpoint.open(job.checkpoint).state.native if job.checkpoint else {}
         except ValueError:  # The command warns of the tensors that are left unset.
             native = {}
         unset = replica.set_unnamed(native)

@@ -104,11 +104,11 @@ class KerasReplica:
 
     def state(self, step: int) -> TrainingState:
         state = state_of([self.updater], step, self.observer.read)
-        return replace(state, own=state.own | to_neutral(self._unnamed, self.observer.read))
+        return replace(state, native=state.native | to_neutral(self._unnamed, self.observer.read))
 
     def restore(self, state: TrainingState) -> None:
         assign(assignments([self.updater], state))
-        self.set_unnamed(state.own)
+        self.set_unnamed(state.native)
 
     def set_unnamed(self, native: Tensors) -> list[str]:
         assign((v, native[name]) for name, (v, _) in self._unnamed.items() if name in native)

@@ -111,9 +111,9 @@ def state_of(updaters: list[Updater], step: int, read: Read) -> TrainingState:
 def assignments(updaters: list[Updater], state: TrainingState) -> list[tuple[keras.Variable, Any]]:
     """Pairs each variable with the value that restores `state`."""
     weights, slots, native = _variables(updaters)
-    complete = native.keys() <= state.own.keys()
+    complete = native.keys() <= state.native.keys()
     require_same_optimizer(state, updaters[0].kind, set(slots) if complete else None)
-    saved = state.weights | state.optimizer | state.own
+    saved = state.weights | state.optimizer | state.native
     pairs = [(variable, saved[name]) for name, (variable, _) in (weights | slots | native).items()]
     return pairs + [(compat.step_counter(updater.optimizer), state.step) for updater in updaters]
 

@@ -136,12 +136,12 @@ class TorchReplica:
         planned = self.spec.plan.rate(state.step) if self.recipe.follows_plan else None
         self.updater.restore(state, planned)
         self.model.zero_grad()
-        self.set_unnamed(state.own)
+        self.set_unnamed(state.native)
 
     def planned_rates(self, steps: int) -> np.ndarray:
         if self.recipe.follows_plan:
             return self.spec.plan.rates(steps)[None]
-        return self._builder.new_updater().planned_rates(steps)
+        return self._builder.new_updater().consume_schedule(steps)
 
     def evaluate(self, inputs: np.ndarray, targets: np.ndarray) -> EvalMetrics:
         with self._hooked.evaluating():

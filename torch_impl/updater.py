@@ -13,11 +13,11 @@ from torch_impl.inspect.catalog import Selector, Weight, Weights
 from torch_impl.inspect.optimizers import kind_of, slots
 from torch_impl.optimizers import KerasOptimizer
 from twinrun.shared.model.description import Tensors
-from twinrun.shared.model.recipe import PAST_THE_END, horizon
+from twinrun.shared.model.recipe import SCHEDULER_EXHAUSTED, schedule_length
 from twinrun.shared.model.state import TrainingState
 from twinrun.shared.train.checkpoints import require_same_optimizer
 
-_MOST_VALUES = 2 * 10**10
+_MAX_UPDATED_VALUES = 2 * 10**10
 """Limits weights times steps, in case a step without gradients still touches every weight."""
 
 
@@ -79,23 +79,23 @@ class Updater:
             if "step" in held:
                 assign(held, "step", np.array(state.step))
         for name, holder, key in self._native():
-            if name in state.own:
-                assign(holder, key, state.own[name])
+            if name in state.native:
+                assign(holder, key, state.native[name])
 
-    def planned_rates(self, steps: int) -> np.ndarray:
+    def consume_schedule(self, steps: int) -> np.ndarray:
         """Runs through the schedule, using it up. Returns a row of rates for each group."""
         # A user's `step` may set the rate itself, so it is called too, without gradients.
         user_steps = 0
         if not type(self.optimizer).step.__module__.startswith(("torch.", "torch_impl.")):
             self.optimizer.zero_grad()
-            user_steps = _MOST_VALUES // sum(each.numel() for each in self._parameters())
+            user_steps = _MAX_UPDATED_VALUES // sum(each.numel() for each in self._parameters())
         if not (self._scheduler or user_steps):
             return np.array([self.rates()] * (steps + 1)).T
         rates = []
         sets_its_rate = False
         with warnings.catch_warnings(action="ignore"):  # A scheduler warns if it steps first.
             declared: Any = getattr(self._scheduler, "state_dict", dict)()
-            for step in range(1, max(steps, horizon(declared, self._every)) + 1):
+            for step in range(1, max(steps, schedule_length(declared, self._every)) + 1):
                 planned = self.rates()
                 if step <= user_steps:
                     try:
@@ -108,7 +108,7 @@ class Updater:
                 sets_its_rate |= rates[-1] != planned
                 try:
                     self._advance_schedule(step)
-                except PAST_THE_END:
+                except SCHEDULER_EXHAUSTED:
                     break
         return np.array(rates).T
 
@@ -136,7 +136,7 @@ class Updater:
                     yield f"{name}/{slot}", weight, selector(key), scale
 
     def _native(self) -> Iterator[tuple[str, dict[str, Any], str]]:
-        """Yields what the neutral form rounds or lacks: its checkpoint name, dictionary and key."""
+        """Yields the state with no exact neutral form: its checkpoint name, dictionary and key."""
         if isinstance(self.optimizer, KerasOptimizer):
             return
         for number, group in enumerate(self.optimizer.param_groups):

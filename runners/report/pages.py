@@ -17,7 +17,7 @@ from twinrun.shared.config.loading import title, to_yaml
 from twinrun.shared.config.schema import Config
 from twinrun.shared.files import write_text
 from twinrun.shared.parity.measures import Measure, worst_by
-from twinrun.shared.parity.tolerances import SAFETY
+from twinrun.shared.parity.tolerances import NOISE_FACTOR
 from twinrun.shared.parity.tracing.tracer import GRADIENT_SCALE
 from twinrun.shared.train import run_folder
 from twinrun.shared.train.results import Layout, Performance, Provenance, ResultHeader
@@ -44,7 +44,7 @@ def write_check_report(folder: Path, config: Config, result: CheckResult) -> Non
     maps = {name: charts.ratios(each, result.steps) for name, each in measures.items()}
     worst = {name: worst_by(each, lambda m: (m.stage, m.name)) for name, each in measures.items()}
     sides: _Sides = {result.frameworks[0]: result.reference} | dict(result.ports)
-    method = {"safety": SAFETY, "scale": GRADIENT_SCALE}
+    method = {"noise_factor": NOISE_FACTOR, "scale": GRADIENT_SCALE}
     _write(folder, config, result, sides, maps=maps, worst=worst, **method)
 
 

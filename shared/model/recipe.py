@@ -9,11 +9,11 @@ Part = Literal["optimizer", "loss"]
 Source = Literal["factory", "model", "keras", "config"]
 """Where a part came from. `model` declares it itself; `keras` is a copy of the Keras model's."""
 
-PAST_THE_END = (ValueError, LookupError, ArithmeticError)
+SCHEDULER_EXHAUSTED = (ValueError, LookupError, ArithmeticError)
 """What a scheduler may raise when it is stepped beyond its last step, as OneCycleLR does."""
-HORIZON = 200_000
+MIN_SCHEDULE_STEPS = 200_000
 """The least number of steps over which a learning-rate schedule is compared."""
-_MAX_HORIZON = 2_000_000
+_MAX_SCHEDULE_STEPS = 2_000_000
 OVERRIDE_ADVICE = (
     "Give what it computes as loss.* or optimizer.* factories, and set it aside with "
     "model.recipe=config."
@@ -101,7 +101,7 @@ class Recipe:
         return [*replaced, *(gap.words for gap in self.unexecuted)]
 
 
-def horizon(settings: Any, steps_each: int = 1) -> int:
+def schedule_length(settings: Any, steps_each: int = 1) -> int:
     """How many steps of a schedule to compare: a little past the largest number in `settings`."""
 
     def largest(value: Any) -> float:
@@ -111,4 +111,6 @@ def horizon(settings: Any, steps_each: int = 1) -> int:
             return max(map(largest, value), default=0)
         return value if isinstance(value, int | float) else 0
 
-    return int(min(max(1.1 * largest(settings) * steps_each, HORIZON), _MAX_HORIZON))
+    return int(
+        min(max(1.1 * largest(settings) * steps_each, MIN_SCHEDULE_STEPS), _MAX_SCHEDULE_STEPS)
+    )

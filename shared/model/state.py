@@ -14,5 +14,5 @@ class TrainingState:
     optimizer: Tensors = field(default_factory=dict)
     """Slots such as Adam's moments, by `TENSOR/SLOT`. Empty for an unknown optimizer."""
     optimizer_kind: str = ""
-    own: Tensors = field(default_factory=dict)
-    """Native state that the neutral form cannot hold exactly. Names start with the side's."""
+    native: Tensors = field(default_factory=dict)
+    """State that the neutral form cannot hold exactly. Names start with the side's."""

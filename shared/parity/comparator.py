@@ -24,7 +24,7 @@ AnyWorker = Callable[[object], bool]
 
 
 @dataclass(frozen=True)
-class ProvenOptimizer:
+class MatchedOptimizer:
     """What the checked steps have shown a user's optimizer to do."""
 
     formulas: dict[str, Formula]
@@ -36,7 +36,7 @@ class ProvenOptimizer:
 
 def compare(
     reference: Trace, candidate: Trace, config: Config, any_worker: AnyWorker = bool
-) -> tuple[Evidence, ProvenOptimizer | None]:
+) -> tuple[Evidence, MatchedOptimizer | None]:
     """The evidence of one worker's two traces, and a user's optimizer if it merits a soak test.
 
     Traces stay on the hosts that wrote them. So each worker compares its own two, and learns
@@ -50,7 +50,7 @@ def compare(
     substitutions.review(sides, evidence)
     settings.warn_of_tf32(sides, evidence)
     dropout.review(sides, evidence)
-    evidence.unaccepted(epsilon_differences(sides).values())
+    evidence.take_accepted(epsilon_differences(sides).values())
 
     updates = Updates(sides)
     for steps in map(Pair, reference.steps, candidate.steps):
@@ -84,9 +84,9 @@ def compare(
         return evidence, None
     probes.compare(sides, evidence, traces)
     users = candidate.info.recipe.sources["optimizer"] in ("factory", "model")
-    if not (users and updates_judged and (formulas := updates.proven_formulas())):
+    if not (users and updates_judged and (formulas := updates.matched_formulas())):
         return evidence, None
-    return evidence, ProvenOptimizer(formulas, agreed_rates, gradients.hooks_in_optimizer, last)
+    return evidence, MatchedOptimizer(formulas, agreed_rates, gradients.hooks_in_optimizer, last)
 
 
 def _compare_passes(
@@ -94,9 +94,9 @@ def _compare_passes(
 ) -> bool:
     """Compares what a step's forward pass leaves. Says whether it differs up to the loss."""
     forward = Forward(sides, steps.reference, steps.map(lambda step: step.forward))
-    fed_wrongly = batch.compare(evidence, steps)
-    differs = any_worker(forward.compare(evidence, fed_wrongly=fed_wrongly) or fed_wrongly)
-    loss_differs = loss.compare(sides, evidence, steps, fed_wrongly=fed_wrongly, downstream=differs)
+    bad_batch = batch.compare(evidence, steps)
+    differs = any_worker(forward.compare(evidence, bad_batch=bad_batch) or bad_batch)
+    loss_differs = loss.compare(sides, evidence, steps, bad_batch=bad_batch, downstream=differs)
     forward.compare_evaluation(evidence, downstream=differs)
     statistics.compare(sides, evidence, steps, downstream=differs)
     return any_worker(loss_differs) or differs

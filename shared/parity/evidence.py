@@ -41,19 +41,19 @@ class Evidence:
         self.measures += measures
         first = first_differing(measures)
         if first and first.stage not in self.causes:
-            causes = self.unaccepted(diagnose())
+            causes = self.take_accepted(diagnose())
             if causes or not downstream:
                 self.causes[first.stage] = causes
         return first is not None
 
-    def unaccepted(self, findings: Iterable[Finding]) -> list[Finding]:
+    def take_accepted(self, findings: Iterable[Finding]) -> list[Finding]:
         """Records the findings that the user accepts, and returns the others."""
         findings = list(findings)
         self.accepted += [each for each in findings if each.kind in self.acceptable]
         return [each for each in findings if each.kind not in self.acceptable]
 
     def doubt_unless_accepted(self, findings: Iterable[Finding]) -> None:
-        for each in self.unaccepted(findings):
+        for each in self.take_accepted(findings):
             fix = f"{each.fix} If it is as you mean it, say so with parity.accept=[{each.kind}]."
             self.doubts.append(Finding(each.kind, f"{each.words}.", fix.lstrip(), **each.fields))
 

@@ -8,9 +8,9 @@ from twinrun.shared.model.description import STATISTICS, Tensors
 from twinrun.shared.parity.measures import distance
 from twinrun.shared.train import rng
 
-SAFETY = 16
+NOISE_FACTOR = 16
 """A tolerance is this many times the noise, which is one random draw of a random quantity."""
-GROSS = 1e-3
+LOOSE_RTOL = 1e-3
 """The relative tolerance of a probe that is to let a harmless epsilon pass."""
 
 
@@ -39,7 +39,7 @@ class Rounding:
         return {name: distance(values[name], perturbed_values[name]) * gain for name in values}
 
     def tolerance(self, noise: float, size: float) -> float:
-        return SAFETY * (noise + self.unit * size)
+        return NOISE_FACTOR * (noise + self.unit * size)
 
 
 def perturbed(weights: Tensors, amount: float, *purpose: object) -> Tensors:

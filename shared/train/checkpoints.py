@@ -38,7 +38,7 @@ class Checkpoint:
 
     def save(self, folder: Path) -> None:
         state = self.state
-        parts = {"weights": state.weights, "optimizer": state.optimizer, "own": state.own}
+        parts = {"weights": state.weights, "optimizer": state.optimizer, "own": state.native}
         tensors = {f"{part}/{name}": v for part in parts for name, v in parts[part].items()}
         for name, value in tensors.items():
             if np.isnan(value).any():

@@ -19,7 +19,7 @@ from twinrun.shared.model.recipe import LossSpec, Recipe
 from twinrun.shared.model.state import TrainingState
 from twinrun.shared.train.plan import Plan
 
-_MOST_BYTES_ON_DEVICE = 4 * 2**30
+_MAX_BYTES_ON_DEVICE = 4 * 2**30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +43,7 @@ class ReplicaSpec:
 
     @property
     def data_on_device(self) -> bool:
-        return self.on_gpu and self.data.train.inputs.nbytes <= _MOST_BYTES_ON_DEVICE
+        return self.on_gpu and self.data.train.inputs.nbytes <= _MAX_BYTES_ON_DEVICE
 
     def probe(self) -> tuple[np.ndarray, np.ndarray]:
         """A small batch of inputs and targets, for tracing the model."""

@@ -94,6 +94,7 @@ def neutral_parts(layer: keras.Layer, input_shape: tuple[int, ...]) -> list[Part
         return [Part("embedding", _weights(layer, "embeddings"), {"masks zero": layer.mask_zero})]
     if isinstance(layer, layers.MultiHeadAttention):
         return [_attention(layer)]
+    assert isinstance(layer, layers.RNN)
     settings = {
         "backwards": layer.go_backwards,
         "activation": activation_name(layer.cell.activation),

@@ -10,7 +10,7 @@ from keras.optimizers import SGD, Adadelta, Adam, AdamW, RMSprop
 from tf_impl import compat
 from tf_impl.compat import compiled
 from twinrun.shared.model.optimizer import CLIPS, OptimizerSettings
-from twinrun.shared.model.recipe import OptimizerSpec, horizon
+from twinrun.shared.model.recipe import OptimizerSpec, schedule_length
 
 OPTIMIZERS = {each.__name__.lower(): each for each in (Adam, AdamW, Adadelta, RMSprop, SGD)}
 _SETTINGS = ("beta_1", "beta_2", "rho", "epsilon", "momentum", "nesterov", "amsgrad", "centered")
@@ -46,7 +46,7 @@ def planned_rates(optimizer: keras.Optimizer, steps: int) -> np.ndarray:
         return np.full(steps + 1, keras.ops.convert_to_numpy(optimizer.learning_rate), np.float64)
     rate_at = compiled(lambda step: tf.cast(schedule(step), tf.float64))
     rates_at = compiled(lambda numbers: tf.map_fn(rate_at, numbers, fn_output_signature=tf.float64))
-    steps = max(steps, horizon(vars(schedule)))
+    steps = max(steps, schedule_length(vars(schedule)))
     return np.asarray(rates_at(tf.range(steps, dtype=optimizer.iterations.dtype)))
 
 

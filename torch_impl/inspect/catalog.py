@@ -116,6 +116,7 @@ def parts_of(module: Any, keys: Tensor) -> list[Part]:
         return [Part("embedding", {"embeddings": Weight((module.weight,))}, lookup)]
     if isinstance(module, nn.MultiheadAttention):
         return [_attention(module)]
+    assert isinstance(module, RECURRENT)
     return [
         _recurrent(module, level, backwards, keys)
         for level in range(module.num_layers)

@@ -158,7 +158,7 @@ class TorchServers:
         for other in others:
             first.weights.update(other.weights)
             first.optimizer.update(other.optimizer)
-        return replace(first, own={}) if others else first
+        return replace(first, native={}) if others else first
 
     def close(self) -> None:
         self._on_all("close")

@@ -37,7 +37,7 @@ FORMATS = (
     Format(npz.read, suffixes=(".npz",)),
 )
 _BY_SUFFIX = {suffix: each.read for each in FORMATS for suffix in each.suffixes}
-_KNOWN = "a folder of IDX files, an .npz, a .csv, or a folder with a folder of images per class"
+_HINT = "a folder of IDX files, an .npz, a .csv, or a folder with a folder of images per class"
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Source:
 def source_at(location: str) -> Source:
     path = expanded(location)
     if not location or not path.exists():
-        raise InputError(f"data.path={location} does not exist. Point it at {_KNOWN}.")
+        raise InputError(f"data.path={location} does not exist. Point it at {_HINT}.")
     if path.is_file() and _suffix(path) in _BY_SUFFIX:
         return Source([path], _BY_SUFFIX[_suffix(path)])
     if path.is_file() and idx.is_named_as_idx(path):
@@ -61,26 +61,26 @@ def source_at(location: str) -> Source:
         )
     if path.is_dir() and (source := _in_folder(path)):
         return source
-    raise InputError(f"data.path={location} is not in a known format. Point it at {_KNOWN}.")
+    raise InputError(f"data.path={location} is not in a known format. Point it at {_HINT}.")
 
 
 def _in_folder(folder: Path) -> Source | None:
     """A folder format if one fits; else CSV files named for their splits; else its one file."""
     suffixes = _BY_SUFFIX.keys() - {".txt", ".data"}  # In a folder, these are seldom the data.
-    loose = [file for file in visible(folder) if file.is_file() and _suffix(file) in suffixes]
-    readers = {_BY_SUFFIX[_suffix(file)] for file in loose}
+    top_files = [file for file in visible(folder) if file.is_file() and _suffix(file) in suffixes]
+    readers = {_BY_SUFFIX[_suffix(file)] for file in top_files}
     source = _in_torchvision_folders(folder) or next(iter(_find([folder], nested=False)), None)
-    if not source and readers == {csv.read} and (splits := by_split(loose)):
+    if not source and readers == {csv.read} and (splits := by_split(top_files)):
         source = Source(splits, csv.read)
     if source:
-        unused = quoted(file.name for file in loose if file not in source.files)
+        unused = quoted(file.name for file in top_files if file not in source.files)
         return replace(source, notes=(f"These files are not used: {unused}.",) if unused else ())
-    if len(loose) > 1:
+    if len(top_files) > 1:
         raise InputError(
-            f"{folder} holds several data files: {quoted(file.name for file in loose)}. "
+            f"{folder} holds several data files: {quoted(file.name for file in top_files)}. "
             "Point data.path at one."
         )
-    return Source(loose, readers.pop()) if loose else None
+    return Source(top_files, readers.pop()) if top_files else None
 
 
 def _in_torchvision_folders(root: Path) -> Source | None:

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from scipy.special import expit, softmax
 
-from twinrun.shared.parity.tolerances import SAFETY
+from twinrun.shared.parity.tolerances import NOISE_FACTOR
 
 Trait = Literal[
     "softmax_twice",
@@ -58,7 +58,7 @@ def identify(
             formulas = dict(_binary(outputs[:, 0], targets, ends_in_sigmoid))
         else:
             formulas = dict(_classification(outputs, targets, loss))
-        for reductions, slack in ((_plain, precision), (_fitted, precision / SAFETY)):
+        for reductions, slack in ((_plain, precision), (_fitted, precision / NOISE_FACTOR)):
             for name, terms in formulas.items():
                 for how, value in reductions(terms, targets, loss, batch_size):
                     if abs(value - loss) <= slack * abs(loss):

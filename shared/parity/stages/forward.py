@@ -23,10 +23,9 @@ from twinrun.shared.parity.stages.statistics import frozen_cause
 from twinrun.shared.parity.trace import ForwardPass, TraceStep
 
 Link = Callable[[np.ndarray], np.ndarray]
-"""A function that turns a model's logits into probabilities or their logarithms, or into logits."""
+"""What is applied to a model's outputs before comparing them: a softmax, a sigmoid or nothing."""
 
 _LINKS: list[Link] = [lambda x: softmax(x, axis=-1), lambda x: log_softmax(x, axis=-1), expit]
-_EPSILON_KINDS = {"batch_norm": "BatchNorm", "layer_norm": "LayerNorm", "group_norm": "GroupNorm"}
 _NOT_IN_THE_FORWARD_PASS = (
     *("epsilon", "momentum", "variance", "padding_idx", "trained biases"),
     *("own dropout", "recurrent dropout"),
@@ -48,17 +47,19 @@ class Forward:
         self._expected, self._actual = passes.map(lambda each: each.values)
         # The config's loss for a regression takes no logits; a user's or a cross-entropy may.
         losses = {info.recipe.sources["loss"] for info in sides.infos}
-        squashed = {model.output.ends_in("sigmoid") for model in sides.models}
-        self._may_give_logits = step.classifies or (len(squashed) > 1 and "config" not in losses)
+        sigmoids = {model.output.ends_in("sigmoid") for model in sides.models}
+        self._may_give_logits = step.classifies or (len(sigmoids) > 1 and "config" not in losses)
         self._links = self._closest_links("output")
         self.not_compared: list[str] = []
         self.output = self._model_output("forward", "output")
         self.layers = list(self._layers())
         self.measures = [*self.layers, self.output]
 
-    def compare(self, evidence: Evidence, *, fed_wrongly: bool) -> bool:
+    def compare(self, evidence: Evidence, *, bad_batch: bool) -> bool:
         def diagnose() -> list[Finding]:
-            return [] if fed_wrongly else _declared_causes(self._sides) + self.causes(self.measures)
+            return (
+                [] if bad_batch else _causes_from_settings(self._sides) + self.causes(self.measures)
+            )
 
         if self.not_compared:
             words = (
@@ -68,7 +69,7 @@ class Forward:
             evidence.note(Finding("not_compared", words, layers=self.not_compared))
         if functions := self._passes.candidate.overflows:
             evidence.doubts.append(overflow(functions, "on these batches"))
-        return evidence.add(self.measures, diagnose, downstream=fed_wrongly)
+        return evidence.add(self.measures, diagnose, downstream=bad_batch)
 
     def compare_evaluation(self, evidence: Evidence, *, downstream: bool) -> None:
         if self.output.differs:  # Outputs that differ say nothing of how they are linked.
@@ -109,7 +110,7 @@ class Forward:
             for name in (name for name in names if name in self._expected):
                 values = Pair(self._expected[name], self._actual[name])
                 if values.reference.size != values.candidate.size:
-                    continue  # As when one side crops, or keeps a whole sequence, a step later.
+                    continue  # As when one side crops, or picks a last time step, afterwards.
                 measure = self._measure("forward", layer.name, name, values)
                 harmless = measure.differs and not self.output.differs
                 if harmless and (masks_padding or len(names) > 1 or self._is_reordered(name)):
@@ -215,7 +216,7 @@ def epsilon_differences(sides: Sides) -> dict[tuple[str, ...], Finding]:
     alike: dict[tuple[str, Pair[float]], list[str]] = {}
     for layer in sides.reference.layers:
         if values := sides.differing_settings(layer.name).get("epsilon"):
-            alike.setdefault((_EPSILON_KINDS[layer.kind], values), []).append(layer.name)
+            alike.setdefault((layer.kind.title().replace("_", ""), values), []).append(layer.name)
     return {
         tuple(layers): Finding(
             f"{kind.lower()}_epsilon",
@@ -229,7 +230,7 @@ def epsilon_differences(sides: Sides) -> dict[tuple[str, ...], Finding]:
     }
 
 
-def _declared_causes(sides: Sides) -> list[Finding]:
+def _causes_from_settings(sides: Sides) -> list[Finding]:
     """Differing settings that are sure to change a forward pass, wherever they stand."""
     causes = [*epsilon_differences(sides).values(), *dropout.masked_causes(sides)]
     reference, candidate = ({n for n in m.frozen if n.endswith(STATISTICS)} for m in sides.models)

@@ -17,7 +17,7 @@ from twinrun.shared.parity.measures import (
     split_name,
 )
 from twinrun.shared.parity.sides import Sides
-from twinrun.shared.parity.tolerances import SAFETY
+from twinrun.shared.parity.tolerances import NOISE_FACTOR
 from twinrun.shared.parity.trace import BackwardPass, TraceStep
 
 
@@ -112,7 +112,7 @@ class Gradients:
         tolerance = rounding.tolerance(self._reference.backward.noise[name], size)
         # A gradient that is zero but for noise, such as a bias's before BatchNorm, is what is left
         # of a sum of far larger terms, so its noise is on the scale of the other gradients.
-        tolerance += SAFETY * rounding.resolution * largest
+        tolerance += NOISE_FACTOR * rounding.resolution * largest
         step = self._reference.number
         return Measure(step, "gradient", *split_name(name), apart, tolerance, size)
 

@@ -24,7 +24,7 @@ _FIXES: dict[Trait, str] = {
 
 
 def compare(
-    sides: Sides, evidence: Evidence, steps: Pair[TraceStep], *, fed_wrongly: bool, downstream: bool
+    sides: Sides, evidence: Evidence, steps: Pair[TraceStep], *, bad_batch: bool, downstream: bool
 ) -> bool:
     def diagnose() -> list[Finding]:
         outputs = steps.map(lambda step: step.forward.values["output"])
@@ -33,7 +33,7 @@ def compare(
 
     losses = steps.map(lambda step: step.forward.loss)
     measures = [measure(sides, steps.reference, "loss", losses)]
-    return evidence.add(measures, list if fed_wrongly else diagnose, downstream=downstream)
+    return evidence.add(measures, list if bad_batch else diagnose, downstream=downstream)
 
 
 def compare_global(

@@ -12,7 +12,7 @@ from twinrun.shared.parity.measures import Measure, distance, first_differing, m
 from twinrun.shared.parity.sides import Pair, Sides
 from twinrun.shared.parity.stages import loss
 from twinrun.shared.parity.stages.forward import Forward, overflow
-from twinrun.shared.parity.tolerances import GROSS
+from twinrun.shared.parity.tolerances import LOOSE_RTOL
 from twinrun.shared.parity.trace import Probes, Trace, TraceStep
 
 _EFFECT_FACTOR = 2
@@ -63,7 +63,9 @@ def _large_activations(forward: Forward, not_compared: list[str]) -> _Result:
 def _late_loss(sides: Sides, step: TraceStep, probes: Pair[Probes]) -> _Result:
     losses = probes.map(lambda each: math.nan if each.fitted_loss is None else each.fitted_loss)
     size = abs(losses.reference)
-    measure = Measure(1, "probe", "loss", "near the targets", distance(*losses), GROSS * size, size)
+    measure = Measure(
+        1, "probe", "loss", "near the targets", distance(*losses), LOOSE_RTOL * size, size
+    )
     outputs = probes.map(lambda each: each.outputs["fitted"])
     unnamed = Finding("loss", "the losses differ", "Use the same loss.")
     (cause,) = loss.causes(sides, step.batch["targets"], outputs, losses) or [unnamed]

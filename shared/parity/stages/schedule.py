@@ -8,9 +8,9 @@ from twinrun.shared.parity.evidence import Evidence
 from twinrun.shared.parity.findings import Finding
 from twinrun.shared.parity.measures import Measure
 from twinrun.shared.parity.sides import Pair, Sides
-from twinrun.shared.parity.tolerances import SAFETY
+from twinrun.shared.parity.tolerances import NOISE_FACTOR
 
-LATE = 1000
+LATE_STEP = 1000
 """From this step on, a rate that differs for one step alone changes nothing."""
 _SMOOTH = 10
 """A schedule that changes more often than this is a curve, not a list of drops."""
@@ -27,7 +27,7 @@ class Schedules:
     def of(cls, sides: Sides, rates: Pair[np.ndarray]) -> "Schedules":
         """Makes them equally long. A rate that has stopped changing holds from there on."""
         changing = [r.shape[1] for r in rates if r.shape[1] < 2 or np.ptp(r[:, -2:], axis=1).any()]
-        steps = min(changing, default=max(LATE, *(each.shape[1] for each in rates)))
+        steps = min(changing, default=max(LATE_STEP, *(each.shape[1] for each in rates)))
         columns = np.arange(steps)
         return cls(sides, rates.map(lambda each: each.take(columns, axis=1, mode="clip")))
 
@@ -85,12 +85,12 @@ class Schedules:
         expected, actual = np.broadcast_arrays(expected if same_groups else expected[:1], actual)
         # Keras computes schedules in float32, and a power's rounding grows with its exponent.
         exponent = 1 + np.cumsum(np.diff(expected, prepend=expected[:, :1]) != 0, axis=1)
-        tolerance = SAFETY * 2.0**-24 * (np.abs(expected).max() + exponent * np.abs(expected))
+        tolerance = NOISE_FACTOR * 2.0**-24 * (np.abs(expected).max() + exponent * np.abs(expected))
         apart = np.abs(expected - actual)
         outside = ~(apart <= tolerance)
         # Keras's float32 can put a restart one step out.
         alone = outside & ~np.roll(outside, 1, axis=1) & ~np.roll(outside, -1, axis=1)
-        alone[:, :LATE] = False
+        alone[:, :LATE_STEP] = False
         outside &= ~alone
         apart[alone] = 0
         changes = np.flatnonzero(np.diff(expected[0])) + 1

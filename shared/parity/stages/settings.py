@@ -17,7 +17,7 @@ def compare(
     found = [*_relu_caps(sides), *dropout.latent_causes(sides)]
     if precision := precision_cause(sides):
         found.append(("model", precision))
-    found = [(at, cause) for at, cause in found + of_optimizer if evidence.unaccepted([cause])]
+    found = [(at, cause) for at, cause in found + of_optimizer if evidence.take_accepted([cause])]
     measures = (Measure(step, "settings", layer, cause.kind, 1, 0, 1) for layer, cause in found)
     evidence.add(measures, lambda: [cause for _, cause in found])
 

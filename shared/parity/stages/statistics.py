@@ -7,13 +7,13 @@ from twinrun.shared.parity.evidence import Evidence
 from twinrun.shared.parity.findings import Finding
 from twinrun.shared.parity.measures import Measure, best_factor, distance, magnitude
 from twinrun.shared.parity.sides import Pair, Sides
-from twinrun.shared.parity.tolerances import SAFETY, same_constant
+from twinrun.shared.parity.tolerances import NOISE_FACTOR, same_constant
 from twinrun.shared.parity.trace import ForwardPass, TensorMap, TraceStep
 
 
 def compare(sides: Sides, evidence: Evidence, steps: Pair[TraceStep], *, downstream: bool) -> None:
     layers = [RunningStatistics(sides, steps, layer) for layer in steps.reference.bessel_terms]
-    causes = evidence.unaccepted(cause for layer in layers for cause in layer.causes())
+    causes = evidence.take_accepted(cause for layer in layers for cause in layer.causes())
     measures = (measure for layer in layers for measure in layer.measures())
     evidence.add(measures, lambda: causes, downstream=downstream)
 
@@ -113,7 +113,7 @@ class RunningStatistics:
         rounding = self._sides.rounding
         noise = self._step.forward.noise[f"{self._layer}/{role}"]
         newly_added = (1 - self._momentum) * magnitude(self._batch(role))
-        storage = SAFETY * rounding.resolution * magnitude(self._expected["moving_variance"])
+        storage = NOISE_FACTOR * rounding.resolution * magnitude(self._expected["moving_variance"])
         return rounding.tolerance(noise, newly_added) + storage
 
     def _against(self, momentum: float, unbiased: bool) -> list[Measure]:

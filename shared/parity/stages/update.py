@@ -31,7 +31,7 @@ from twinrun.shared.parity.measures import (
 from twinrun.shared.parity.sides import Pair, Sides
 from twinrun.shared.parity.stages.gradients import Gradients
 from twinrun.shared.parity.stages.schedule import Schedules
-from twinrun.shared.parity.tolerances import SAFETY
+from twinrun.shared.parity.tolerances import NOISE_FACTOR
 from twinrun.shared.parity.trace import TraceStep, Update
 
 _TORCH_CLIP_EPSILON = 1e-6
@@ -128,10 +128,10 @@ class Updates:
         sparse = [sparse_cause(summed)] if summed else []
         differs = evidence.add(self._measures, lambda: self._causes(schedules) + sparse)
         evidence.accepted += self._accepted
-        evidence.unaccepted(sparse)
+        evidence.take_accepted(sparse)
         return differs
 
-    def proven_formulas(self) -> dict[str, Formula]:
+    def matched_formulas(self) -> dict[str, Formula]:
         """By tensor, the reference's formula, where it also gives the candidate's updates."""
         expected = {name: h.expected for name, h in self._histories.items() if h.expected}
         if self._deferred_decay and any(formula.clip for formula in expected.values()):
@@ -279,7 +279,7 @@ class Updates:
             noise += rounding.resolution * magnitude(before)
         tolerance = rounding.tolerance(noise, size)
         if decay := self._deferred_decay.get(tensor):  # Taken out of the gradient, and put back.
-            tolerance += SAFETY * rounding.resolution * abs(decay) * magnitude(before)
+            tolerance += NOISE_FACTOR * rounding.resolution * abs(decay) * magnitude(before)
         layer, _ = split_name(tensor)
         within = name.removeprefix(f"{layer}/")
         return Measure(step.number, stage, layer, within, distance(*values), tolerance, size)

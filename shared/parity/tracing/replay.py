@@ -21,7 +21,7 @@ from twinrun.shared.parity.sides import Pair, Sides
 from twinrun.shared.parity.stages import loss
 from twinrun.shared.parity.stages.forward import Forward, epsilon_differences
 from twinrun.shared.parity.stages.gradients import Gradients
-from twinrun.shared.parity.tolerances import GROSS
+from twinrun.shared.parity.tolerances import LOOSE_RTOL
 from twinrun.shared.parity.trace import ForwardPass, Probes, Trace
 from twinrun.shared.parity.tracing import dropout_sites, probing
 from twinrun.shared.parity.tracing.soak import soak
@@ -97,10 +97,10 @@ class Replay(Tracer):
         sides = self._sides
         candidate = self.trace(sides.infos.candidate, self._initial)
         self.extend_timeout()
-        evidence, proven = compare(self._reference, candidate, sides.config, self._any_worker)
-        if proven and isinstance(self.replica, Restartable):
+        evidence, matched = compare(self._reference, candidate, sides.config, self._any_worker)
+        if matched and isinstance(self.replica, Restartable):
             self.extend_timeout()
-            soak(sides, evidence, proven, self.replica, self.hooked)
+            soak(sides, evidence, matched, self.replica, self.hooked)
         verdict = judge(sides, self.group.gather(evidence))
         if self.files.is_writer:
             shutil.rmtree(self.files.folder)
@@ -121,7 +121,9 @@ class Replay(Tracer):
             fitted = probing.nearly_fitted(self.description, outputs, batch)
         alike = passes.comparable(expected.outputs["fitted"], fitted)
         fitted_loss = None
-        if expected.fitted_loss is not None and np.allclose(*alike, rtol=GROSS, atol=GROSS):
+        if expected.fitted_loss is not None and np.allclose(
+            *alike, rtol=LOOSE_RTOL, atol=LOOSE_RTOL
+        ):
             fitted_loss = self.observer.loss_of(fitted, batch.targets)
         self.observer.set_weights(probing.amplified(self._sides.reference, weights))
         large = self.observer.observe(batch, gradients=False)

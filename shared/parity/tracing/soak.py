@@ -10,20 +10,20 @@ import numpy as np
 
 from twinrun.shared.model.description import Tensors
 from twinrun.shared.model.gradients import StepGradients
-from twinrun.shared.model.recipe import PAST_THE_END
+from twinrun.shared.model.recipe import SCHEDULER_EXHAUSTED
 from twinrun.shared.parity.causes.optimizer_formulas import (
     Simulation,
     StepInput,
     sample_of,
 )
-from twinrun.shared.parity.comparator import ProvenOptimizer
+from twinrun.shared.parity.comparator import MatchedOptimizer
 from twinrun.shared.parity.evidence import Evidence
 from twinrun.shared.parity.findings import Finding
 from twinrun.shared.parity.measures import Measure, distance, magnitude, split_name
 from twinrun.shared.parity.observer import Restartable
 from twinrun.shared.parity.sides import Sides
-from twinrun.shared.parity.stages.schedule import LATE
-from twinrun.shared.parity.tolerances import GROSS, SAFETY
+from twinrun.shared.parity.stages.schedule import LATE_STEP
+from twinrun.shared.parity.tolerances import LOOSE_RTOL, NOISE_FACTOR
 from twinrun.shared.train import rng
 
 _MIN_STEPS = 20
@@ -35,7 +35,7 @@ _GRADIENT_SCALE = 0.01
 def soak(
     sides: Sides,
     evidence: Evidence,
-    proven: ProvenOptimizer,
+    matched: MatchedOptimizer,
     replica: Restartable,
     apply_hooks: Callable[[Tensors], Tensors],
 ) -> None:
@@ -47,17 +47,17 @@ def soak(
     }
     norms = {name: float(np.linalg.norm(value)) for name, value in gradients.items()}
     global_norm = math.hypot(*norms.values())
-    hooked = {name: each for name, each in apply_hooks(gradients).items() if name in proven.hooked}
-    simulations = {name: Simulation(formula) for name, formula in proven.formulas.items()}
+    hooked = {name: each for name, each in apply_hooks(gradients).items() if name in matched.hooked}
+    simulations = {name: Simulation(formula) for name, formula in matched.formulas.items()}
     largest = dict.fromkeys(simulations, 0.0)
     replica.restart_optimizer()
     replica.observer.set_weights(weights)
-    steps = min(max(_MAX_UPDATED_VALUES // sides.candidate.values, _MIN_STEPS), LATE)
-    for step, rate in enumerate(proven.rates[:steps], 1):
+    steps = min(max(_MAX_UPDATED_VALUES // sides.candidate.values, _MIN_STEPS), LATE_STEP)
+    for step, rate in enumerate(matched.rates[:steps], 1):
         replica.set_gradients(StepGradients(gradients | hooked))
         try:
             replica.update(step, float(rate))
-        except PAST_THE_END:
+        except SCHEDULER_EXHAUSTED:
             break
         before = weights
         weights = replica.observer.weights()
@@ -66,11 +66,11 @@ def soak(
             given = StepInput(weight, sample_of(gradients[name]), norms[name], global_norm)
             expected = simulation.update(given, rate)
             size = largest[name] = max(largest[name], magnitude(expected))
-            rounding = SAFETY * sides.rounding.resolution * magnitude(weight)
+            rounding = NOISE_FACTOR * sides.rounding.resolution * magnitude(weight)
             apart = distance(expected, sample_of(weights[name]) - weight)
-            tolerance = GROSS * size + rounding
+            tolerance = LOOSE_RTOL * size + rounding
             layer, role = split_name(name)
-            measure = Measure(proven.last_step, "probe", layer, role, apart, tolerance, size)
+            measure = Measure(matched.last_step, "probe", layer, role, apart, tolerance, size)
             if measure.differs:
                 words = (
                     "run alone from large weights, the optimizer in {candidate} leaves "

@@ -13,7 +13,7 @@ from twinrun.shared.model.description import Tensors
 from twinrun.shared.model.gradients import StepGradients
 from twinrun.shared.model.info import ModelInfo
 from twinrun.shared.model.optimizer import OptimizerSettings
-from twinrun.shared.model.recipe import HORIZON
+from twinrun.shared.model.recipe import MIN_SCHEDULE_STEPS
 from twinrun.shared.parity.observer import Checkable, HasGradientHooks
 from twinrun.shared.parity.trace import BackwardPass, Probes, TensorFile, Trace, TraceStep, Update
 from twinrun.shared.parity.tracing.batches import samples_of_steps
@@ -153,7 +153,7 @@ class Tracer:
         )
 
     def trace(self, info: ModelInfo, initial_weights: TensorFile) -> Trace:
-        length = max(min(self.plan.full_steps, HORIZON), len(self.steps))
+        length = max(min(self.plan.full_steps, MIN_SCHEDULE_STEPS), len(self.steps))
         return Trace(
             framework=self.spec.config.framework,
             info=info,
