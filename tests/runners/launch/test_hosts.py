@@ -18,6 +18,7 @@ from tests.support import (
     twinrun,
     wait_until,
 )
+from tests.verdicts import TWO_STEPS, assert_passes, pair
 
 
 def test_compare_gives_the_losses_of_one_host(hosts, trained):
@@ -41,6 +42,13 @@ def test_check_from_a_hostfile_started_over_ssh(hosts, tmp_path):
         [*hosts.inside(0), *ssh, shlex.join(remote)], capture_output=True, text=True
     )
     assert (said.returncode, "PASS" in said.stdout) == (0, True), said.stderr
+
+
+def test_each_host_reads_its_own_copy_of_the_references_trace(hosts, datasets):
+    keys = *pair("table", "table"), datasets["tokens"], TWO_STEPS, "parity.accept=[sparse_updates]"
+    out = hosts.private / "table"
+    twinrun("check", *keys, *hosts.keys, f"out={out}", launcher=hosts.inside(0))
+    assert_passes(result_in(out), "sparse_updates")
 
 
 def test_the_host_that_fails_is_named_before_training(hosts, tmp_path):
