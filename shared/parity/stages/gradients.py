@@ -123,7 +123,8 @@ class Gradients:
         return measure
 
     def _cause(self, measure: Measure) -> Finding | None:
-        name, tolerance = measure.name, measure.tolerance
+        name = measure.name
+        tolerance = measure.tolerance
         expected, actual = self._expected[name], self._actual(name)
         if not actual.any():
             words = "no gradient reaches {tensor} in {candidate}"

@@ -121,7 +121,11 @@ class Recording(Tracer):
             local=self.files.local(f"{step}-local-gradients", local),
         )
         scaled = found.scaled(self.gradient_scale(step))
-        self._alternatives: list[Update] = self.group.gather(self._save_alternatives(scaled))[0]
+        here = self.files.on_this_host
+        self._alternatives = [
+            replace(each, weights=here(each.weights), state=here(each.state))
+            for each in self.group.gather(self._save_alternatives(scaled))[0]
+        ]
         return scaled.replacing(self.hooked(scaled.dense))
 
     def _save_alternatives(self, gradients: StepGradients) -> list[Update]:

@@ -96,7 +96,6 @@ class Replay(Tracer):
     def finish(self) -> CheckReply:
         sides = self._sides
         candidate = self.trace(sides.infos.candidate, self._initial)
-        self.extend_timeout()
         evidence, matched = compare(self._reference, candidate, sides.config, self._any_worker)
         if matched and isinstance(self.replica, Restartable):
             self.extend_timeout()
@@ -107,6 +106,7 @@ class Replay(Tracer):
         return self.reply(sides.infos.candidate, verdict)
 
     def _any_worker(self, condition: object) -> bool:
+        self.extend_timeout()  # The comparator calls this at each step.
         return any(self.group.gather(bool(condition)))
 
     def _probe(self, batch: Batch, outputs: np.ndarray, passes: Forward) -> Probes:

@@ -63,6 +63,10 @@ class TraceFiles:
         self._group.gather(None)  # Now every worker can read it.
         return file, equal
 
+    def on_this_host(self, file: TensorFile) -> TensorFile:
+        """This host's copy of a shared file that another worker named."""
+        return replace(file, path=self.folder / file.path.name)
+
     def _save(self, name: str, tensors: Tensors, write: bool) -> TensorFile:
         file = TensorFile(self.folder / f"{name}.safetensors", tuple(tensors))
         if write and tensors:
