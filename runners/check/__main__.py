@@ -13,9 +13,7 @@ from twinrun.shared.config.command_line import CommandLine
 from twinrun.shared.config.keys import as_flat
 from twinrun.shared.config.schema import Config, Framework, is_asynchronous
 from twinrun.shared.errors import ExitStatus, InputError
-from twinrun.shared.files import write_json
 from twinrun.shared.parity.tracing.tracer import DEFAULT_STEPS
-from twinrun.shared.records import to_json
 from twinrun.shared.train import run_folder
 
 USAGE = f"""
@@ -45,7 +43,7 @@ def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
         experiment.announce("Checking")
         float32_asked = command_line.settings.get("precision") == "float32"
         result = run_check(experiment, folder, float32_asked=float32_asked)
-        write_json(folder / run_folder.RESULT, to_json(result))
+        run_folder.write_result(folder, result)
         from runners.report.pages import write_check_report
 
         write_check_report(folder, config, result)
