@@ -13,8 +13,6 @@ from twinrun.shared.distributed.rank import RankInfo
 from twinrun.shared.distributed.replica_threads import ReplicaThreads
 from twinrun.shared.distributed.watchdog import Watchdog
 from twinrun.shared.errors import InputError, RunError
-from twinrun.shared.parity.tracing.recording import Recording
-from twinrun.shared.parity.tracing.replay import Replay
 from twinrun.shared.train import run_folder
 from twinrun.shared.train.asynchronous import Chief, Worker
 from twinrun.shared.train.checkpoints import Checkpoint
@@ -109,10 +107,14 @@ def _execute(job: Job, strategy: Strategy[Any, Any], group: Group) -> object:
 
 
 def _loop(job: Job, spec: ReplicaSpec, replica: Replica, group: Group) -> StepLoop:
+    if job.task in ("train", "time"):
+        return (TimingLoop if job.task == "time" else TrainingLoop)(job, spec, replica, group)
+    # These load SciPy, which would count towards a run's start-up time.
+    from twinrun.shared.parity.tracing.recording import Recording
+    from twinrun.shared.parity.tracing.replay import Replay
+
     if job.task == "replay":
         return Replay(job, spec, replica, group)
-    if job.task == "record":
-        native = replica.weights()
-        initialize(job, spec, replica, group, native)
-        return Recording(job, spec, replica, group, native)
-    return (TimingLoop if job.task == "time" else TrainingLoop)(job, spec, replica, group)
+    native = replica.weights()
+    initialize(job, spec, replica, group, native)
+    return Recording(job, spec, replica, group, native)
