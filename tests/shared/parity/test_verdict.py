@@ -44,9 +44,12 @@ def test_code_that_was_not_executed_rules_out_a_pass_and_excuses_only_its_own_st
 
 def test_the_candidates_noise_cannot_widen_a_tolerance():
     traces = traces_of(epsilon=1.1e-3)
+    measures = verdict_on(traces).measures
     for step in traces.candidate.steps:
-        step.forward.noise.update(dict.fromkeys(step.forward.noise, 1e9))
+        for noise in (step.forward.noise, step.backward.noise):
+            noise.update(dict.fromkeys(noise, 1e9))
     assert verdict_on(traces).verdict == "fail"
+    assert verdict_on(traces).measures == measures
 
 
 def test_a_frameworks_warning_stays_as_it_is():
