@@ -92,7 +92,7 @@ def _execute(job: Job, strategy: Strategy[Any, Any], group: Group) -> object:
             run_folder.save_tensors(job.start_from, replica.weights())
         return replica.info(with_spec=True)
     if job.task == "export":
-        initialize(replace(job, checkpoint=None), spec, replica, group, replica.weights())
+        initialize(replace(job, checkpoint=None), replica, group, replica.weights())
         try:
             native = Checkpoint.open(job.checkpoint).state.native if job.checkpoint else {}
         except ValueError:  # The command warns of the tensors that are left unset.
@@ -116,5 +116,5 @@ def _loop(job: Job, spec: ReplicaSpec, replica: Replica, group: Group) -> StepLo
     if job.task == "replay":
         return Replay(job, spec, replica, group)
     native = replica.weights()
-    initialize(job, spec, replica, group, native)
+    initialize(job, replica, group, native)
     return Recording(job, spec, replica, group, native)

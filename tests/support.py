@@ -52,8 +52,8 @@ def factory(key, file, name):
     return f"{key}={PORTS / file}.py:{name}"
 
 
-def models(theirs="net", ours="Net", file="faithful"):
-    return factory("model.tf", "originals", theirs), factory("model.torch", file, ours)
+def models(reference="net", candidate="Net", file="faithful"):
+    return factory("model.tf", "originals", reference), factory("model.torch", file, candidate)
 
 
 EXACT = SAMPLE, "precision=float64", "eval.max_samples=260"
@@ -69,8 +69,8 @@ def assert_same_losses(folder, reference):
 
 
 def assert_same_weights(folder, reference):
-    ours, theirs = (load_tensors(each / "weights.safetensors") for each in (folder, reference))
-    np.testing.assert_equal(ours, theirs)
+    actual, expected = (load_tensors(each / "weights.safetensors") for each in (folder, reference))
+    np.testing.assert_equal(actual, expected)
 
 
 def free_ports(count):

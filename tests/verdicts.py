@@ -6,15 +6,15 @@ TWO_STEPS = "train.max_steps=2"
 LIGHTNING = "frameworks=[tf,lightning]"
 
 
-def pair(theirs, ours):
+def pair(reference, candidate):
     """A port whose name begins with `lit_` is a LightningModule."""
-    file = "judged_lit" if ours.startswith("lit_") else "judged_torch"
-    return factory("model.tf", "judged_keras", theirs), factory("model.torch", file, ours)
+    file = "judged_lit" if candidate.startswith("lit_") else "judged_torch"
+    return factory("model.tf", "judged_keras", reference), factory("model.torch", file, candidate)
 
 
-def given(part, theirs=None, ours=None):
+def given(part, reference=None, candidate=None):
     """Factories for the `optimizer` or the `loss`."""
-    named = ("tf", "judged_keras", theirs), ("torch", "judged_recipes", ours)
+    named = ("tf", "judged_keras", reference), ("torch", "judged_recipes", candidate)
     return [factory(f"{part}.{side}", file, name) for side, file, name in named if name]
 
 

@@ -37,8 +37,8 @@ class Objective:
     loss: Loss
     updater: Updater
 
-    def accumulate(self, batch: DeviceBatch, totals: list[Gradient]) -> list[Gradient]:
-        """Adds a backward pass to `totals`: the gradients, then `[loss, penalty, correct]`."""
+    def accumulate(self, batch: DeviceBatch, accumulated: list[Gradient]) -> list[Gradient]:
+        """Adds a backward pass to `accumulated`: the gradients, then `[loss, penalty, correct]`."""
         share = tf.cast(batch.share, self.spec.config.dtype)
         dropout = masked_dropout(batch.masks)
         model = HookedModel(self.model, dropout, self.spec.disable_fused_dropout)
@@ -49,7 +49,7 @@ class Objective:
             total = loss + penalty
         correct = tf.sign(share) * self._count_correct(batch.targets, outputs)
         results = [*self.updater.gradients(tape, total), tf.stack([loss, penalty, correct])]
-        return list(map(_add, totals, results)) if totals else results
+        return list(map(_add, accumulated, results)) if accumulated else results
 
     def evaluate(self, inputs: tf.Tensor, targets: tf.Tensor) -> list[tf.Tensor]:
         """Returns the fields of `EvalMetrics`."""

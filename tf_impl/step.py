@@ -57,7 +57,7 @@ class TrainStep:
         sites = replica.description.dropouts
         self._dataset = DeviceDataset(replica.spec, sites) if replica.data_on_device else None
         builtin_optimizer = replica.recipe.sources["optimizer"] == "config"
-        large = builtin_optimizer and replica.description.values > _XLA_UPDATE_THRESHOLD
+        large = builtin_optimizer and replica.description.weight_count > _XLA_UPDATE_THRESHOLD
         # Horovod's ops cannot sit inside XLA, so the parts on either side are compiled apart.
         self._accumulate = with_xla(replica.objective.accumulate, self._config.compile)
         self._apply = with_xla(replica.updater.apply, self._config.compile or large)
@@ -86,25 +86,27 @@ class TrainStep:
     def _up_to_last_pass(self, batch: Batch) -> tuple[tuple[Any, ...], float]:
         """Returns the arguments of the last pass, and the seconds spent on preparing inputs."""
         scalars = np.array([batch.native_seed, batch.rate, *batch.votes, batch.share])
-        totals: list[tf.Tensor] = []
+        accumulated: list[tf.Tensor] = []
         feed: Any = None
         input_seconds = 0.0
         for part in batch.passes():
             if feed is not None:
-                totals = self._run_pass(feed, totals, scalars)
+                accumulated = self._run_pass(feed, accumulated, scalars)
             began = time.perf_counter()
             feed = (part.indices, np.array(part.share)) if self._dataset else from_host(part)
             input_seconds += time.perf_counter() - began
-        return (feed, totals, scalars), input_seconds
+        return (feed, accumulated, scalars), input_seconds
 
-    def _pass(self, feed: Any, totals: list[tf.Tensor], scalars: tf.Tensor) -> list[tf.Tensor]:
-        for index, variable in enumerate([] if totals else self._replica.seeds):
+    def _pass(self, feed: Any, accumulated: list[tf.Tensor], scalars: tf.Tensor) -> list[tf.Tensor]:
+        for index, variable in enumerate([] if accumulated else self._replica.seeds):
             variable.assign(seed_state(variable, index, scalars[0]))
-        return self._accumulate(self._dataset.gather(*feed) if self._dataset else feed, totals)
+        return self._accumulate(self._dataset.gather(*feed) if self._dataset else feed, accumulated)
 
-    def _last_pass(self, feed: Any, totals: list[tf.Tensor], scalars: tf.Tensor) -> tuple[Any, Any]:
+    def _last_pass(
+        self, feed: Any, accumulated: list[tf.Tensor], scalars: tf.Tensor
+    ) -> tuple[Any, Any]:
         """Returns the reduced gradients, and `[loss, penalty, correct, *votes, seconds]`."""
-        *gradients, sums = self._pass(feed, totals, scalars)
+        *gradients, sums = self._pass(feed, accumulated, scalars)
         sums = tf.concat([sums, tf.cast(scalars[2:4], sums.dtype)], 0)
         seconds = tf.zeros((), tf.float64)
         if allreduce := self._allreduce:

@@ -8,7 +8,7 @@ from runners import console, output
 from runners.cli import KEYS_HELP, execute
 from runners.compare import compatibility
 from runners.compare.criteria import Criteria, Runs, read_baseline
-from runners.compare.inspection import inspect
+from runners.compare.preflight import run_preflight
 from runners.compare.result import CompareResult
 from runners.compare.summary import summarize, table
 from runners.experiment import Experiment, config_from, refuse_misplaced_keys
@@ -54,10 +54,10 @@ def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
         experiment.announce("Comparing")
         for stale in (run_folder.RESULT, run_folder.REPORT):
             (folder / stale).unlink(missing_ok=True)
-        inspection = inspect(experiment, folder)
+        preflight = run_preflight(experiment, folder)
         runs, failures = _train_all(experiment, folder, finished or {})
-        tests = Criteria(experiment, runs).apply(inspection, baseline) if config.seeds > 1 else []
-        return _report(folder, config, runs, summarize(config, runs, failures, inspection, tests))
+        tests = Criteria(experiment, runs).apply(preflight, baseline) if config.seeds > 1 else []
+        return _report(folder, config, runs, summarize(config, runs, failures, preflight, tests))
 
 
 def _with_default_recipe(config: Config) -> Config:

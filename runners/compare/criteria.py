@@ -8,7 +8,7 @@ from statistics import fmean
 import numpy as np
 
 from runners.compare.equivalence import equivalence
-from runners.compare.inspection import Inspection
+from runners.compare.preflight import Preflight
 from runners.compare.result import CompareResult, Criterion, EquivalenceCriterion
 from runners.experiment import Experiment
 from twinrun.shared.data.dataset import Dataset
@@ -61,16 +61,16 @@ class Criteria:
         self._reference = next(iter(runs))
         self._evals = {label: [run.result.eval for run in each] for label, each in runs.items()}
         self._targets = data.eval.targets[: self._evals[self._reference][0].samples]
-        self._measure = "accuracy" if data.classes else "loss"
+        self._metric = "accuracy" if data.classes else "loss"
         default = _ACCURACY_MARGIN_POINTS if data.classes else _LOSS_MARGIN_PERCENT
         self._margin = self._config.parity.margin or default
 
-    def apply(self, inspection: Inspection, baseline: Baseline) -> list[Criterion]:
+    def apply(self, preflight: Preflight, baseline: Baseline) -> list[Criterion]:
         tests = [*self._learning(), *self._equivalence(), *self._baseline(baseline), *self._floor()]
-        for index, test in enumerate(tests if inspection.has_stand_ins else ()):
+        for index, test in enumerate(tests if preflight.replaced_loss_or_optimizer else ()):
             if test.verdict == "fail" and test.framework != self._reference:
                 tests[index] = replace(test, verdict="inconclusive")
-        return inspection.tests + tests
+        return preflight.tests + tests
 
     def _learning(self) -> Iterator[Criterion]:
         """Inconclusive for runs that learned nothing, since those agree whatever the port does."""
@@ -91,7 +91,7 @@ class Criteria:
         custom_loss = self._config.loss.tf or self._config.loss.torch
         reference = self._evals[self._reference]
         for label in list(self._runs)[1:]:
-            yield self._tested("equivalence", label, reference, self._measure)
+            yield self._tested("equivalence", label, reference, self._metric)
             outputs = (self._runs[each][0].description.output for each in (self._reference, label))
             alike = len({output.ends_in("sigmoid", "softmax") for output in outputs}) == 1
             if custom_loss and alike and self._have_squared_error(self._reference, label):
@@ -102,20 +102,20 @@ class Criteria:
             seeds = [run.config.seed for run in runs]
             paired = set(seeds) <= baseline.keys()
             others = [baseline[seed] for seed in seeds] if paired else [*baseline.values()]
-            yield self._tested("baseline", label, others, self._measure, paired=paired)
+            yield self._tested("baseline", label, others, self._metric, paired=paired)
 
     def _floor(self) -> Iterator[Criterion]:
         if (floor := self._config.parity.floor) is None:
             return
         for label in self._runs:
             mean = self._mean(label, "accuracy")
-            verdict, side = ("pass", "above") if round(mean, 12) >= floor else ("fail", "below")
-            words = f"{label} reaches {mean:.2%}, {side} the floor of {floor:.2%} (parity.floor)."
+            verdict, where = ("pass", "above") if round(mean, 12) >= floor else ("fail", "below")
+            words = f"{label} reaches {mean:.2%}, {where} the floor of {floor:.2%} (parity.floor)."
             yield Criterion(test="floor", framework=label, verdict=verdict, words=words)
 
     def _no_better_than_a_constant(self) -> Iterator[tuple[str, str]]:
         for label in self._runs:
-            if self._measure == "accuracy":
+            if self._metric == "accuracy":
                 share = np.bincount(self._targets).max() / len(self._targets)
                 if 100 * (self._mean(label, "accuracy") - share) <= self._margin:
                     yield label, f"accuracy is not a margin above the majority class's {share:.2%}"
@@ -128,35 +128,35 @@ class Criteria:
     def _have_squared_error(self, *labels: str) -> bool:
         return all(e.squared_error is not None for label in labels for e in self._evals[label])
 
-    def _mean(self, label: str, measure: str) -> float:
-        return fmean(getattr(each, measure) for each in self._evals[label])
+    def _mean(self, label: str, metric: str) -> float:
+        return fmean(getattr(each, metric) for each in self._evals[label])
 
     def _tested(
-        self, kind: str, label: str, others: list[Evaluation], measure: str, paired: bool = True
+        self, kind: str, label: str, others: list[Evaluation], metric: str, paired: bool = True
     ) -> Criterion:
         """The equivalence test of `label` against `others`, which are the reference or baseline."""
         reference, candidate = self._evals[self._reference], self._evals[label]
         # Weight decay adds no penalty to the loss, so drop it, unless an older run lacks the field.
         every = [*reference, *candidate, *others]
-        drop = measure == "loss" and all(each.penalty is not None for each in every)
+        drop = metric == "loss" and all(each.penalty is not None for each in every)
 
         def values(evaluations: list[Evaluation]) -> np.ndarray:
-            found = np.array([getattr(each, measure) for each in evaluations])
+            found = np.array([getattr(each, metric) for each in evaluations])
             return found - [e.penalty for e in evaluations] if drop else found
 
-        scale = 100 if measure == "accuracy" else -100 / (abs(values(reference).mean()) or 1.0)
+        scale = 100 if metric == "accuracy" else -100 / (abs(values(reference).mean()) or 1.0)
         against = scale * values(others)
         one_sided = kind == "baseline"
         margin = self._margin
         found = equivalence(
             scale * values(candidate) - (against if paired else against.mean()),
             margin,
-            resolution=100 / len(self._targets) if measure == "accuracy" else 0.0,
+            resolution=100 / len(self._targets) if metric == "accuracy" else 0.0,
             better_is_fine=one_sided,
         )
         words = (
             f"{label} against {'the baseline' if one_sided else self._reference}: "
-            f"{found.mean:+.2f} {_UNITS[measure]}, 90% interval {found.low:+.2f} to "
+            f"{found.mean:+.2f} {_UNITS[metric]}, 90% interval {found.low:+.2f} to "
             f"{found.high:+.2f}, margin {'-' if one_sided else '±'}{margin:g}."
         )
         if found.verdict == "inconclusive":

@@ -7,7 +7,7 @@ from typing import cast
 import numpy as np
 
 from runners.compare.criteria import Runs, step_losses
-from runners.compare.inspection import Inspection
+from runners.compare.preflight import Preflight
 from runners.compare.result import CompareResult, Criterion, Difference, FrameworkSummary
 from runners.verdicts import overall
 from twinrun.shared.config.schema import Config
@@ -19,15 +19,15 @@ def summarize(
     config: Config,
     runs: Runs,
     failures: dict[str, str],
-    inspection: Inspection | None,
+    preflight: Preflight | None,
     tests: list[Criterion],
 ) -> CompareResult:
-    """One seed has no `tests`, and run folders that the user named have no `inspection`."""
+    """One seed has no `tests`, and run folders that the user named have no `preflight`."""
     reference, *others = runs
     target = config.parity.floor if config.parity.target is None else config.parity.target
-    warnings = inspection.warnings if inspection else _initializer_warnings(runs)
-    if inspection and not tests:
-        warnings = [test.words for test in inspection.tests] + warnings
+    warnings = preflight.warnings if preflight else _initializer_warnings(runs)
+    if preflight and not tests:
+        warnings = [test.words for test in preflight.tests] + warnings
     summaries = {label: _over_seeds(each, target) for label, each in runs.items()}
     result = CompareResult(
         command="compare",
@@ -38,8 +38,8 @@ def summarize(
         tests=tests,
         target=target,
         warnings=warnings,
-        accepted=inspection.accepted if inspection else [],
-        scope=inspection.scope if inspection else None,
+        accepted=preflight.accepted if preflight else [],
+        scope=preflight.scope if preflight else None,
         seeds=[run.config.seed for run in runs[reference]],
         runs=summaries,
         differences={label: _difference(runs, summaries, reference, label) for label in others},

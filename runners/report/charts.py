@@ -54,7 +54,7 @@ def convergence(runs: Runs) -> dict[str, Markup]:
     reference, *others = runs
     others = others if same_steps(*runs.values()) else []
     classifies = runs[reference][0].result.eval.accuracy is not None
-    measure, unit = ("accuracy", "accuracy, %") if classifies else ("loss", "loss")
+    metric, unit = ("accuracy", "accuracy, %") if classifies else ("loss", "loss")
     losses = {label: _binned(step_losses(each)) for label, each in runs.items()}
     positive = all(step_losses(each).min() > 0 for each in runs.values())
     charts = {"Training loss": _lines(losses, "loss", log=positive)}
@@ -64,19 +64,19 @@ def convergence(runs: Runs) -> dict[str, Markup]:
         chart = _lines(curves, "relative difference", first=1, log=True)
         charts["Difference in training loss"] = chart
     scores = {label: _evaluations(each, "step") for label, each in runs.items()}
-    charts[f"Evaluation {measure}"] = _lines(scores, unit, marker="o")
+    charts[f"Evaluation {metric}"] = _lines(scores, unit, marker="o")
     if others:
         steps, base = scores[reference]
         curves = {f"{k} minus {reference}": (steps, scores[k][1] - base) for k in others}
         chart = _lines(curves, "points" if classifies else "loss", first=1, marker="o")
         chart.axes.axhline(0, color="#9aa0a6", linewidth=0.8)
-        charts[f"Difference in evaluation {measure}"] = chart
+        charts[f"Difference in evaluation {metric}"] = chart
     if classifies:
         accuracies = {k: [[row.accuracy for row in run.steps] for run in runs[k]] for k in runs}
         curves = {label: _binned(100 * np.array(each)) for label, each in accuracies.items()}
         charts["Training accuracy"] = _lines(curves, unit)
     scores = {label: _evaluations(each, "seconds") for label, each in runs.items()}
-    chart = charts[f"Evaluation {measure} against time"] = _lines(scores, unit, marker="o")
+    chart = charts[f"Evaluation {metric} against time"] = _lines(scores, unit, marker="o")
     chart.axes.set_xlabel("seconds of training")
     return {title: chart.svg() for title, chart in charts.items()}
 

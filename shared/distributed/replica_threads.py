@@ -11,11 +11,11 @@ T = TypeVar("T")
 class ReplicaThreads:
     """One thread for each replica. Only one runs at a time, and it yields only in `gather`."""
 
-    def __init__(self, size: int, transport: str, common: Any) -> None:
+    def __init__(self, size: int, transport: str, devices: Any) -> None:
         self.size = size
         self.transport = transport
-        self.common = common
-        """The object that all replicas share. Its `sum` is their allreduce."""
+        self.devices = devices
+        """The strategy's devices, which all replicas share. Their `sum` is the allreduce."""
         self._running = threading.Lock()
         self._values: list[Any] = [None] * size
         self._gathered: list[Any] = []
@@ -62,7 +62,7 @@ class ThreadGroup:
         self.rank = rank
         self.size = threads.size
         self.transport = threads.transport
-        self.common = threads.common
+        self.devices = threads.devices
 
     def gather(self, value: Any) -> list[Any]:
         return self._threads.gather(self.rank, value)
@@ -74,7 +74,7 @@ class ThreadGroup:
 
     def sum(self, value: float) -> float:
         values = self.gather(value)
-        return self.once(lambda: float(self.common.sum(values)))
+        return self.once(lambda: float(self.devices.sum(values)))
 
     def leave(self) -> None:
         pass

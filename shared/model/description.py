@@ -124,7 +124,7 @@ class Description:
         return [f"{layer.name}/{role}" for layer in self.layers for role in layer.frozen]
 
     @property
-    def values(self) -> int:
+    def weight_count(self) -> int:
         """The number of weights and BatchNorm statistics, as in Keras's `summary`."""
         return sum(int(np.prod(shape)) for each in self.layers for shape in each.shapes.values())
 

@@ -29,7 +29,7 @@ class MatchedOptimizer:
 
     formulas: dict[str, Formula]
     rates: np.ndarray
-    hooked: set[str]
+    hooks_in_optimizer: set[str]
     """The tensors whose gradient hooks stand for a part of Keras's optimizer."""
     last_step: int
 

@@ -20,7 +20,7 @@ class Evidence:
     doubts: list[Finding] = field(default_factory=list)
     """Reasons why the verdict cannot be a pass, though nothing may differ."""
     excused: set[Stage] = field(default_factory=set)
-    """The stages in which a substitute of twinrun's could be the reason for a difference."""
+    """The stages in which a stand-in of twinrun's could be the reason for a difference."""
     warnings: list[Finding] = field(default_factory=list)
     notes: dict[str, Finding] = field(default_factory=dict)
     """The latest of each kind."""

@@ -50,7 +50,7 @@ class Servers(Protocol):
 
     transport: str
 
-    def step_alone(self, batch: Batch) -> tuple[Tensors, StepMetrics]:
+    def compute_gradients(self, batch: Batch) -> tuple[Tensors, StepMetrics]:
         """Runs the batch locally. Returns gradients and new BatchNorm statistics, for `push`."""
 
     def initialize(self, state: TrainingState) -> None: ...
@@ -108,7 +108,7 @@ class Worker:
     def run(self) -> TrainReply | None:
         # Compile first, then wait for the others, or the quickest to start could finish alone.
         weights = self._replica.weights()
-        self._servers.step_alone(self._batch(1))
+        self._servers.compute_gradients(self._batch(1))
         self._replica.set_weights(weights)
         self._prepare()
         self._servers.tally("arrived", 1)
@@ -139,7 +139,7 @@ class Worker:
         began = time.monotonic()
         batch = self._batch(ticket)
         read_at = self._pull()
-        changes, metrics = self._servers.step_alone(batch)
+        changes, metrics = self._servers.compute_gradients(batch)
         figures = metrics.loss, metrics.penalty, metrics.correct, batch.rate, read_at
         update = LoggedUpdate(self._rank, ticket, batch.global_size, *figures)
         self._servers.push(changes, list(astuple(update)))

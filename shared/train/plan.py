@@ -177,8 +177,8 @@ class Plan:
             epoch, index = divmod(step - 1, self.steps_per_epoch)
             return order(epoch)[index * size : (index + 1) * size]
         start, end = (step - 1) * size, step * size
-        passes = range(start // count, (end - 1) // count + 1)
-        parts = [order(n)[max(start - n * count, 0) : end - n * count] for n in passes]
+        data_passes = range(start // count, (end - 1) // count + 1)
+        parts = [order(n)[max(start - n * count, 0) : end - n * count] for n in data_passes]
         return np.concatenate(parts)
 
     def batch(self, step: int, rank: int, data: Dataset, dropouts: list[DropoutSite]) -> Batch:

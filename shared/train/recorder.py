@@ -39,7 +39,7 @@ class Recorder:
         self._group = group
         native = replica.weights()
         self._initializers = spreads(native)
-        saved = initialize(job, spec, replica, group, native)
+        saved = initialize(job, replica, group, native)
         self.step = self._start_step = self._saved_step = saved.state.step if saved else 0
         self.clock = Clock(job.launched_at, saved.progress.train_seconds if saved else 0.0)
         self.watchdog = Watchdog(spec.config.layout.timeout_seconds)
@@ -180,7 +180,7 @@ class Recorder:
         return results.Performance(
             workers=self._group.size,
             transport=self._group.transport,
-            parameters=self._replica.description.values,
+            parameters=self._replica.description.weight_count,
             samples_per_second=min(map(self._throughput, windows)),
             input_share=sum(window.input_seconds for window in windows) / seconds,
             communication_share=sum(window.communication_seconds for window in windows) / seconds,

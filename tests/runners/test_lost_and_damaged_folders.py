@@ -53,8 +53,8 @@ def test_a_folder_that_another_run_has_made_since_is_left_alone(tmp_path):
     out = tmp_path / "out"
     with pytest.raises(TwinrunError, match="moved"), output.claim(out, load([])):
         shutil.copytree(out.rename(tmp_path / "moved"), out)
-        (out / "result.json").write_text("theirs")
-    assert (out / "result.json").read_text() == "theirs"
+        (out / "result.json").write_text("reference")
+    assert (out / "result.json").read_text() == "reference"
 
 
 def without(key):

@@ -72,7 +72,7 @@ class _MirroredStepper:
         self._run_passes = with_xla(self._passes, self._config.compile)
         self.run_gradients = compiled(self._gradients)
         self.run_update = compiled(self._update)
-        self.run_both = compiled(lambda batch, plan: self._update(*self._gradients(batch), plan))
+        self.run_both = compiled(lambda batch, *rest: self._update(*self._gradients(batch), *rest))
 
     def _dataset(self, loops: list[StepLoop]) -> tf.data.Dataset:
         """Interleaves the replicas' batches, since the strategy hands elements out in turn."""
@@ -91,7 +91,7 @@ class _MirroredStepper:
         return tf.data.Dataset.from_generator(elements, output_signature=specs).prefetch(len(loops))
 
     def _passes(self, element: Element) -> tuple[list[tf.Tensor], dict[int, tf.Tensor]]:
-        """Returns one replica's totals, and its non-trainable state after the passes. Assigning
+        """Returns what one replica's passes add up to, and its non-trainable state. Assigning
         that state here would make the strategy average it without regard to sample counts."""
         passes, seed = element
         replica = self._replica
@@ -99,15 +99,15 @@ class _MirroredStepper:
         state = {id(variable): tf.identity(variable.value) for variable in variables}
         state |= {id(v): seed_state(v, index, seed) for index, v in enumerate(replica.seeds)}
         trained = {id(variable): variable.value for variable in replica.model.trainable_variables}
-        totals: list[tf.Tensor] = []
+        accumulated: list[tf.Tensor] = []
         for batch in passes:
             mapping = [(variable, state[id(variable)]) for variable in variables]
             scope = keras.StatelessScope(mapping, collect_losses=True)
             scope.state_mapping |= trained
-            with tf.control_dependencies(totals), scope:
-                totals = replica.objective.accumulate(batch, totals)
+            with tf.control_dependencies(accumulated), scope:
+                accumulated = replica.objective.accumulate(batch, accumulated)
             state = {k: tf.where(batch.share > 0, scope.state_mapping[k], state[k]) for k in state}
-        return totals, state
+        return accumulated, state
 
     def _gradients(self, element: Any) -> tuple[list[tf.Tensor], tf.Tensor]:
         """Returns the reduced gradients, and `[loss, penalty, correct, seconds]`."""
@@ -126,11 +126,11 @@ class _MirroredStepper:
             variable.assign(self.first(state[id(variable)]))
         return gradients, self.first(sums)
 
-    def _update(self, gradients: list[Any], sums: tf.Tensor, plan: tf.Tensor) -> tf.Tensor:
-        """Returns the fields of `StepMetrics`. `plan` is `[*votes, rate]`."""
-        rate = self._replica.updater.take_rate(plan[2])
+    def _update(self, gradients: list[Any], sums: tf.Tensor, scalars: tf.Tensor) -> tf.Tensor:
+        """Returns the fields of `StepMetrics`. `scalars` is `[*votes, rate]`."""
+        rate = self._replica.updater.take_rate(scalars[2])
         self._strategy.run(self._replica.updater.apply, (gradients,))
-        return tf.concat([sums[:-1], plan[:2], [rate], sums[-1:]], 0)
+        return tf.concat([sums[:-1], scalars[:2], [rate], sums[-1:]], 0)
 
     def first(self, values: Any) -> tf.Tensor:
         return self._strategy.experimental_local_results(values)[0]
@@ -146,7 +146,7 @@ def build(spec: ReplicaSpec, group: ThreadGroup) -> KerasReplica:
     """Builds the model once. Each thread gets a view that reads its own device's variables."""
 
     def in_scope() -> KerasReplica:
-        with group.common.strategy.scope():
+        with group.devices.strategy.scope():
             return KerasReplica(spec)
 
     view = copy.copy(group.once(in_scope))
@@ -161,17 +161,17 @@ def fit(replica: KerasReplica, group: ThreadGroup, loop: StepLoop) -> None:
     stepper = group.once(lambda: _MirroredStepper(replica, loops))
 
     def step(batch: Batch, intercept: Intercept | None) -> PendingMetrics:
-        plan = np.array([*np.sum(group.gather(batch.votes), axis=0), batch.rate], np.float64)
+        scalars = np.array([*np.sum(group.gather(batch.votes), axis=0), batch.rate], np.float64)
         began = time.perf_counter()
         element = stepper.elements.get_next() if group.rank == 0 else None
         input_seconds = time.perf_counter() - began
         if intercept is None:
-            values, waited = group.once(lambda: (stepper.run_both(element, plan), input_seconds))
+            values, waited = group.once(lambda: (stepper.run_both(element, scalars), input_seconds))
         else:
             gradients, sums = group.once(lambda: stepper.run_gradients(element))
             neutral = replica.updater.neutral_gradients(list(map(stepper.first, gradients)))
             chosen = replica.updater.native_gradients(intercept(neutral))
-            values, waited = group.once(lambda: (stepper.run_update(chosen, sums, plan), 0.0))
+            values, waited = group.once(lambda: (stepper.run_update(chosen, sums, scalars), 0.0))
         return lambda: StepMetrics(*[*values.numpy().tolist(), waited])
 
     take_steps(loop, step)

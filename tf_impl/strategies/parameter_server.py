@@ -80,7 +80,7 @@ class TensorFlowServers:
             self._shutdown = [_shutdown_queue(server).enqueue(1) for server in range(len(sharded))]
         self._ready = False
 
-    def step_alone(self, batch: Batch) -> tuple[Tensors, StepMetrics]:
+    def compute_gradients(self, batch: Batch) -> tuple[Tensors, StepMetrics]:
         gradients, metrics = self._train_step.gradients(batch)
         weights = self._replica.weights() if self._replica.statistics else {}
         statistics = {name: weights[name] for name in weights if name.endswith(STATISTICS)}

@@ -121,7 +121,7 @@ class TorchServers:
         self._shards = shards(replica.description, job.config.layout.servers)
         self._ready = False
 
-    def step_alone(self, batch: Batch) -> tuple[Tensors, StepMetrics]:
+    def compute_gradients(self, batch: Batch) -> tuple[Tensors, StepMetrics]:
         metrics, _ = self._train_step.compute_gradients(batch)
         changes = self._replica.gradients().dense | self._replica.weights(self._replica.statistics)
         return changes, StepMetrics(*[*metrics.tolist(), batch.rate])

@@ -20,7 +20,7 @@ _USUAL_VALUES: dict[str, dict[str, tuple[Any, ...]]] = {
     "sgd": {"momentum": (0.0, 0.9), "nesterov": (False, True)},
 }
 _USUAL_LIMITS = (1.0, 0.5, 5.0)
-_SAMPLE = 512
+_SUBSAMPLE_SIZE = 512
 
 
 @dataclass(frozen=True)
@@ -121,9 +121,9 @@ class StepInput:
     global_norm: float
 
 
-def sample_of(tensor: np.ndarray) -> np.ndarray:
+def subsample(tensor: np.ndarray) -> np.ndarray:
     """A few hundred of its elements, which are enough to tell one formula from another."""
-    return tensor.ravel()[:: max(1, tensor.size // _SAMPLE) | 1].copy()
+    return tensor.ravel()[:: max(1, tensor.size // _SUBSAMPLE_SIZE) | 1].copy()
 
 
 class Simulation:

@@ -16,7 +16,7 @@ from twinrun.shared.parity.causes.optimizer_formulas import (
     Formula,
     Simulation,
     StepInput,
-    sample_of,
+    subsample,
 )
 from twinrun.shared.parity.evidence import Evidence
 from twinrun.shared.parity.findings import Finding
@@ -44,7 +44,7 @@ _LATENT_FIELDS = (
 
 
 @dataclass(frozen=True)
-class _Sample:
+class _SubsampledStep:
     """A few hundred elements of one tensor at one step, and the measure of its whole update."""
 
     given: StepInput
@@ -58,7 +58,7 @@ class _History:
     """The updates of one tensor that both sides train, and the formulas that they declare."""
 
     formulas: Pair[Formula]
-    samples: list[_Sample] = field(default_factory=list)
+    steps: list[_SubsampledStep] = field(default_factory=list)
     expected: Formula | None = None
     """The reference's formula with the accepted differences, if it is one that twinrun knows."""
     simulations: tuple[Simulation, Simulation] | None = None
@@ -72,7 +72,7 @@ class _History:
     def is_reproduced_by(self, formula: Formula, side: int, rates_of: int | None = None) -> bool:
         """Whether `formula` gives the updates of a side: 0 is the reference and 1 the candidate."""
         simulation = Simulation(formula)
-        for each in self.samples:
+        for each in self.steps:
             observed = each.updates[side]
             growth = max(1, magnitude(observed) / (each.measure.size or math.inf))
             rate = each.rates[side if rates_of is None else rates_of]
@@ -172,7 +172,7 @@ class Updates:
                 reference, candidate = history.formulas
                 formula = reference.with_fields_of(candidate, fields)
                 applies = reference.known or fields[0] in ("weight_decay", "amsgrad")
-                idle = fields[0] == "weight_decay" and not history.samples[-1].given.weight.any()
+                idle = fields[0] == "weight_decay" and not history.steps[-1].given.weight.any()
                 if applies and not idle and formula.differences(reference):
                     changed[name] = Pair(reference, formula)
             if not any(self._would_show(name, formulas) for name, formulas in changed.items()):
@@ -209,10 +209,10 @@ class Updates:
             self._differing[name] = None
         expected = chosen.weights[name] - before
         if given:
-            sampled = replace(given, weight=sample_of(before), gradient=sample_of(given.gradient))
+            given = replace(given, weight=subsample(before), gradient=subsample(given.gradient))
             rates = self._steps.map(lambda step: step.optimizer[name].lr)
-            updates = Pair(expected, actual).map(sample_of)
-            self._histories[name].samples.append(_Sample(sampled, rates, updates, measures[0]))
+            updates = Pair(expected, actual).map(subsample)
+            self._histories[name].steps.append(_SubsampledStep(given, rates, updates, measures[0]))
         if not chosen.dense:
             return measures
         as_fit = next(each for each in options if each.unconstrained == chosen.unconstrained)
@@ -291,7 +291,7 @@ class Updates:
             if not (history := self._histories.get(name)):
                 causes.append(self._untrained_cause(name))
                 continue
-            rates = np.array([sample.rates for sample in history.samples]).T
+            rates = np.array([step.rates for step in history.steps]).T
             alike = history.formulas, rates.tobytes()
             if alike in explained or self._is_clipped_otherwise(name):
                 continue

@@ -11,11 +11,7 @@ import numpy as np
 from twinrun.shared.model.description import Tensors
 from twinrun.shared.model.gradients import StepGradients
 from twinrun.shared.model.recipe import SCHEDULER_EXHAUSTED
-from twinrun.shared.parity.causes.optimizer_formulas import (
-    Simulation,
-    StepInput,
-    sample_of,
-)
+from twinrun.shared.parity.causes.optimizer_formulas import Simulation, StepInput, subsample
 from twinrun.shared.parity.comparator import MatchedOptimizer
 from twinrun.shared.parity.evidence import Evidence
 from twinrun.shared.parity.findings import Finding
@@ -47,12 +43,12 @@ def soak(
     }
     norms = {name: float(np.linalg.norm(value)) for name, value in gradients.items()}
     global_norm = math.hypot(*norms.values())
-    hooked = {name: each for name, each in apply_hooks(gradients).items() if name in matched.hooked}
+    hooked = {n: g for n, g in apply_hooks(gradients).items() if n in matched.hooks_in_optimizer}
     simulations = {name: Simulation(formula) for name, formula in matched.formulas.items()}
     largest = dict.fromkeys(simulations, 0.0)
     replica.restart_optimizer()
     replica.observer.set_weights(weights)
-    steps = min(max(_MAX_UPDATED_VALUES // sides.candidate.values, _MIN_STEPS), LATE_STEP)
+    steps = min(max(_MAX_UPDATED_VALUES // sides.candidate.weight_count, _MIN_STEPS), LATE_STEP)
     for step, rate in enumerate(matched.rates[:steps], 1):
         replica.set_gradients(StepGradients(gradients | hooked))
         try:
@@ -62,12 +58,12 @@ def soak(
         before = weights
         weights = replica.observer.weights()
         for name, simulation in simulations.items():
-            weight = sample_of(before[name])
-            given = StepInput(weight, sample_of(gradients[name]), norms[name], global_norm)
+            weight = subsample(before[name])
+            given = StepInput(weight, subsample(gradients[name]), norms[name], global_norm)
             expected = simulation.update(given, rate)
             size = largest[name] = max(largest[name], magnitude(expected))
             rounding = NOISE_FACTOR * sides.rounding.resolution * magnitude(weight)
-            apart = distance(expected, sample_of(weights[name]) - weight)
+            apart = distance(expected, subsample(weights[name]) - weight)
             tolerance = LOOSE_RTOL * size + rounding
             layer, role = split_name(name)
             measure = Measure(matched.last_step, "probe", layer, role, apart, tolerance, size)

@@ -143,13 +143,13 @@ class Tracer:
         weights, equal = self.files.replicated(f"{step}-weights", self.observer.weights())
         state, _ = self.files.replicated(f"{step}-state", self.observer.optimizer_state())
         arrays = {"inputs": batch.inputs, "targets": batch.targets}
-        totals = metrics()
+        step_metrics = metrics()
         return TraceStep(
             number=step,
             batch=self.files.local(f"{step}-batch", arrays),
             share=batch.share,
-            global_loss=totals.loss,
-            penalty=totals.penalty,
+            global_loss=step_metrics.loss,
+            penalty=step_metrics.penalty,
             gradient_scale=self.gradient_scale(step),
             update=Update(weights=weights, state=state),
             workers_agree=equal,

@@ -69,16 +69,16 @@ def test_the_samples_that_are_counted_are_those_trained_on(config, count, steps)
 
 def test_a_weight_on_a_class_of_one_in_500(check, data):
     keys = *pair("one_output", "one_output"), data["rare"], TWO_STEPS
-    result = check(*keys, *given("loss", ours="weighted_positives"))
+    result = check(*keys, *given("loss", candidate="weighted_positives"))
     assert_fails(result, "loss", "class 1 weighted by 20 in torch")
-    assert_passes(check(*keys, *given("loss", ours="binary_entropy")))
+    assert_passes(check(*keys, *given("loss", candidate="binary_entropy")))
 
 
 def test_a_loss_divided_by_a_fixed_batch_size(check, data):
     keys = *pair("mlp", "mlp"), data["vectors"], TWO_STEPS
-    result = check(*keys, *given("loss", ours="divided_by_16"))
+    result = check(*keys, *given("loss", candidate="divided_by_16"))
     assert_fails(result, "loss", "divided by a fixed batch size of 16 in torch")
-    assert_passes(check(*keys, *given("loss", ours="entropy")))
+    assert_passes(check(*keys, *given("loss", candidate="entropy")))
 
 
 def test_an_l1_loss_that_broadcasts_while_all_outputs_are_below_all_targets(check, data):
@@ -93,7 +93,7 @@ def test_an_l1_loss_that_broadcasts_while_all_outputs_are_below_all_targets(chec
 
 
 @pytest.mark.parametrize(
-    ("theirs", "wrong", "steps", "kind", "words"),
+    ("reference", "wrong", "steps", "kind", "words"),
     [
         ("amsgrad", "adam", 1, "amsgrad", "True in tf and False in torch"),
         ("amsgrad", "adam", 5, "amsgrad", "True in tf and False in torch"),
@@ -101,10 +101,10 @@ def test_an_l1_loss_that_broadcasts_while_all_outputs_are_below_all_targets(chec
         ("late_drop", "sgd", 2, "schedule", "at step 32001 it is 0.005 in tf and 0.05 in torch"),
     ],
 )
-def test_an_optimizer_that_differs_later(check, data, theirs, wrong, steps, kind, words):
+def test_an_optimizer_that_differs_later(check, data, reference, wrong, steps, kind, words):
     keys = *pair("mlp", "mlp"), data["vectors"], f"train.max_steps={steps}"
-    assert_fails(check(*keys, *given("optimizer", theirs, wrong)), kind, words)
-    assert_passes(check(*keys, *given("optimizer", theirs, theirs)))
+    assert_fails(check(*keys, *given("optimizer", reference, wrong)), kind, words)
+    assert_passes(check(*keys, *given("optimizer", reference, reference)))
 
 
 def test_a_cap_that_keras_declares(check, data):

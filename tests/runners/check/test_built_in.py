@@ -38,10 +38,12 @@ def test_losses_agree_with_keras_at_every_step(trained, experiment, framework):
     assert_same_losses(port, keras)
     assert result_in(port)["transport"] == TRANSPORTS[framework]
     for what in ("weights.safetensors", "checkpoints/step-*"):
-        theirs, ours = (load_tensors(max(each.glob(what))) for each in (keras, port))
-        assert theirs.keys() == ours.keys()
-        for name in theirs:
-            np.testing.assert_allclose(ours[name], theirs[name], rtol=0, atol=1e-9, err_msg=name)
+        reference, candidate = (load_tensors(max(each.glob(what))) for each in (keras, port))
+        assert reference.keys() == candidate.keys()
+        for name in reference:
+            np.testing.assert_allclose(
+                candidate[name], reference[name], rtol=0, atol=1e-9, err_msg=name
+            )
 
 
 HALVED = "experiment=mnist_cnn", *EXACT, "train.max_steps=20", "optimizer.scale_with_workers=false"
@@ -100,7 +102,7 @@ def test_check_passes_the_built_in_experiments(check, experiment, workers):
     [("mnist_cnn", 1_199_882), ("fashion_cnn", 435_306), ("alexnet", 78_967_410)],
 )
 def test_parameter_counts(warm, tmp_path, side, experiment, count):
-    assert warm.describe(side, tmp_path, f"experiment={experiment}", SAMPLE).values == count
+    assert warm.describe(side, tmp_path, f"experiment={experiment}", SAMPLE).weight_count == count
 
 
 def test_alexnets_l2_option_is_the_same_penalty_on_both_sides(check):

@@ -9,15 +9,15 @@ ACCEPTED = "parity.accept=[recurrent_dropout]"
 
 @pytest.fixture
 def judge(check, data):
-    def run(theirs, ours, *arguments):
-        kind = "vectors" if theirs == "dropped" else "series"
-        return check(*pair(theirs, ours), data[kind], TWO_STEPS, *arguments)
+    def run(reference, candidate, *arguments):
+        kind = "vectors" if reference == "dropped" else "series"
+        return check(*pair(reference, candidate), data[kind], TWO_STEPS, *arguments)
 
     return run
 
 
 @pytest.mark.parametrize(
-    ("theirs", "ours"),
+    ("reference", "candidate"),
     [
         ("dropped", "dropped"),
         ("two_grus", "two_grus"),
@@ -25,12 +25,12 @@ def judge(check, data):
         ("attention", "Attention"),
     ],
 )
-def test_right_dropout(judge, theirs, ours):
-    assert_passes(judge(theirs, ours))
+def test_right_dropout(judge, reference, candidate):
+    assert_passes(judge(reference, candidate))
 
 
 @pytest.mark.parametrize(
-    ("theirs", "ours", "kinds", "words"),
+    ("reference", "candidate", "kinds", "words"),
     [
         ("dropped", "drops_samples", "dropout_axis", "one draw for a whole sample in torch"),
         ("two_grus", "grus_drop_features", "dropout_axis", "a draw for each value in tf"),
@@ -41,15 +41,15 @@ def test_right_dropout(judge, theirs, ours):
         ("attention_without_dropout", "Attention", "dropout_missing", "only torch"),
     ],
 )
-def test_wrong_dropout(judge, theirs, ours, kinds, words):
-    assert_fails(judge(theirs, ours), kinds, words)
+def test_wrong_dropout(judge, reference, candidate, kinds, words):
+    assert_fails(judge(reference, candidate), kinds, words)
 
 
 @pytest.mark.parametrize(
-    ("ours", "keys"), [("dropout_in_eval", [LIGHTNING]), ("lit_dropout_in_eval", [])]
+    ("candidate", "keys"), [("dropout_in_eval", [LIGHTNING]), ("lit_dropout_in_eval", [])]
 )
-def test_lightning_leaves_a_module_in_eval_mode(judge, ours, keys):
-    result = judge("dropped", ours, *keys)
+def test_lightning_leaves_a_module_in_eval_mode(judge, candidate, keys):
+    result = judge("dropped", candidate, *keys)
     assert_fails(result, "dropout_missing", "only tf")
     assert "eval mode" in result["divergence"]["fix"]
 
@@ -61,23 +61,24 @@ def test_a_plain_loop_wakes_a_module_in_eval_mode(judge):
 
 
 @pytest.mark.parametrize(
-    ("theirs", "words"),
+    ("reference", "words"),
     [
         ("gru_dropout", "rate of dropout in or before"),
         ("gru_recurrent_dropout", "recurrent_dropout"),
     ],
 )
-def test_dropout_inside_a_keras_rnn_fails_unless_accepted(judge, theirs, words):
-    result = judge(theirs, "Recurrent")
+def test_dropout_inside_a_keras_rnn_fails_unless_accepted(judge, reference, words):
+    result = judge(reference, "Recurrent")
     assert_fails(result, "recurrent_dropout", words, "0.4 in tf and 0 in torch")
     assert ACCEPTED in result["divergence"]["fix"]
-    assert_passes(judge(theirs, "Recurrent", ACCEPTED), "recurrent_dropout")
+    assert_passes(judge(reference, "Recurrent", ACCEPTED), "recurrent_dropout")
 
 
 @pytest.mark.parametrize(
-    ("theirs", "ours"), [("two_grus", "grus_drop_in_part"), ("gru_dropout", "gru_drops_in_part")]
+    ("reference", "candidate"),
+    [("two_grus", "grus_drop_in_part"), ("gru_dropout", "gru_drops_in_part")],
 )
-def test_the_same_rate_with_another_effect(judge, theirs, ours):
-    result = judge(theirs, ours)
+def test_the_same_rate_with_another_effect(judge, reference, candidate):
+    result = judge(reference, candidate)
     assert_fails(result, "dropout_effect", "moves the outputs by")
     assert result["divergence"]["stage"] == "probe"

@@ -8,7 +8,7 @@ from tests.verdicts import TWO_STEPS, assert_fails, assert_inconclusive, assert_
 
 
 @pytest.mark.parametrize(
-    ("theirs", "ours"),
+    ("reference", "candidate"),
     [
         ("dropped", "Checkpointed"),
         ("dropped", "checkpointed_reentrant"),
@@ -18,20 +18,20 @@ from tests.verdicts import TWO_STEPS, assert_fails, assert_inconclusive, assert_
         ("branches", "Branches"),
     ],
 )
-def test_a_right_port(check, data, theirs, ours):
-    assert_passes(check(*pair(theirs, ours), data["vectors"], TWO_STEPS))
+def test_a_right_port(check, data, reference, candidate):
+    assert_passes(check(*pair(reference, candidate), data["vectors"], TWO_STEPS))
 
 
 @pytest.mark.parametrize(
-    ("theirs", "ours", "words"),
+    ("reference", "candidate", "words"),
     [
         ("branches", "copied_branches", "a copy of the parallel"),
         ("identity", "not_the_identity", "repeated values on one side only"),
         ("branches_dropped", "branches_dropped", "same side of the concatenation"),
     ],
 )
-def test_what_is_no_pass_and_no_fault(check, data, theirs, ours, words):
-    assert_inconclusive(check(*pair(theirs, ours), data["vectors"], TWO_STEPS), words)
+def test_what_is_no_pass_and_no_fault(check, data, reference, candidate, words):
+    assert_inconclusive(check(*pair(reference, candidate), data["vectors"], TWO_STEPS), words)
 
 
 def test_a_wrong_loss_is_named_under_reentrant_checkpointing(check, data):
@@ -61,12 +61,12 @@ def test_a_bias_at_the_targets_mean_keeps_the_steps_finite(check, data):
     assert_passes(check(*pair("offset", "offset"), *keys, "train.max_steps=3"))
 
 
-@pytest.mark.parametrize("theirs", ["frozen_table", "stopped_table"])
-def test_a_table_that_gets_no_gradient_is_frozen(check, data, theirs):
+@pytest.mark.parametrize("reference", ["frozen_table", "stopped_table"])
+def test_a_table_that_gets_no_gradient_is_frozen(check, data, reference):
     keys = data["tokens"], TWO_STEPS, "optimizer.name=adamw"
-    assert_passes(check(*pair(theirs, "detached_table"), *keys))
-    for ours in ("detached_table_of_other_values", "other_table_without_gradient"):
-        assert_fails(check(*pair(theirs, ours), *keys, "model.init=keras"), "frozen_values")
+    assert_passes(check(*pair(reference, "detached_table"), *keys))
+    for candidate in ("detached_table_of_other_values", "other_table_without_gradient"):
+        assert_fails(check(*pair(reference, candidate), *keys, "model.init=keras"), "frozen_values")
 
 
 def test_kerass_loss_applies_the_outputs_mask(check, tmp_path):
@@ -74,8 +74,8 @@ def test_kerass_loss_applies_the_outputs_mask(check, tmp_path):
     np.savez(tmp_path / "steps.npz", x=tokens, y=tokens[..., None] / 3)
     keys = *pair("masked_steps", "each_step"), f"data.path={tmp_path}/steps.npz", TWO_STEPS
     assert_inconclusive(check(*keys), "no match for that loss")
-    assert check(*keys, *given("loss", ours="mse"))["divergence"]["stage"] == "loss"
-    assert_passes(check(*keys, *given("loss", ours="masked_mse")))
+    assert check(*keys, *given("loss", candidate="mse"))["divergence"]["stage"] == "loss"
+    assert_passes(check(*keys, *given("loss", candidate="masked_mse")))
 
 
 def test_mirrored_replicas_can_be_the_reference(check, data):
@@ -83,8 +83,8 @@ def test_mirrored_replicas_can_be_the_reference(check, data):
     assert_passes(check(*pair("batch_norm", "batch_norm"), *keys))
 
 
-def idiom(theirs, ours):
-    return pair(theirs, ours)[0], factory("model.torch", "judged_idioms", ours)
+def idiom(reference, candidate):
+    return pair(reference, candidate)[0], factory("model.torch", "judged_idioms", candidate)
 
 
 def test_stochastic_depth_as_a_factor(check, data):
@@ -94,7 +94,7 @@ def test_stochastic_depth_as_a_factor(check, data):
 def test_clipnorm_goes_by_kerass_tensors(check, data):
     keys = *idiom("self_attention", "SelfAttention"), data["series"], "optimizer.clipnorm=0.1"
     assert_passes(check(*keys, TWO_STEPS))
-    result = check(*keys, TWO_STEPS, *given("optimizer", ours="clipping_adam"))
+    result = check(*keys, TWO_STEPS, *given("optimizer", candidate="clipping_adam"))
     assert_fails(result, "clipping", "has other tensors in PyTorch")
 
 
@@ -121,8 +121,8 @@ def test_a_sigmoid_that_the_port_leaves_to_its_loss(check, tmp_path):
     x = np.random.default_rng(0).uniform(size=(100, 5, 6, 3))
     np.savez(tmp_path / "masks.npz", x=x, y=(x > 0.5) * 0.9)
     keys = *pair("many_labels", "recolouring"), f"data.path={tmp_path}/masks.npz", TWO_STEPS
-    assert_passes(check(*keys, *given("loss", ours="binary_entropy")))
-    assert check(*keys, *given("loss", ours="mse"))["divergence"]["stage"] == "loss"
+    assert_passes(check(*keys, *given("loss", candidate="binary_entropy")))
+    assert check(*keys, *given("loss", candidate="mse"))["divergence"]["stage"] == "loss"
 
 
 @pytest.mark.parametrize("loss", ["dice", "permuting_dice"])

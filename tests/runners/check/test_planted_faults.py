@@ -9,9 +9,9 @@ def faulty(name, original="net"):
     return models(original, name, "faulty")
 
 
-def optimizer(ours, theirs=None):
-    original = [factory("optimizer.tf", "originals", theirs)] if theirs else []
-    return *original, factory("optimizer.torch", "faulty", ours)
+def optimizer(candidate, reference=None):
+    original = [factory("optimizer.tf", "originals", reference)] if reference else []
+    return *original, factory("optimizer.torch", "faulty", candidate)
 
 
 def assert_caught(result, where, kinds, words=""):
@@ -108,8 +108,8 @@ def test_l2_penalty_without_twice_the_decay(check, name, has):
 
 
 def test_clipping_over_all_tensors(check):
-    ours = factory("optimizer.torch", "faithful", "clipped_globally")
-    result = check(*models("tiny", "tiny"), *SGD, "optimizer.clipnorm=0.1", ours)
+    candidate = factory("optimizer.torch", "faithful", "clipped_globally")
+    result = check(*models("tiny", "tiny"), *SGD, "optimizer.clipnorm=0.1", candidate)
     assert_caught(result, "1 update dense_1", "clipping", "(global_clipnorm) to 0.1 in torch")
 
 

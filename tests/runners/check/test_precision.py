@@ -6,7 +6,7 @@ from tests.verdicts import TWO_STEPS, assert_fails, assert_passes, findings, pai
 
 
 @pytest.mark.parametrize(
-    ("theirs", "ours", "words"),
+    ("reference", "candidate", "words"),
     [
         ("mlp", "bfloat16", "full in tf and bfloat16 weights in torch"),
         ("mlp", "Autocast", "full in tf and mixed bfloat16 in torch"),
@@ -14,16 +14,16 @@ from tests.verdicts import TWO_STEPS, assert_fails, assert_passes, findings, pai
         ("mixed", "bfloat16", "mixed bfloat16 in tf and bfloat16 weights in torch"),
     ],
 )
-def test_precisions_that_differ(check, data, theirs, ours, words):
-    assert_fails(check(*pair(theirs, ours), data["vectors"], TWO_STEPS), "precision", words)
+def test_precisions_that_differ(check, data, reference, candidate, words):
+    assert_fails(check(*pair(reference, candidate), data["vectors"], TWO_STEPS), "precision", words)
 
 
 @pytest.mark.parametrize(
-    ("theirs", "ours", "widened"),
+    ("reference", "candidate", "widened"),
     [("mixed", "Autocast", "mixed bfloat16"), ("bfloat16", "bfloat16", "bfloat16 weights")],
 )
-def test_the_same_half_precision_on_both_sides(check, data, theirs, ours, widened):
-    result = check(*pair(theirs, ours), data["vectors"], TWO_STEPS)
+def test_the_same_half_precision_on_both_sides(check, data, reference, candidate, widened):
+    result = check(*pair(reference, candidate), data["vectors"], TWO_STEPS)
     assert_passes(result)
     assert result["precision"] == "float64"
     for side in ("Keras", "PyTorch"):

@@ -18,9 +18,9 @@ def test_a_classifiers_loss_that_differs_once_it_is_sure(check, data):
     assert_fails(result, "loss", "near their targets")
 
 
-@pytest.mark.parametrize(("ours", "step"), [("clamping", 1), ("decays_later", 51)])
-def test_an_optimizer_that_leaves_its_formula_later(check, data, ours, step):
-    keys = *pair("mlp", "mlp"), data["vectors"], *given("optimizer", "sgd", ours)
+@pytest.mark.parametrize(("candidate", "step"), [("clamping", 1), ("decays_later", 51)])
+def test_an_optimizer_that_leaves_its_formula_later(check, data, candidate, step):
+    keys = *pair("mlp", "mlp"), data["vectors"], *given("optimizer", "sgd", candidate)
     assert_fails(check(*keys), "optimizer_later", f"at its step {step}")
 
 

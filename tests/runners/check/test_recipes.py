@@ -19,8 +19,8 @@ from twinrun.shared.config.loading import load, to_yaml
 
 @pytest.fixture
 def judge(check, data):
-    def run(theirs, ours, *arguments):
-        return check(*pair(theirs, ours), data["vectors"], TWO_STEPS, *arguments)
+    def run(reference, candidate, *arguments):
+        return check(*pair(reference, candidate), data["vectors"], TWO_STEPS, *arguments)
 
     return run
 
@@ -42,7 +42,7 @@ def assert_matched(result, optimizer, loss):
 
 
 @pytest.mark.parametrize(
-    ("theirs", "optimizer", "loss"),
+    ("reference", "optimizer", "loss"),
     [
         ("compiled", "RMSprop", "SparseCategoricalCrossentropy"),
         ("smoothed", "RMSprop", "CategoricalCrossentropy"),
@@ -50,8 +50,8 @@ def assert_matched(result, optimizer, loss):
         ("biases_undecayed", "AdamW", "SparseCategoricalCrossentropy"),
     ],
 )
-def test_a_plain_module_gets_the_match_of_compile(judge, theirs, optimizer, loss):
-    assert_matched(judge(theirs, "mlp"), optimizer, loss)
+def test_a_plain_module_gets_the_match_of_compile(judge, reference, optimizer, loss):
+    assert_matched(judge(reference, "mlp"), optimizer, loss)
 
 
 def test_a_regression_loss_is_matched_with_its_settings(judge, data):
@@ -59,10 +59,10 @@ def test_a_regression_loss_is_matched_with_its_settings(judge, data):
 
 
 def test_a_ports_factories_are_held_to_compile(judge):
-    assert_passes(judge("compiled", "mlp", *given("optimizer", ours="rmsprop")))
-    result = judge("compiled", "mlp", *given("optimizer", ours="sgd"))
+    assert_passes(judge("compiled", "mlp", *given("optimizer", candidate="rmsprop")))
+    result = judge("compiled", "mlp", *given("optimizer", candidate="sgd"))
     assert_fails(result, "optimizer rate", "RMSprop in tf and SGD in torch")
-    result = judge("smoothed", "mlp", *given("loss", ours="entropy"))
+    result = judge("smoothed", "mlp", *given("loss", candidate="entropy"))
     assert_fails(result, "loss", "label smoothing 0.2 in tf")
 
 
@@ -78,7 +78,7 @@ def test_configure_optimizers_is_held_to_compile(judge):
 def test_the_recipe_in_a_saved_model(judge, saved, suffix):
     file = f"model.tf={saved}/model.{suffix}"
     assert_matched(judge("mlp", "mlp", file), "RMSprop", "CategoricalCrossentropy")
-    assert_passes(judge("mlp", "mlp", file, *given("optimizer", ours="rmsprop")))
+    assert_passes(judge("mlp", "mlp", file, *given("optimizer", candidate="rmsprop")))
 
 
 @pytest.fixture(params=["command line", "YAML"])
@@ -100,7 +100,7 @@ def test_an_explicit_rate_wins_and_the_optimizer_stays(judge, optimizer_key):
         "Keras's optimizer (the model's own RMSprop, at the config's rate)"
         in result["scope"]["yours"]
     )
-    result = judge("compiled", "mlp", rate, *given("optimizer", ours="rmsprop"))
+    result = judge("compiled", "mlp", rate, *given("optimizer", candidate="rmsprop"))
     assert_fails(result, "rate", "0.004 in tf and 0.02 in torch")
 
 
@@ -133,11 +133,11 @@ def test_an_optimizer_without_a_match(judge):
 
 def test_a_loss_without_a_match_until_the_port_gives_its_own(judge):
     assert_inconclusive(judge("custom_loss", "mlp"), "loss (squared_entropy)", "loss.torch")
-    assert_passes(judge("custom_loss", "mlp", *given("loss", ours="squared_entropy")))
+    assert_passes(judge("custom_loss", "mlp", *given("loss", candidate="squared_entropy")))
 
 
 @pytest.mark.parametrize(
-    ("theirs", "ours", "named"),
+    ("reference", "candidate", "named"),
     [
         ("own_step", "mlp", "the Keras model's train_step"),
         ("own_loss", "mlp", "the Keras model's compute_loss"),
@@ -145,8 +145,8 @@ def test_a_loss_without_a_match_until_the_port_gives_its_own(judge):
         ("compiled", "lit_hooked", "the LightningModule's on_after_backward"),
     ],
 )
-def test_an_override_that_is_not_executed_is_named(judge, theirs, ours, named):
-    result = judge(theirs, ours)
+def test_an_override_that_is_not_executed_is_named(judge, reference, candidate, named):
+    result = judge(reference, candidate)
     assert_inconclusive(result, f"did not execute {named}")
     assert named in result["scope"]["not_looked_at"]
 
@@ -180,9 +180,9 @@ def test_run_keeps_the_configs_recipe_and_says_so(warm, data, tmp_path):
     assert "compile()" not in " ".join(result_in(own)["notes"])
 
 
-@pytest.mark.parametrize("theirs", ["smoothed", "scheduled"])
-def test_a_comparisons_run_resumes_on_torch_with_keras_recipe(warm, data, tmp_path, theirs):
-    keys = *pair(theirs, "mlp"), data["vectors"], "precision=float64", "train.max_steps=3"
+@pytest.mark.parametrize("reference", ["smoothed", "scheduled"])
+def test_a_comparisons_run_resumes_on_torch_with_keras_recipe(warm, data, tmp_path, reference):
+    keys = *pair(reference, "mlp"), data["vectors"], "precision=float64", "train.max_steps=3"
     warm.command("compare", *keys, "frameworks=[tf,torch]", f"out={tmp_path / 'both'}")
     for begun, framework in (("tf", "tf"), ("tf", "torch"), ("torch", "torch")):
         resume = f"resume={tmp_path / 'both' / begun}", f"framework={framework}"

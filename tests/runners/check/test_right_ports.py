@@ -34,7 +34,7 @@ def test_pytorch_can_be_the_reference(check):
 
 
 @pytest.mark.parametrize(
-    ("theirs", "ours", "data"),
+    ("reference", "candidate", "data"),
     [
         ("convolutions", "Convolutions", None),
         ("decoder", "Decoder", None),
@@ -44,8 +44,8 @@ def test_pytorch_can_be_the_reference(check):
         ("binary", "regressor", "binary"),
     ],
 )
-def test_kinds_of_model(check, datasets, theirs, ours, data):
-    assert_passes(check(*models(theirs, ours), *([datasets[data]] if data else [])))
+def test_kinds_of_model(check, datasets, reference, candidate, data):
+    assert_passes(check(*models(reference, candidate), *([datasets[data]] if data else [])))
 
 
 @pytest.mark.parametrize(
@@ -94,9 +94,11 @@ def test_a_loss_that_takes_one_hot_labels(check):
 
 
 def test_users_regression_losses(check, datasets):
-    theirs = factory("loss.tf", "originals", "squared_error")
-    ours = factory("loss.torch", "faithful", "squared_error")
-    assert_passes(check(*models("regressor", "regressor"), datasets["regression"], theirs, ours))
+    reference = factory("loss.tf", "originals", "squared_error")
+    candidate = factory("loss.torch", "faithful", "squared_error")
+    assert_passes(
+        check(*models("regressor", "regressor"), datasets["regression"], reference, candidate)
+    )
 
 
 def test_l2_penalty_against_twice_the_weight_decay(check):
@@ -140,9 +142,9 @@ def test_a_schedule_that_differs_after_the_configs_run_is_no_pass(check):
 
 
 def test_lightning_module_with_its_own_optimizer_and_schedule(check):
-    theirs = factory("optimizer.tf", "originals", "momentum_with_decay")
-    ours = factory("optimizer.torch", "lit", "its_own")
-    arguments = *models("net", "LitNet", "lit"), theirs, ours
+    reference = factory("optimizer.tf", "originals", "momentum_with_decay")
+    candidate = factory("optimizer.torch", "lit", "its_own")
+    arguments = *models("net", "LitNet", "lit"), reference, candidate
     assert_passes(check(*arguments, "frameworks=[tf,torch,lightning]"))
 
 
@@ -153,8 +155,8 @@ def test_constants_that_keras_rounds_to_float32(check):
 
 
 def test_clip_grad_norm_against_global_clipnorm(check):
-    ours = factory("optimizer.torch", "faithful", "clipped_globally")
-    assert_passes(check(*models("tiny", "tiny"), *SGD, "optimizer.global_clipnorm=0.1", ours))
+    candidate = factory("optimizer.torch", "faithful", "clipped_globally")
+    assert_passes(check(*models("tiny", "tiny"), *SGD, "optimizer.global_clipnorm=0.1", candidate))
 
 
 @pytest.mark.parametrize(

@@ -23,19 +23,19 @@ def test_a_dense_table_under_adam_fails_unless_accepted(check, data):
 
 def test_accepting_sparse_updates_accepts_nothing_else(check, data):
     keys = *pair("table", "table"), data["tokens"], TWO_STEPS, "parity.accept=[sparse_updates]"
-    assert_fails(check(*keys, *given("optimizer", ours="amsgrad")), "amsgrad")
+    assert_fails(check(*keys, *given("optimizer", candidate="amsgrad")), "amsgrad")
 
 
-@pytest.mark.parametrize("ours", ["table", "sparse_table"])
-def test_plain_sgd_is_the_same_either_way(check, data, ours):
+@pytest.mark.parametrize("candidate", ["table", "sparse_table"])
+def test_plain_sgd_is_the_same_either_way(check, data, candidate):
     keys = data["tokens"], TWO_STEPS, *given("optimizer", "sgd", "sgd")
-    assert_passes(check(*pair("table", ours), *keys))
+    assert_passes(check(*pair("table", candidate), *keys))
 
 
 @pytest.mark.parametrize(
     "keys",
     [
-        given("optimizer", ours="adam"),
+        given("optimizer", candidate="adam"),
         ["train.backward_passes=2"],
         ["train.backward_passes=2", "layout.workers=2", "frameworks=[tf,torch,torch_ddp]"],
         ["layout.workers=2", "frameworks=[tf,torch,lightning,torch_ddp,tf_mirrored]"],

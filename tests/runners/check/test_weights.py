@@ -25,11 +25,11 @@ def test_a_frozen_table_with_the_same_values(check, data):
 
 
 @pytest.mark.parametrize(
-    ("ours", "words"),
+    ("candidate", "words"),
     [("table_shifted_by_a_row", "in another order"), ("table_of_other_values", "other values")],
 )
-def test_a_frozen_table_that_differs_cannot_be_accepted(check, data, ours, words):
-    result = check(*pair("frozen_table", ours), data["tokens"], TWO_STEPS, ACCEPTED)
+def test_a_frozen_table_that_differs_cannot_be_accepted(check, data, candidate, words):
+    result = check(*pair("frozen_table", candidate), data["tokens"], TWO_STEPS, ACCEPTED)
     assert_fails(result, "frozen_values", words, "the embeddings of words")
 
 
@@ -75,15 +75,15 @@ def test_compare_fails_on_what_is_frozen_and_keeps_it(compare, data, models, kin
 
 @pytest.fixture
 def against_loaded(check, data):
-    def run(ours, *arguments):
-        return check(*pair("loaded", ours), data["pictures"], TWO_STEPS, *arguments)
+    def run(candidate, *arguments):
+        return check(*pair("loaded", candidate), data["pictures"], TWO_STEPS, *arguments)
 
     return run
 
 
-@pytest.mark.parametrize("ours", ["converted", "flattened_as_keras"])
-def test_weights_converted_rightly(against_loaded, ours):
-    result = against_loaded(ours, "model.init=own")
+@pytest.mark.parametrize("candidate", ["converted", "flattened_as_keras"])
+def test_weights_converted_rightly(against_loaded, candidate):
+    result = against_loaded(candidate, "model.init=own")
     assert_passes(result)
     assert "the initial weights" in result["scope"]["yours"]
 
@@ -111,10 +111,11 @@ def test_copying_keras_weights_does_not_mend_a_wrong_conversion(against_loaded):
 
 
 @pytest.mark.parametrize(
-    ("ours", "how"), [("zero_kernel", "a constant on one side"), ("wide_kernel", "over 10 times")]
+    ("candidate", "how"),
+    [("zero_kernel", "a constant on one side"), ("wide_kernel", "over 10 times")],
 )
-def test_a_gross_initializer_is_inconclusive_unless_accepted(check, data, ours, how):
-    keys = *pair("mlp", ours), data["vectors"], TWO_STEPS
+def test_a_gross_initializer_is_inconclusive_unless_accepted(check, data, candidate, how):
+    keys = *pair("mlp", candidate), data["vectors"], TWO_STEPS
     assert_inconclusive(check(*keys), "the kernel of hidden / body", how, ACCEPTED)
     assert_passes(check(*keys, ACCEPTED), "initializers")
 

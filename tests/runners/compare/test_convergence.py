@@ -19,13 +19,13 @@ def test_a_tie_at_the_majority_class_shows_nothing(compare, data):
 @IMAGE_LOSSES
 def test_image_targets_in_a_check(check, data, loss):
     keys = *pair("recolouring", "recolouring"), data["recoloured"], "data.task=regression"
-    assert_passes(check(*keys, TWO_STEPS, *given("loss", ours=loss)))
+    assert_passes(check(*keys, TWO_STEPS, *given("loss", candidate=loss)))
 
 
 @IMAGE_LOSSES
 def test_image_targets_are_learned(compare, data, loss):
     keys = *pair("recolouring", "recolouring"), data["recoloured"], "data.task=regression"
-    result = compare(*keys, "optimizer.lr=0.1", "train.epochs=4", *given("loss", ours=loss))
+    result = compare(*keys, "optimizer.lr=0.1", "train.epochs=4", *given("loss", candidate=loss))
     assert_passes(result)
     assert result["runs"]["torch"]["loss"] < 0.02  # The noise is 0.01, and the variance 0.09.
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from twinrun.shared.config.schema import DataConfig
 from twinrun.shared.data.formats.csv.cells import NumberReader, is_missing, number_in
-from twinrun.shared.data.formats.csv.layout import Layout, find_layout, sample_rows
+from twinrun.shared.data.formats.csv.layout import TableLayout, find_layout, sample_rows
 from twinrun.shared.data.inputs import MNIST_PIXELS
 from twinrun.shared.data.reading import checked_size
 from twinrun.shared.data.samples import Part, Rows, Samples, quoted
@@ -38,7 +38,7 @@ def read(files: list[Path], config: DataConfig) -> Samples:
     return Samples(parts, "table", notes)
 
 
-def _matching_layout(path: Path, train: Layout) -> Layout | None:
+def _matching_layout(path: Path, train: TableLayout) -> TableLayout | None:
     """The evaluation table's columns in the training table's order; None if it has no labels."""
     assert train.label is not None
     label_name = train.names[train.label] if train.names else None
@@ -62,7 +62,7 @@ def _matching_layout(path: Path, train: Layout) -> Layout | None:
     return replace(layout, label=train.label)
 
 
-def _read_part(path: Path, layout: Layout, config: DataConfig) -> tuple[Part, int]:
+def _read_part(path: Path, layout: TableLayout, config: DataConfig) -> tuple[Part, int]:
     """The samples, and which column held their labels."""
     label = len(layout.columns) - 1 if layout.label is None else layout.label
     pixels = math.prod(config.shape) if config.shape else MNIST_PIXELS
@@ -142,7 +142,7 @@ def _looks_like_classes(column: np.ndarray) -> bool:
     return bool(in_range and is_dense and counts.max() < 0.9 * len(column))
 
 
-def _label_unknown(path: Path, layout: Layout) -> InputError:
+def _label_unknown(path: Path, layout: TableLayout) -> InputError:
     header = f"Its columns are {quoted(layout.names)}" if layout.names else "It has no header"
     return InputError(
         f"{path} does not show which column is the label. {header}. "

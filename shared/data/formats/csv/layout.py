@@ -20,7 +20,7 @@ _MIN_NUMBERED_HEADER = 5
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     """Where the samples are in a CSV file."""
 
     first_line: int
@@ -41,7 +41,7 @@ class Layout:
         return [name.casefold() for name in self.names or []]
 
 
-def find_layout(path: Path, label: str | None, *, may_lack_label: bool = False) -> Layout:
+def find_layout(path: Path, label: str | None, *, may_lack_label: bool = False) -> TableLayout:
     head = list(islice(records(path), _ROWS_SAMPLED))
     start, has_header = _find_start(path, head, label)
     body = head[start + has_header :]
@@ -69,10 +69,10 @@ def find_layout(path: Path, label: str | None, *, may_lack_label: bool = False) 
         chosen = None if chosen is None else chosen - 1
     if len(columns) < 2 and not may_lack_label:
         raise InputError(f"{path} needs a label column and at least one more. Add the features.")
-    return Layout(body[0].line, body[0].separator, columns, names, chosen, index_column, notes)
+    return TableLayout(body[0].line, body[0].separator, columns, names, chosen, index_column, notes)
 
 
-def sample_rows(path: Path, layout: Layout) -> Iterator[Record]:
+def sample_rows(path: Path, layout: TableLayout) -> Iterator[Record]:
     """The rows below the header. Raises at one that is short, or has cells outside the table."""
     expected = {*layout.columns, *([] if layout.index_column is None else [layout.index_column])}
     width = max(expected) + 1

@@ -20,7 +20,7 @@ from twinrun.shared.parity.trace import TensorFile
 
 
 @dataclass(frozen=True)
-class Inspection:
+class Preflight:
     """What the two models' declarations and initial weights show, without any training."""
 
     scope: Scope
@@ -28,14 +28,14 @@ class Inspection:
     """Only those that did not pass."""
     accepted: list[Accepted] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    has_stand_ins: bool = False
-    """twinrun replaced a loss or an optimizer, so runs that end apart prove no fault."""
+    replaced_loss_or_optimizer: bool = False
+    """If twinrun did, runs that end apart prove no fault of the port."""
 
 
-def inspect(experiment: Experiment, folder: Path) -> Inspection:
+def run_preflight(experiment: Experiment, folder: Path) -> Preflight:
     config = experiment.config
     if config.model.built_in and not config.optimizer.tf:  # A factory's may average weights.
-        return Inspection(scope_of(config, dict.fromkeys(experiment.sides), config.precision))
+        return Preflight(scope_of(config, dict.fromkeys(experiment.sides), config.precision))
     scratch = folder / output.REFERENCE
     first = experiment.sides[0]
     last = experiment.sides[-1]
@@ -68,7 +68,7 @@ def inspect(experiment: Experiment, folder: Path) -> Inspection:
         for verdict, texts in (("fail", failures), ("inconclusive", wording.texts(evidence.doubts)))
         for words in texts
     ]
-    return Inspection(
+    return Preflight(
         scope_of(config, dict(infos), config.precision),
         tests,
         wording.accepted(evidence.accepted),
