@@ -123,7 +123,8 @@ class Updater:
         """Yields each slot's neutral name, weight, selector and factor to Keras's scale."""
 
         def selector(key: str) -> Selector:
-            return lambda parameter: self.optimizer.state[parameter][key]
+            # PyTorch's SGD has a sparse momentum for a sparse gradient, until it is restored.
+            return lambda parameter: self.optimizer.state[parameter][key].to_dense()
 
         if not kind_of(self.optimizer):
             return
@@ -148,7 +149,7 @@ class Updater:
 
 
 def to_array(value: Tensor | float) -> np.ndarray:
-    return np.array(value.detach().cpu().numpy() if isinstance(value, Tensor) else value)
+    return np.array(value.detach().to_dense().cpu().numpy() if isinstance(value, Tensor) else value)
 
 
 def assign(holder: dict[str, Any], key: str, value: np.ndarray) -> None:

@@ -85,6 +85,16 @@ def test_a_resumed_run_is_bit_for_bit_the_whole_run(run, keys):
     assert_same_weights(parts, whole)
 
 
+def test_the_sparse_momentum_of_pytorchs_own_sgd_is_resumed(run, datasets):
+    keys = "framework=torch", *models("lstm", "Lstm"), datasets["tokens"], "precision=float64"
+    keys += "semantics=native", "optimizer.name=sgd", "optimizer.momentum=0.9", "optimizer.lr=0.1"
+    whole = run("whole", *keys, "train.max_steps=6")
+    parts = run("parts", *keys, "train.max_steps=3")
+    run("parts", f"resume={parts}", "train.max_steps=6")
+    assert result_in(parts)["resumed_from_step"] == 3
+    assert_same_losses(parts, whole)
+
+
 @pytest.mark.parametrize("framework", ["tf", "torch", "lightning", "tf_mirrored"])
 def test_two_workers_go_on_from_the_checkpoint_before_a_damaged_one(
     trained, forked, tmp_path, capsys, framework
