@@ -14,7 +14,7 @@ from runners.bench.sweep import Case, cases_of, in_order
 from runners.launch.launcher import JobResult
 from tests.support import TINY, factory, losses_in, result_in
 from twinrun.shared.config.loading import load
-from twinrun.shared.errors import ExitStatus, RunError
+from twinrun.shared.errors import ExitStatus, InputError, RunError
 from twinrun.shared.train.results import Layout, Performance
 
 QUICK = *TINY, "bench.seconds=0.05", "bench.warmup_seconds=0", "bench.repeats=2"
@@ -76,6 +76,9 @@ def test_a_framework_that_fails_leaves_the_others_results(warm, tmp_path):
     with pytest.raises(RunError, match="ZeroDivisionError"):
         warm.command("bench", *QUICK, "frameworks=[tf,torch]", faulty, f"out={tmp_path}")
     assert [row["framework"] for row in result_in(tmp_path)["rows"]] == ["tf"]
+    with pytest.raises(InputError, match="holds a run"):  # It is no comparison to go on with.
+        warm.command("compare", *QUICK, "frameworks=[tf,torch]", faulty, f"out={tmp_path}")
+    assert result_in(tmp_path)["command"] == "bench"
 
 
 def test_tensorboard_events_hold_each_step_once(warm, tmp_path):
