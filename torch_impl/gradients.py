@@ -1,4 +1,4 @@
-"""Moves sparse gradients between passes and workers, keeping a row for each token seen."""
+"""Reads gradients, and moves sparse ones between passes and workers with a row for each token."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +14,18 @@ def gradient_of(parameter: Tensor) -> Tensor:
     if parameter.grad is None:
         parameter.grad = torch.zeros_like(parameter)
     return parameter.grad
+
+
+def gradients_by_backward(total: Tensor, parameters: list[Tensor]) -> list[Tensor]:
+    """Returns the gradients of `total.backward()`, and puts each `.grad` back as it was."""
+    held = [parameter.grad for parameter in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    total.backward()
+    gradients = [gradient_of(parameter) for parameter in parameters]
+    for parameter, gradient in zip(parameters, held, strict=True):
+        parameter.grad = gradient
+    return gradients
 
 
 def to_rows(gradient: Tensor) -> SparseRows:

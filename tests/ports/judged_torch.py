@@ -250,6 +250,14 @@ class Checkpointed(nn.Module):
 checkpointed_reentrant = partial(Checkpointed, True)
 
 
+def checkpointed_with_another_backward():
+    """The forward pass is the same, and one feature's gradient is doubled."""
+    model = Checkpointed(reentrant=True)
+    first = torch.eye(8)[0]
+    model.net.mid.append(Apply(lambda x: x + first * (x - x.detach())))
+    return model
+
+
 def reseeded():
     return mlp(Apply(lambda x: (torch.manual_seed(0), x)[1]), nn.Dropout(0.4))
 

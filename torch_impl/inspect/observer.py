@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from torch_impl.build import Loss
 from torch_impl.compat import GradientHook, gradient_hooks
-from torch_impl.gradients import gradient_of
+from torch_impl.gradients import gradient_of, gradients_by_backward
 from torch_impl.input_pipeline import from_host, to_device
 from torch_impl.inspect import optimizers
 from torch_impl.inspect.describe import trace
@@ -146,9 +146,12 @@ class TorchObserver:
         return gradient
 
     def _gradients(self, total: Tensor) -> Tensors:
-        """Avoids `backward`, which would write `.grad` and which DDP would take for a step."""
+        """Leaves each `.grad` as it is, for the loop that trains the model."""
         parameters = [each for each in self._objective.model.parameters() if each.requires_grad]
-        gradients = torch.autograd.grad(total, parameters, materialize_grads=True)
+        if self._traced.checkpoints:  # The reentrant kind refuses `autograd.grad`.
+            gradients = gradients_by_backward(total, parameters)
+        else:
+            gradients = list(torch.autograd.grad(total, parameters, materialize_grads=True))
         found: dict[Tensor, Tensor] = dict(zip(parameters, gradients, strict=True))
         return self._traced.read_trained(lambda parameter: found[parameter].to_dense())
 

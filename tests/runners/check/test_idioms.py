@@ -40,6 +40,18 @@ def test_a_wrong_loss_is_named_under_reentrant_checkpointing(check, data):
     assert_fails(check(*port, summed, data["vectors"], TWO_STEPS), "loss")
 
 
+def test_a_gradient_with_no_known_cause_fails_under_reentrant_checkpointing(check, data):
+    port = pair("dropped", "checkpointed_with_another_backward")
+    result = check(*port, data["vectors"], TWO_STEPS)
+    assert_fails(result, "unknown")
+    assert result["divergence"]["stage"] == "gradient"
+
+
+def test_a_reference_may_use_reentrant_checkpointing(check, data):
+    port = pair("dropped", "checkpointed_reentrant")
+    assert_passes(check(*port, data["vectors"], TWO_STEPS, "frameworks=[torch,tf]"))
+
+
 def test_dropout_that_is_seeded_in_every_pass(check, data):
     assert_fails(check(*pair("dropped", "reseeded"), data["vectors"], TWO_STEPS), "dropout_seed")
 
