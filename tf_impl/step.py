@@ -120,6 +120,6 @@ class TrainStep:
 
     def _update(self, gradients: list[tf.Tensor], sums: tf.Tensor, scalars: tf.Tensor) -> tf.Tensor:
         """Applies the gradients, and returns the fields of `StepMetrics`."""
-        rate = self._replica.updater.take_rate(scalars[1])
+        rate = self._replica.updater.set_rate_if_planned(scalars[1])
         self._apply(gradients)
         return tf.concat([sums[:-1], [rate], sums[-1:]], 0)

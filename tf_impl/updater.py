@@ -75,7 +75,7 @@ class Updater:
 
         return [convert(name, tuple(variable.shape)) for name, variable in self.trained.items()]
 
-    def take_rate(self, planned: tf.Tensor) -> tf.Tensor:
+    def set_rate_if_planned(self, planned: tf.Tensor) -> tf.Tensor:
         """Sets the planned learning rate, if it is followed. Returns the next update's rate."""
         if not self._follows_plan:
             return tf.cast(self.optimizer.learning_rate, tf.float64)

@@ -1,6 +1,6 @@
 """Reads gradients, and moves sparse ones between passes and workers with a row for each token."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ def gradient_of(parameter: Tensor) -> Tensor:
     return parameter.grad
 
 
-def gradients_by_backward(total: Tensor, parameters: list[Tensor]) -> list[Tensor]:
+def gradients_by_backward(total: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
     """Returns the gradients of `total.backward()`, and puts each `.grad` back as it was."""
     held = [parameter.grad for parameter in parameters]
     for parameter in parameters:

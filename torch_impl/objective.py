@@ -25,7 +25,7 @@ class Objective(nn.Module):
         self.loss = loss
         self.device = device
         needs_overrides = hooked.disable_fused_dropout or hooked.half.computes_in
-        self._overrides: ContextFactory = hooked.overrides if needs_overrides else nullcontext
+        self._overrides: ContextFactory = hooked.op_overrides if needs_overrides else nullcontext
         self._mask_orders = [order.on(device) for order in traced.mask_orders]
         self.classifies = False
         """Whether to count the correct answers."""
@@ -49,10 +49,10 @@ class Objective(nn.Module):
         inputs = self.hooked.model_input(inputs)
         dropout = SharedDropout(zip(masks, self._mask_orders, strict=False)) if masks else None
         mixed = self.hooked.autocast
-        checkpoints = self.traced.checkpoints
+        recomputes = self.traced.uses_checkpointing
         with (
             torch.autocast(inputs.device.type, torch.bfloat16) if mixed else nullcontext(),
-            on_checkpoint(lambda: self._recompute(dropout)) if checkpoints else nullcontext(),
+            on_checkpoint(lambda: self._recompute(dropout)) if recomputes else nullcontext(),
             dropout or nullcontext(),
             self._overrides(),
         ):

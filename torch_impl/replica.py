@@ -213,7 +213,7 @@ class TorchReplica:
         self._hooked.memory_format = torch.channels_last
         try:
             self.model.to(memory_format=torch.channels_last)
-            with self._hooked.evaluating(), self._hooked.overrides():
+            with self._hooked.evaluating(), self._hooked.op_overrides():
                 self.model(self._hooked.model_input(sample))
         except RuntimeError:
             self._hooked.memory_format = torch.contiguous_format

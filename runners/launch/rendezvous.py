@@ -119,8 +119,8 @@ def first_node(nodes: str) -> str:
 
 def _broadcast(rank_info: RankInfo, text: str = "") -> bytes:
     """Returns rank 0's `text` on every rank. It travels as hex, since PMI splits at spaces."""
-    ways = {"horovodrun": _over_gloo_store, "openmpi": _over_mpi, "mpich": _over_pmi}
-    return bytes.fromhex(ways[str(rank_info.launcher)](rank_info, text.encode().hex()))
+    broadcasters = {"horovodrun": _over_gloo_store, "openmpi": _over_mpi, "mpich": _over_pmi}
+    return bytes.fromhex(broadcasters[str(rank_info.launcher)](rank_info, text.encode().hex()))
 
 
 def _over_gloo_store(rank_info: RankInfo, text: str) -> str:

@@ -21,10 +21,12 @@ Inputs = tuple[list[np.ndarray], InputKind, float]
 """Each split's inputs, their kind, and what to divide them by unless they are standardized."""
 
 
-def convert_inputs(parts: list[Rows], origin: str, config: DataConfig, notes: list[str]) -> Inputs:
+def convert_inputs(
+    parts: list[Rows], stored_as: str, config: DataConfig, notes: list[str]
+) -> Inputs:
     for rows in parts:
         rows.require_numbers()
-    is_nhwc = origin == "images" and len(config.shape or ()) != 1
+    is_nhwc = stored_as == "images" and len(config.shape or ()) != 1
     # Image files take their size from `data.shape`, but always have a channel axis.
     shape = (*config.shape, 1)[:3] if config.shape and is_nhwc else config.shape
     parts = [replace(rows, values=_reshaped(rows, shape)) for rows in parts]
@@ -32,7 +34,7 @@ def convert_inputs(parts: list[Rows], origin: str, config: DataConfig, notes: li
     stats = ValueStats.of(*(rows.values for rows in parts))
     kind = config.inputs
     if kind == "auto":
-        kind = "image" if is_nhwc else _infer_kind(parts[0], stats, origin, config, notes)
+        kind = "image" if is_nhwc else _infer_kind(parts[0], stats, stored_as, config, notes)
 
     arrays = [rows.values for rows in parts]
     if kind == "tokens":
@@ -68,7 +70,7 @@ def _reshaped(rows: Rows, shape: tuple[int, ...] | None) -> np.ndarray:
 
 
 def _infer_kind(
-    rows: Rows, stats: ValueStats, origin: str, config: DataConfig, notes: list[str]
+    rows: Rows, stats: ValueStats, stored_as: str, config: DataConfig, notes: list[str]
 ) -> InputKind:
     shape = rows.values.shape[1:]
     could_be_pixels = stats.plain_bytes or stats.scaled_bytes
@@ -91,7 +93,7 @@ def _infer_kind(
         return "vector"
     # `data.shape=[784]` asks for flat pixels, which are not tokens.
     flattened = could_be_pixels and config.shape is not None
-    if rows.values.dtype.kind in "iu" and not (origin == "table" or stats.binary or flattened):
+    if rows.values.dtype.kind in "iu" and not (stored_as == "table" or stats.binary or flattened):
         notes.append("Rows of integers are read as tokens; data.inputs=vector reads quantities.")
         return "tokens"
     notes.append("Rows of whole numbers are read as quantities; data.inputs=tokens reads tokens.")

@@ -76,7 +76,8 @@ def assemble(source: Source, config: DataConfig) -> Dataset:
     parts = samples.parts[:1] if config.holdout else samples.parts
     notes = [*source.notes, *samples.notes]
     targets, classes = convert_targets([part.targets for part in parts], config, notes)
-    inputs, kind, divisor = convert_inputs([p.inputs for p in parts], samples.origin, config, notes)
+    raw_inputs = [part.inputs for part in parts]
+    inputs, kind, divisor = convert_inputs(raw_inputs, samples.stored_as, config, notes)
     splits = [Split(*pair) for pair in zip(inputs, targets, strict=True)]
     if len(splits) == 1:
         splits = _split(splits[0], parts[0].inputs.source, config, notes)

@@ -71,7 +71,7 @@ class Samples:
 
     parts: list[Part]
     """The training split, then the evaluation split if the files have one."""
-    origin: Literal["arrays", "table", "images"] = "arrays"
+    stored_as: Literal["arrays", "table", "images"] = "arrays"
     """A table has no integer type to suggest tokens; images are always N, H, W, C."""
     notes: list[str] = field(default_factory=list)
 

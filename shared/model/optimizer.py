@@ -13,7 +13,7 @@ class OptimizerSettings:
 
     kind: str
     """`adam`, `sgd` and so on; for an optimizer that twinrun does not know, its class's name."""
-    style: Style | None
+    follows: Style | None
     """Whose update formula it follows. None for an unknown PyTorch optimizer."""
     lr: float
     decoupled: bool
@@ -25,7 +25,7 @@ class OptimizerSettings:
     def squares_each_row(self) -> bool:
         """Whether a repeated row of a sparse gradient updates unlike the sum of its repeats."""
         linear = self.kind == "sgd" and not any(map(self.options.get, CLIPS))
-        return self.style == "keras" and self.decoupled and not linear
+        return self.follows == "keras" and self.decoupled and not linear
 
     @property
     def coupled_decay(self) -> float:

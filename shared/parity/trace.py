@@ -1,8 +1,8 @@
 """A trace: what one worker of one side computed in the steps of a check.
 
-It is plain data, and does not say what made it. Tensors are in the neutral form. Noise is how far
-rounding alone moves a tensor; only the reference's counts, so that no fault of the candidate can
-widen its own tolerance.
+It is plain data, and does not say which loop made it. Tensors are in the neutral form. Noise is how
+far rounding alone moves a tensor; only the reference's counts, so that no fault of the candidate
+can widen its own tolerance.
 """
 
 from collections.abc import Iterator, Mapping

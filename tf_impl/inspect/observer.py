@@ -106,7 +106,7 @@ class KerasObserver(HasAlternatives):
                 assign(zip(state, self._alternative_states[dense, unconstrained], strict=True))
             for variable, constraint in constrained:
                 variable.constraint = None if unconstrained else constraint
-            updater.take_rate(tf.constant(rate, tf.float64))
+            updater.set_rate_if_planned(tf.constant(rate, tf.float64))
             given = updater.native_gradients(StepGradients(gradients.dense) if dense else gradients)
             self._strategy.run(updater.apply, (given,))
             self._alternative_states[dense, unconstrained] = self.read(state)

@@ -35,7 +35,7 @@ def settings(optimizer: keras.Optimizer, variable: keras.Variable) -> OptimizerS
     options["weight_decay"] = optimizer.weight_decay if decays else 0.0
     kind = kind_of(optimizer) or type(optimizer).__name__.lower()
     rate = float(keras.ops.convert_to_numpy(optimizer.learning_rate))
-    return OptimizerSettings(kind=kind, style="keras", lr=rate, decoupled=True, options=options)
+    return OptimizerSettings(kind=kind, follows="keras", lr=rate, decoupled=True, options=options)
 
 
 def planned_rates(optimizer: keras.Optimizer, steps: int) -> np.ndarray:

@@ -128,7 +128,7 @@ class _MirroredStepper:
 
     def _update(self, gradients: list[Any], sums: tf.Tensor, scalars: tf.Tensor) -> tf.Tensor:
         """Returns the fields of `StepMetrics`. `scalars` is `[*votes, rate]`."""
-        rate = self._replica.updater.take_rate(scalars[2])
+        rate = self._replica.updater.set_rate_if_planned(scalars[2])
         self._strategy.run(self._replica.updater.apply, (gradients,))
         return tf.concat([sums[:-1], scalars[:2], [rate], sums[-1:]], 0)
 

@@ -182,7 +182,7 @@ class TensorFlowServers:
 
 
 def _update(updater: Updater, gradients: list[tf.Tensor], planned: tf.Tensor) -> tf.Tensor:
-    rate = updater.take_rate(planned)
+    rate = updater.set_rate_if_planned(planned)
     updater.apply(gradients)
     return tf.identity(rate)
 

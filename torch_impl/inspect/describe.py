@@ -51,7 +51,7 @@ class TracedModel:
     output_order: Permutation
     unreached: list[str]
     """The weights that require a gradient and get none, as behind `no_grad` or `detach`."""
-    checkpoints: bool
+    uses_checkpointing: bool
     """The model uses activation checkpointing."""
     sample_outputs: Tensor
     warnings: list[str]
@@ -82,17 +82,17 @@ class _TracedPass:
         self.layers: list[Layer] = []
         self.hook_points: dict[nn.Module, list[dict[str, HookPoint]]] = defaultdict(list)
         self.fused_dropout: dict[str, float] = {}
-        self.checkpoints = False
+        self.uses_checkpointing = False
 
         def begin_block() -> ContextFactory:
-            self.checkpoints = True
-            return hooked.overrides
+            self.uses_checkpointing = True
+            return hooked.op_overrides
 
         inputs = inputs.clone()
         input_keys = channels_first if hooked.images else keys_for
         tracker.track(inputs, Flow(), input_keys(inputs.shape))
         hooks = forward_hooks(model, self._on_call)
-        with hooks, on_checkpoint(begin_block), tracker, hooked.overrides():
+        with hooks, on_checkpoint(begin_block), tracker, hooked.op_overrides():
             self.output: Tensor = model(inputs)
         if not isinstance(self.output, Tensor):
             raise InputError("The PyTorch model must give one tensor, not several. Wrap it.")
@@ -160,9 +160,9 @@ def trace(hooked: HookedModel, sample: Tensor, config: ModelConfig) -> TracedMod
     run_pass = partial(_TracedPass, hooked, inputs, config.keep_order)
     warnings: list[str] = []
     with hooked.fused_dropout_on():
-        with hooked.evaluating(), hooked.overrides(), collecting_warnings(warnings):
+        with hooked.evaluating(), hooked.op_overrides(), collecting_warnings(warnings):
             sample_outputs = model(inputs.clone())  # Initializes lazy modules.
-        with hooked.evaluating(), TensorTracker() as in_evaluation, hooked.overrides():
+        with hooked.evaluating(), TensorTracker() as in_evaluation, hooked.op_overrides():
             model(inputs.clone())
         with torch.no_grad():
             seen = run_pass()
@@ -170,7 +170,7 @@ def trace(hooked: HookedModel, sample: Tensor, config: ModelConfig) -> TracedMod
         if seen.tracker.needs_autograd:  # Only if needed: a model may count this pass as a step.
             seen = run_pass()
             # A checkpointed block may make its graph only in the backward pass.
-            reached = reached if seen.checkpoints else _reached_from(seen.output, model)
+            reached = reached if seen.uses_checkpointing else _reached_from(seen.output, model)
         tracker = seen.tracker
         fixed_seed = False
         if hooked.disable_fused_dropout and tracker.dropouts:
@@ -180,8 +180,8 @@ def trace(hooked: HookedModel, sample: Tensor, config: ModelConfig) -> TracedMod
             fixed_seed = torch.equal(rng_state, torch.get_rng_state())
 
     claimed = {t for part in seen.parts.values() for w in part.weights.values() for t in w.tensors}
-    loose = {n: p for n, p in model.named_parameters() if p.requires_grad and p not in claimed}
-    for name, parameter in loose.items():
+    unclaimed = {n: p for n, p in model.named_parameters() if p.requires_grad and p not in claimed}
+    for name, parameter in unclaimed.items():
         if id(parameter) in tracker.used:
             weight = catalog.Weight((parameter,), torch.squeeze)
             seen.add(name, catalog.Part("weight", {"value": weight}), Flow())
@@ -198,7 +198,7 @@ def trace(hooked: HookedModel, sample: Tensor, config: ModelConfig) -> TracedMod
         output_shape=tuple(seen.output.shape[1:]),
         dropout_in_evaluation=[f"rate {each.call.rate:g}" for each in in_evaluation.dropouts],
         fused_dropout=seen.fused_dropout,
-        unused=[name for name, parameter in loose.items() if id(parameter) not in tracker.used],
+        unused=[name for name, parameter in unclaimed.items() if id(parameter) not in tracker.used],
     )
     paired = {path: name for name, path in config.pairs.items()}
     description = with_neutral_names(description, paired)
@@ -219,7 +219,7 @@ def trace(hooked: HookedModel, sample: Tensor, config: ModelConfig) -> TracedMod
         mask_orders=[Permutation.of(_mask_keys(each), samples) for each in tracker.dropouts],
         output_order=Permutation.of(tracker.keys_of(seen.output), samples),
         unreached=[name for name, weight in trained.items() if reached.isdisjoint(weight.trained)],
-        checkpoints=seen.checkpoints,
+        uses_checkpointing=seen.uses_checkpointing,
         sample_outputs=sample_outputs,
         warnings=warnings,
     )

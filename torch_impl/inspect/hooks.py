@@ -52,7 +52,7 @@ class HookedModel:
         return inputs.movedim(-1, 1).clone(memory_format=self.memory_format)
 
     @contextmanager
-    def overrides(self) -> Iterator[None]:
+    def op_overrides(self) -> Iterator[None]:
         """Ignores casts to half precision and unfuses attention dropout, as the fields say."""
         with (
             nullcontext() if self.autocast else self.half,

@@ -148,7 +148,7 @@ class TorchObserver:
     def _gradients(self, total: Tensor) -> Tensors:
         """Leaves each `.grad` as it is, for the loop that trains the model."""
         parameters = [each for each in self._objective.model.parameters() if each.requires_grad]
-        if self._traced.checkpoints:  # The reentrant kind refuses `autograd.grad`.
+        if self._traced.uses_checkpointing:  # The reentrant kind refuses `autograd.grad`.
             gradients = gradients_by_backward(total, parameters)
         else:
             gradients = list(torch.autograd.grad(total, parameters, materialize_grads=True))

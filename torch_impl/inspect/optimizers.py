@@ -50,8 +50,7 @@ def settings(optimizer: Optimizer, group: dict[str, Any]) -> OptimizerSettings:
     options: dict[str, bool | int | float | None] = {
         _KERAS_NAMES.get(name, name): value
         for name, value in group.items()
-        if isinstance(value, bool | int | float)
-        and name not in ("kind", "style", "lr", "decoupled")
+        if isinstance(value, bool | int | float) and name not in ("kind", "lr", "decoupled")
     }
     if "betas" in group:
         options["beta_1"], options["beta_2"] = map(float, group["betas"][:2])
@@ -60,7 +59,7 @@ def settings(optimizer: Optimizer, group: dict[str, Any]) -> OptimizerSettings:
         options["weight_decay"] = 2 * group["l2"]
     return OptimizerSettings(
         kind=kind_of(optimizer) or type(optimizer).__name__.lower(),
-        style="keras" if follows_keras else "torch" if kind_of(optimizer) else None,
+        follows="keras" if follows_keras else "torch" if kind_of(optimizer) else None,
         lr=float(group["lr"]),
         decoupled=not group["l2"] if follows_keras else bool(group.get("decoupled_weight_decay")),
         options=options,

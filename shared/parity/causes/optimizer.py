@@ -9,7 +9,7 @@ _ACCEPTABLE_FIELDS = {
     "optimizer_epsilon": ("epsilon", "epsilon_style"),
     "optimizer_decay_rates": ("beta_1", "beta_2", "rho"),
     "sgd_momentum": ("momentum_style",),
-    "lstm_bias": ("copies",),
+    "lstm_bias": ("trained_biases",),
 }
 _TITLES = {"adam": "Adam", "adadelta": "Adadelta", "rmsprop": "RMSprop", "sgd": "SGD"}
 _EPSILON_PLACES = {
@@ -65,7 +65,7 @@ def _cause(field: str, formulas: Pair[Formula], title: str, layer: str) -> Findi
     elif field == "gradient_accumulation_steps":
         words = "{setting} is {values}"
         fix = "Take it out, and give train.backward_passes for both sides."
-    elif field == "copies":
+    elif field == "trained_biases":
         words = "the LSTM's second bias ({layer}) is trained too, so their sum learns twice as fast"
         fix = (
             "Freeze each bias_hh at zero: lstm.bias_hh_l0.detach().zero_(), then "

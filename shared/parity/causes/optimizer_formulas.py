@@ -44,22 +44,23 @@ class Formula:
     decoupled: bool = True
     clip: Clip | None = None
     gradient_accumulation_steps: int | None = None
-    copies: int = 1
+    trained_biases: int = 1
     """How many trained tensors add up to this one: an LSTM's bias in PyTorch has two."""
 
     @classmethod
     def declared(
-        cls, settings: OptimizerSettings, copies: int, fallback: "Formula | None" = None
+        cls, settings: OptimizerSettings, trained_biases: int, fallback: "Formula | None" = None
     ) -> "Formula":
         """An optimizer of an unknown class is taken for `fallback` in all that it leaves unsaid."""
         options = settings.options
-        base = fallback if fallback and settings.style is None else cls(settings.kind)
+        base = fallback if fallback and settings.follows is None else cls(settings.kind)
         said: dict[str, Any] = {f.name: options[f.name] for f in fields(cls) if f.name in options}
         if clip := next(((name, options[name]) for name in CLIPS if options.get(name)), None):
             said["clip"] = clip
-        if settings.style:
-            said |= {"epsilon_style": settings.style, "momentum_style": settings.style}
-        return replace(base, decoupled=settings.decoupled, copies=copies, **said).normalized()
+        if settings.follows:
+            said |= {"epsilon_style": settings.follows, "momentum_style": settings.follows}
+        said |= {"decoupled": settings.decoupled, "trained_biases": trained_biases}
+        return replace(base, **said).normalized()
 
     def with_fields_of(self, other: "Formula", names: Iterable[str]) -> "Formula":
         return replace(self, **{name: getattr(other, name) for name in names})
@@ -154,7 +155,7 @@ class Simulation:
             gradient = gradient + decay
             decay = np.zeros_like(decay)
         change = getattr(self, f"_{formula.kind}")(gradient.astype(np.float64), rate)
-        return np.asarray(formula.copies * change - rate * decay)
+        return np.asarray(formula.trained_biases * change - rate * decay)
 
     def _clipped(self, given: StepInput) -> np.ndarray:
         if not self._formula.clip:

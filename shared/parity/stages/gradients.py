@@ -49,7 +49,7 @@ class Gradients:
             < distance(expected[name], candidate.gradients[name])
         }
         self.hooks_in_optimizer = set(candidate.hooked) - self._hooks_in_backward
-        self.deferred_decay: dict[str, float] = {}
+        self.l2_as_decay: dict[str, float] = {}
         """By tensor, the decay that the reference's gradient holds and the candidate adds later."""
         names = [name for name in candidate.gradients if name in expected]
         largest = max((magnitude(expected[name]) for name in names), default=0.0)
@@ -75,7 +75,7 @@ class Gradients:
         for name in self._candidate.gradients:
             known = name in self._expected
             dense[name] = self._expected[name] * scale if known else self._actual(name)
-            if decay := self.deferred_decay.get(name):
+            if decay := self.l2_as_decay.get(name):
                 dense[name] -= decay * self._reference.before[name]
         # Rows that are missing from a gradient that differs are no second fault.
         differs = first_differing(self.measures)
@@ -106,7 +106,7 @@ class Gradients:
             with_decay = distance(expected, actual + decay * self._reference.before[name])
             if with_decay < apart:
                 apart = with_decay
-                self.deferred_decay[name] = decay
+                self.l2_as_decay[name] = decay
         size = magnitude(expected)
         rounding = self._sides.rounding
         tolerance = rounding.tolerance(self._reference.backward.noise[name], size)
@@ -153,7 +153,7 @@ class Gradients:
 
     def _penalty_cause(self, name: str, excess: float) -> Finding:
         """`excess` is how much more decay the reference's gradient holds than the candidate's."""
-        declared = abs(self.deferred_decay.get(name, 0.0))
+        declared = abs(self.l2_as_decay.get(name, 0.0))
         return Finding(
             "l2_penalty",
             "{sides[0]} has an L2 penalty of {l2:.4g} on {tensor}, which is a weight decay of "

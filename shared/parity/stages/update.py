@@ -64,7 +64,7 @@ class _History:
     simulations: tuple[Simulation, Simulation] | None = None
     """Of the reference's formula without and with the accepted differences, if there are any."""
 
-    def real_formula(self, side: int) -> Formula | None:
+    def fitted_formula(self, side: int) -> Formula | None:
         """Of the formulas that reproduce a side's updates, the nearest to the one it declares."""
         variants = self.formulas[side].variants(self.formulas.reference)
         return next((each for each in variants if self.is_reproduced_by(each, side)), None)
@@ -87,7 +87,8 @@ class Updates:
     """The two optimizers' updates. They are measured step by step, and diagnosed at the end."""
 
     _steps: Pair[TraceStep]
-    _deferred_decay: dict[str, float]
+    _l2_as_decay: dict[str, float]
+    """By tensor, the reference's L2 penalty, where the candidate has it as weight decay."""
 
     def __init__(self, sides: Sides) -> None:
         self._sides = sides
@@ -102,7 +103,7 @@ class Updates:
 
     def add_step(self, steps: Pair[TraceStep], gradients: Gradients) -> None:
         reference, candidate = self._steps = steps
-        self._deferred_decay = gradients.deferred_decay
+        self._l2_as_decay = gradients.l2_as_decay
         self._changed_by_hooks.update(candidate.changed_by_hooks)
         given = gradients.for_optimizer()
         self._sparse = list(given.sparse)
@@ -134,7 +135,7 @@ class Updates:
     def matched_formulas(self) -> dict[str, Formula]:
         """By tensor, the reference's formula, where it also gives the candidate's updates."""
         expected = {name: h.expected for name, h in self._histories.items() if h.expected}
-        if self._deferred_decay and any(formula.clip for formula in expected.values()):
+        if self._l2_as_decay and any(formula.clip for formula in expected.values()):
             return {}  # A penalty's gradient is clipped with the rest, which no formula here does.
         constrained = {layer.name for layer in self._sides.reference.layers if layer.constrained}
         return {
@@ -203,6 +204,7 @@ class Updates:
                 measures.append(self._measure("state", slot, values, before))
             return measures
 
+        # A port may sum a sparse gradient first, or lack the constraints.
         options = [reference.update, *reference.alternatives]
         chosen, measures = self._nearest(options, against)
         if first_differing(measures):
@@ -215,12 +217,12 @@ class Updates:
             self._histories[name].steps.append(_SubsampledStep(given, rates, updates, measures[0]))
         if not chosen.dense:
             return measures
-        as_fit = next(each for each in options if each.unconstrained == chosen.unconstrained)
-        updates = Pair(as_fit.weights[name] - before, expected)
+        of_keras_fit = next(each for each in options if each.unconstrained == chosen.unconstrained)
+        updates = Pair(of_keras_fit.weights[name] - before, expected)
         if not self._measure("update", name, updates, before).differs:
             return measures
         self._summed_by_candidate |= dict.fromkeys(reference.backward.sparse_indices)
-        return measures if "sparse_updates" in self._sides.accepted else against(as_fit)
+        return measures if "sparse_updates" in self._sides.accepted else against(of_keras_fit)
 
     def _nearest(
         self, options: list[Update], against: Callable[[Update], list[Measure]]
@@ -232,19 +234,19 @@ class Updates:
             if not first_differing(tried[-1][1]):
                 return tried[-1]
         declared = self._steps.candidate.optimizer
-        keeps_rows = any(declared[n].style == "keras" for n in self._sparse if n in declared)
+        keeps_rows = any(declared[n].follows == "keras" for n in self._sparse if n in declared)
         return [each for each in tried if not (each[0].dense and keeps_rows)][-1]
 
     def _declared_formulas(self, name: str) -> Pair[Formula]:
         layer, role = split_name(name)
-        copies = self._sides.setting(layer, "trained biases") if role == "bias" else Pair(1, 1)
+        biases = self._sides.setting(layer, "trained biases") if role == "bias" else Pair(1, 1)
         settings = self._steps.map(lambda step: step.optimizer[name])
-        reference = Formula.declared(settings.reference, copies.reference or 1)
-        if decay := self._deferred_decay.get(name):
+        reference = Formula.declared(settings.reference, biases.reference or 1)
+        if decay := self._l2_as_decay.get(name):
             if reference.is_plain_sgd or not reference.decoupled:
                 decay += reference.weight_decay
             reference = replace(reference, weight_decay=decay, decoupled=False).normalized()
-        candidate = Formula.declared(settings.candidate, copies.candidate or 1, reference)
+        candidate = Formula.declared(settings.candidate, biases.candidate or 1, reference)
         return Pair(reference, candidate)
 
     def _accepted_shifts(self, name: str, given: StepInput) -> Tensors:
@@ -278,7 +280,7 @@ class Updates:
         if stage == "update":  # It is the difference of two rounded weights.
             noise += rounding.resolution * magnitude(before)
         tolerance = rounding.tolerance(noise, size)
-        if decay := self._deferred_decay.get(tensor):  # Taken out of the gradient, and put back.
+        if decay := self._l2_as_decay.get(tensor):  # Taken out of the gradient, and put back.
             tolerance += NOISE_FACTOR * rounding.resolution * abs(decay) * magnitude(before)
         layer, _ = split_name(tensor)
         within = name.removeprefix(f"{layer}/")
@@ -293,7 +295,7 @@ class Updates:
                 continue
             rates = np.array([step.rates for step in history.steps]).T
             alike = history.formulas, rates.tobytes()
-            if alike in explained or self._is_clipped_otherwise(name):
+            if alike in explained or self._clipnorm_groups_differ(name):
                 continue
             if found := self._formula_causes(name) + schedules.causes_of(rates):
                 explained.add(alike)
@@ -310,10 +312,10 @@ class Updates:
         if not (reference.known and candidate.known):
             differ = candidate.kind != reference.kind
             return formula_causes(history.formulas, layer) if differ else []
-        one, other = map(history.real_formula, (0, 1))
+        one, other = map(history.fitted_formula, (0, 1))
         return formula_causes(Pair(one, other), layer) if one and other else []
 
-    def _is_clipped_otherwise(self, name: str) -> bool:
+    def _clipnorm_groups_differ(self, name: str) -> bool:
         """Whether both sides clip each tensor by its norm, in a layer that they split unalike."""
         layer = self._sides.reference.layer(split_name(name)[0])
         formulas = self._histories[name].formulas if name in self._histories else ()
@@ -322,7 +324,7 @@ class Updates:
 
     def _causes_outside_the_formula(self) -> list[Finding]:
         for name in self._differing:
-            if self._is_clipped_otherwise(name):
+            if self._clipnorm_groups_differ(name):
                 words = "clipnorm clips each tensor, and {layer} has other tensors in PyTorch"
                 fix = "Clip its query, key and value apart, and a GRU's two biases together."
                 return [Finding("clipping", words, fix, layer=split_name(name)[0])]

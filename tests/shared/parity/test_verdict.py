@@ -39,7 +39,7 @@ def test_code_that_was_not_executed_rules_out_a_pass_and_excuses_only_its_own_st
     info = {"recipe": replace(Network().model_info().recipe, unexecuted=[gap])}
     assert check(info=info).reason == gap.words
     assert check(info=info, loss=lambda x, y: 2 * cross_entropy(x, y)).verdict == "inconclusive"
-    assert failure(check(info=info, style="torch")) == ("update", "optimizer_epsilon")
+    assert failure(check(info=info, follows="torch")) == ("update", "optimizer_epsilon")
 
 
 def test_the_candidates_noise_cannot_widen_a_tolerance():

@@ -72,7 +72,7 @@ class Network:
     loss: Callable = cross_entropy
     gradients: Callable = unchanged
     optimizer: str = "adam"
-    style: str = "keras"
+    follows: str = "keras"
     options: dict = field(default_factory=dict)
     undeclared: dict = field(default_factory=dict)
     """Options that the optimizer uses in place of those it declares."""
@@ -147,7 +147,7 @@ class Network:
         options = (usual if self.optimizer == "adam" else {"momentum": 0.9}) | self.options
         lr = float(self.rates[step - 1])
         return OptimizerSettings(
-            kind=self.optimizer, style=self.style, lr=lr, decoupled=True, options=options
+            kind=self.optimizer, follows=self.follows, lr=lr, decoupled=True, options=options
         )
 
     def update(self, step, name, gradient, state):
@@ -163,7 +163,7 @@ class Network:
         square = second * state.get(f"{name}/velocity", 0) + (1 - second) * gradient**2
         state |= {f"{name}/momentum": mean, f"{name}/velocity": square}
         root = np.sqrt(1 - second**step)
-        epsilon = options["epsilon"] * (root if self.style == "torch" else 1)
+        epsilon = options["epsilon"] * (root if self.follows == "torch" else 1)
         return -settings.lr * root / (1 - first**step) * mean / (np.sqrt(square) + epsilon)
 
     def trace(self, reference=None):

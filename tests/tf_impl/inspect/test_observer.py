@@ -79,7 +79,7 @@ def test_it_reads_the_live_weights_state_and_settings():
                 np.testing.assert_array_equal(found, live.numpy())
         settings = observer.optimizer_settings()
         kernel = settings[named(observer, "kernel")]
-        assert (kernel.kind, kernel.style, kernel.decoupled) == ("adam", "keras", True)
+        assert (kernel.kind, kernel.follows, kernel.decoupled) == ("adam", "keras", True)
         assert kernel.options == {
             **{"beta_1": 0.9, "beta_2": 0.999, "epsilon": 1e-7, "amsgrad": False},
             **dict.fromkeys(("clipnorm", "global_clipnorm", "clipvalue")),

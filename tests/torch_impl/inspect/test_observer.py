@@ -74,7 +74,7 @@ def test_it_reads_the_weights_and_optimizer_in_keras_form():
     buffer = script.optimizer.state[weight]["momentum_buffer"].permute(2, 3, 1, 0).numpy()
     assert np.array_equal(observer.optimizer_state()[f"{conv}/momentum"], buffer * -0.025)
     settings = observer.optimizer_settings()[conv]
-    assert (settings.kind, settings.style, settings.lr) == ("sgd", "torch", 0.0125)
+    assert (settings.kind, settings.follows, settings.lr) == ("sgd", "torch", 0.0125)
     assert settings.options["momentum"] == 0.9
     assert "lr" not in settings.options
     assert isinstance(observer, HasGradientHooks)

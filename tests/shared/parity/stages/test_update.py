@@ -7,12 +7,12 @@ from tests.shared.parity.traces import (
 
 
 def test_pytorchs_place_for_epsilon_fails_unless_accepted():
-    assert failure(check(style="torch")) == ("update", "optimizer_epsilon")
-    assert check("parity.accept=[optimizer_epsilon]", style="torch").verdict == "pass"
+    assert failure(check(follows="torch")) == ("update", "optimizer_epsilon")
+    assert check("parity.accept=[optimizer_epsilon]", follows="torch").verdict == "pass"
 
 
 def test_accepting_epsilon_does_not_hide_another_decay_rate():
-    verdict = check("parity.accept=[optimizer_epsilon]", style="torch", options={"beta_1": 0.8})
+    verdict = check("parity.accept=[optimizer_epsilon]", follows="torch", options={"beta_1": 0.8})
     # Adam's first update does not depend on beta_1, but its state does.
     assert failure(verdict) == ("state", "optimizer_decay_rates")
 
