@@ -8,7 +8,7 @@ from pathlib import Path
 from numpy.lib import format as npy
 
 from twinrun.shared.config.schema import DataConfig
-from twinrun.shared.data.reading import read_values
+from twinrun.shared.data.reading import decompressed, read_values
 from twinrun.shared.data.samples import Part, Rows, Samples, quoted
 from twinrun.shared.errors import InputError
 
@@ -29,7 +29,7 @@ _PARSE_ERRORS = (
 
 def read(files: list[Path], config: DataConfig) -> Samples:
     (path,) = files
-    with path.open("rb") as file:
+    with decompressed(path) as file:
         try:
             return _read_archive(path, zipfile.ZipFile(file))
         except _PARSE_ERRORS as error:

@@ -1,5 +1,7 @@
 """The same samples give the same data set, however they were saved."""
 
+import gzip
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -52,6 +54,14 @@ def test_idx_names_and_folders(digits, load, write_idx, assert_same, tmp_path, i
 def test_npz_forms(digits, load, npz, assert_same, pixels, labels):
     arrays = {key: (pixels if key[0] == "x" else labels)(array) for key, array in digits.items()}
     assert_same(load(npz(**arrays)))
+
+
+def test_a_gzipped_npz(digits, load, refusal, npz, assert_same, tmp_path):
+    path = tmp_path / "digits.npz.gz"
+    path.write_bytes(gzip.compress(npz(**digits).read_bytes()))
+    assert_same(load(path))
+    path.write_bytes(path.read_bytes()[:-40])
+    assert f"{path} is truncated" in refusal(path)
 
 
 @pytest.mark.parametrize("header", ["kaggle", "none", "label last", "sorted as text", "pandas"])
