@@ -47,7 +47,7 @@ def gathered(gradient: Tensor, gather: Callable[[Any], list[Any]]) -> Tensor:
     return from_rows(gather(to_rows(gradient)), gradient)
 
 
-def carry_over(parameter: Tensor) -> None:
+def defer_sparse_gradient(parameter: Tensor) -> None:
     """Puts a sparse gradient in front of the next pass's. Autograd's own sum would merge rows."""
     held = to_rows(gradient_of(parameter))
     parameter.grad = None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_impl.compat import ContextFactory, foreach
-from torch_impl.gradients import carry_over
+from torch_impl.gradients import defer_sparse_gradient
 from torch_impl.input_pipeline import DeviceBatch, DeviceDataset, from_host
 from torch_impl.replica import TorchReplica
 from twinrun.shared.train.plan import Batch
@@ -75,7 +75,7 @@ class TrainStep:
                 self.backward(total)
             for parameter in self.replica.parameters:
                 if parameter.grad is not None and parameter.grad.is_sparse:
-                    carry_over(parameter)
+                    defer_sparse_gradient(parameter)
         total, sums = self._forward(last, sums)
         statistics = [statistic * batch.share for statistic in self._averaged]
         extras = torch.cat([*statistics, sums, self._votes[batch.votes]])

@@ -57,7 +57,7 @@ def place(config: Config, hosts: list[HostInfo]) -> Placement:
                 threads=threads,
                 cores=host.cores[local_rank * threads :][:threads] if bind else [],
                 gpus=list(dict.fromkeys(gpus)) if mirrored else gpus[rank : rank + 1],
-                keeps_files=rank == 0 or (local_rank == 0 and not shares_files),
+                writes_files=rank == 0 or (local_rank == 0 and not shares_files),
             )
         )
     return Placement(places, indices, gpus_shared=len(set(gpus)) < len(gpus))

@@ -28,7 +28,7 @@ class Place:
     cores: list[int] = field(default_factory=list)
     gpus: list[str] = field(default_factory=list)
     """As `CUDA_VISIBLE_DEVICES` names them."""
-    keeps_files: bool = True
+    writes_files: bool = True
     """Whether this is the lowest rank on its file system, which writes the shared files there."""
 
 

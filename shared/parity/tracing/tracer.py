@@ -87,7 +87,7 @@ class Tracer:
         self.group = group
         self.description = self.observer.description
         self.reference_path = job.reference / f"trace-rank-{group.rank}.json"
-        is_writer = job.place(group.rank).keeps_files and job.is_process(group.rank)
+        is_writer = job.place(group.rank).writes_files and job.is_process(group.rank)
         self.files = TraceFiles(job.reference / subfolder, group, is_writer)
         self.plan = spec.plan
         steps = spec.config.train.max_steps or DEFAULT_STEPS

@@ -82,7 +82,7 @@ def test_every_worker_gets_a_slot_and_no_core_is_bound_twice(shapes):
     for host in hosts:
         local = [each for each in places if each.host == host.name]
         bound = [core for each in local for core in each.cores]
-        assert (len(local), sum(each.keeps_files for each in local)) == (host.slots, 1)
+        assert (len(local), sum(each.writes_files for each in local)) == (host.slots, 1)
         assert sorted(bound) in ([], host.cores)
 
 
