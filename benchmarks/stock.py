@@ -36,7 +36,7 @@ class Stock:
         self.batch_size = config.train.batch_size
         self.on_gpu = config.layout.device == "gpu"
         data = Dataset.open(prepare(config.data))
-        self.inputs, self.targets = data.take(data.train, np.arange(len(data.train)), "float32")
+        self.inputs, self.targets, _ = data.take(data.train, np.arange(len(data.train)), "float32")
         self._timed = config.train.max_steps or 50
         self._step = -max(5, self._timed // 3)
         self._timestamps: list[float] = []

@@ -21,7 +21,7 @@ _NO_EFFECT_ON_TRAINING = (
     *("layout.hosts", "layout.ssh_port", "layout.ssh_config", "layout.interface"),
     *("layout.log_placement", "layout.timeout_seconds"),
 )
-_COMPARED_AS_RUN = ("data.name", "data.path", "layout.threads", "layout.device")
+_COMPARED_AS_RUN = ("data.name", "data.path", "data.load", "layout.threads", "layout.device")
 """Keys for which the results are compared instead, since different values may mean the same."""
 
 

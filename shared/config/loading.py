@@ -54,6 +54,8 @@ def load_settings(settings: Mapping[str, str], launched_workers: int | None = No
     values = _overlay(saved, layout | _with_explicit_keys(overrides))
     if is_saved_model(str(values.get("model.tf"))):
         values.setdefault("model.init", "keras")
+    if values.get("data.load") and not values.get("model.recipe"):
+        values["model.recipe"] = "own"  # The config's loss is no guess for such data.
     resolved = resolve(nest(values))
     return hosts.with_workers(build(resolved), "layout.workers" in values, launched_workers)
 
@@ -153,6 +155,7 @@ def _overlay(base: Flat, changes: Flat) -> Flat:
     other_model = changes.get("model.tf", base.get("model.tf")) != base.get("model.tf")
     other_data = changes.get("data.name", base.get("data.name")) != base.get("data.name")
     other_data |= bool(changes.get("data.path")) and base.get("data.name") == "mnist_sample"
+    other_data |= bool(changes.get("data.load"))
     if other_model or other_data:
         base = {key: base[key] for key in base if key not in ("parity.floor", "parity.target")}
     if other_model and base.get("name") == "quickstart" and is_built_in(base.get("model.torch")):
@@ -172,6 +175,7 @@ def _with_absolute_paths(values: Flat, folder: Path) -> Flat:
             continue
         is_hostfile = key == "layout.hosts" and os.path.isfile(folder / expanded(value))  # noqa: PTH113
         is_interpreter = key.startswith("python.") and os.sep in value
-        if key in _PATHS or is_hostfile or is_interpreter or (key in FACTORIES and file_of(value)):
+        is_source = key in (*FACTORIES, "data.load") and file_of(value)
+        if key in _PATHS or is_hostfile or is_interpreter or is_source:
             absolute[key] = os.path.normpath(base / expanded(value))
     return absolute

@@ -98,6 +98,8 @@ class DataConfig:
     """`mnist`, `fashion_mnist`, `mnist_sample`, or a torchvision classification set."""
     path: str | None = None
     """A file or folder to read in place of `name`."""
+    load: str | None = None
+    """`file.py:function`, which returns `fit`'s arguments in a dict. It replaces both of those."""
     task: Literal["auto", "classification", "regression"] = "auto"
     inputs: Literal["auto", "image", "vector", "tokens"] = "auto"
     shape: tuple[Count, ...] | None = None
@@ -127,9 +129,11 @@ class ModelConfig(PerSide):
     """Keras layer name to PyTorch module name, for layers that do not pair by themselves."""
     keep_order: tuple[str, ...] = ()
     """PyTorch modules whose input is already in Keras's axis order."""
+    channels: Literal["auto", "first", "stored"] = "auto"
+    """Whether PyTorch gets its inputs with their last axis moved first, or as they are stored."""
     recipe: Literal["own", "config"] | None = None
     """The optimizer and loss that the model declares, or the config's. Unset: `own` for `check`
-    and `compare`, and `config` for the other commands."""
+    and `compare` and with `data.load`, and otherwise `config`."""
     explicit_keys: tuple[str, ...] = ()
     """The `optimizer.*` and `loss.*` keys that the user set, which win over the model's own."""
 

@@ -1,40 +1,62 @@
 """A prepared data set: arrays mapped from the cache, so that a host's workers share one copy."""
 
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from twinrun.shared.data.arrays import mapped, members, packed_like
 from twinrun.shared.files import read_json, replacing, write_json
 
-InputKind = Literal["image", "vector", "tokens"]
+InputKind = Literal["image", "vector", "tokens", "loaded"]
+"""`loaded` inputs come from `data.load`. There may be several, and none is scaled."""
+TargetKind = Literal["labels", "distribution", "binary", "values"]
+"""Class numbers, for each sample, token or pixel; one-hot or soft labels along the last axis;
+zeros and ones that do not exclude each other; or quantities."""
 Scaling = float | list[float]
+
+
+class Examples(NamedTuple):
+    """Some samples as a model and its loss get them. Each field is `Arrays`, or tensors so nested."""
+
+    inputs: Any
+    targets: Any
+    weights: Any = None
 
 
 @dataclass(frozen=True)
 class Split:
-    """The samples for training, or those for evaluation."""
+    """The samples for training, or those for evaluation. Each field is `Arrays`."""
 
-    inputs: np.ndarray
+    inputs: Any
     """Not yet scaled. Images are N, H, W, C; vectors may have further axes, such as time."""
-    targets: np.ndarray
-    """Class numbers as int64 of shape (N,), or regression targets in the shape they came in."""
+    targets: Any
+    """From files, class numbers are int64 of shape (N,). Other targets keep their shape."""
+    weights: Any = None
+    """`fit`'s `sample_weight`: one array, or one for each target."""
 
     def __len__(self) -> int:
-        return len(self.targets)
+        return len(members(self.inputs)[0])
+
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        return [array for part in vars(self).values() for array in members(part)]
+
+    def select(self, rows: np.ndarray | slice) -> "Split":
+        return Split(*(mapped(lambda array: array[rows], part) for part in vars(self).values()))
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """Both splits, and how their inputs are scaled for a model."""
+    """Both splits, and how their arrays are converted for a model."""
 
     train: Split
     eval: Split
     kind: InputKind
     classes: int | None
-    """None for regression."""
+    """Their number, if there is one target and it puts each sample in one class."""
     offset: Scaling
     scale: Scaling
     """A model gets `(inputs - offset) / scale`. A list has a value for each feature."""
@@ -42,31 +64,75 @@ class Dataset:
     """A hash of the samples, which does not depend on the file format."""
     notes: list[str]
     """What the user should know, such as that the evaluation split was made here."""
+    target_kinds: list[TargetKind] = field(default_factory=list)
+    """One for each target, in their order."""
+    class_weighted: bool = False
+    """The training split's weights were made from `fit`'s `class_weight`."""
 
     @classmethod
     def open(cls, folder: Path) -> "Dataset":
-        def split(name: str) -> Split:
-            files = (folder / f"{name}_{part}.npy" for part in ("inputs", "targets"))
-            return Split(*(np.asarray(np.load(file, mmap_mode="r")) for file in files))
+        def load(name: str) -> np.ndarray:
+            return np.asarray(np.load(folder / name, mmap_mode="r"))
 
-        return cls(split("train"), split("eval"), **read_json(folder / "dataset.json"))
+        fields = read_json(folder / "dataset.json")
+        for name in ("train", "eval"):
+            fields[name] = Split(*(mapped(load, files) for files in fields[name]))
+        return cls(**fields)
 
     def save(self, folder: Path) -> None:
         """Writes `dataset.json` last, so a folder that a crash left unfinished never opens."""
+
+        def save_part(name: str, part: Any) -> Any:
+            files = [f"{name}_{index}.npy" for index in range(len(members(part)))]
+            for file, array in zip(files, members(part), strict=True):
+                with replacing(folder / file) as scratch:
+                    np.save(scratch, np.ascontiguousarray(array), allow_pickle=False)
+            return packed_like(part, files)
+
         if folder.exists():
             shutil.rmtree(folder)
         fields = dict(vars(self))
         for name in ("train", "eval"):
-            for part, array in vars(fields.pop(name)).items():
-                with replacing(folder / f"{name}_{part}.npy") as scratch:
-                    np.save(scratch, np.ascontiguousarray(array), allow_pickle=False)
+            fields[name] = [
+                save_part(f"{name}_{n}", part) for n, part in vars(fields[name]).items()
+            ]
         write_json(folder / "dataset.json", fields)
 
-    def take(self, split: Split, rows: np.ndarray, dtype: str) -> tuple[np.ndarray, np.ndarray]:
-        """The inputs and targets of `rows`, as a model gets them."""
-        inputs = split.inputs[rows].astype(np.int64 if self.kind == "tokens" else dtype, copy=False)
-        if self.kind != "tokens":
-            inputs -= np.asarray(self.offset, dtype)
-            inputs /= np.asarray(self.scale, dtype)
-        targets = split.targets[rows]
-        return inputs, targets if self.classes else targets.astype(dtype, copy=False)
+    def dtypes(self, split: Split, dtype: str) -> Examples:
+        """The dtype in which a model that computes in `dtype` gets each array."""
+
+        def of_input(array: np.ndarray) -> str:
+            if self.kind != "loaded":
+                return "int64" if self.kind == "tokens" else dtype
+            pixels = array.dtype == np.uint8 and array.ndim > 2
+            return {"b": "bool", "f": dtype}.get(array.dtype.kind, dtype if pixels else "int64")
+
+        targets = ("int64" if kind == "labels" else dtype for kind in self.target_kinds)
+        return Examples(
+            mapped(of_input, split.inputs),
+            packed_like(split.targets, targets),
+            mapped(lambda _: dtype, split.weights),
+        )
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.kind in ("image", "vector")
+
+    def take(self, split: Split, rows: np.ndarray, dtype: str) -> Examples:
+        """The samples in `rows`, as a model gets them."""
+
+        def converted(part: Any, dtypes: Any) -> Any:
+            pairs = zip(members(part), members(dtypes), strict=True)
+            return packed_like(part, (array[rows].astype(to, copy=False) for array, to in pairs))
+
+        taken = Examples(*map(converted, vars(split).values(), self.dtypes(split, dtype)))
+        if self.is_scaled:
+            np.subtract(taken.inputs, np.asarray(self.offset, dtype), out=taken.inputs)
+            np.divide(taken.inputs, np.asarray(self.scale, dtype), out=taken.inputs)
+        return taken
+
+
+def class_numbers(targets: np.ndarray) -> np.ndarray:
+    """Each sample's class, from the targets of a data set that has `classes`."""
+    rows = targets.reshape(len(targets), -1)
+    return np.asarray(rows.argmax(axis=1) if rows.shape[1] > 1 else rows[:, 0], np.int64)

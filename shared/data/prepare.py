@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from twinrun.shared.config.schema import DataConfig
 from twinrun.shared.data.catalog import named_source
-from twinrun.shared.data.dataset import Dataset, InputKind, Scaling, Split
+from twinrun.shared.data.dataset import Dataset, InputKind, Scaling, Split, TargetKind
 from twinrun.shared.data.formats import Source, source_at
 from twinrun.shared.data.inputs import convert_inputs
 from twinrun.shared.data.targets import convert_targets
@@ -92,7 +92,10 @@ def assemble(source: Source, config: DataConfig) -> Dataset:
         digest.update(f"{array.dtype.str}{array.shape}".encode())
         for block in blocks(array):
             digest.update(block.tobytes())
-    return Dataset(train, evaluation, kind, classes, offset, scale, digest.hexdigest(), notes)
+    kinds: list[TargetKind] = ["labels" if classes else "values"]
+    return Dataset(
+        train, evaluation, kind, classes, offset, scale, digest.hexdigest(), notes, kinds
+    )
 
 
 def _split(whole: Split, source: str, config: DataConfig, notes: list[str]) -> list[Split]:

@@ -35,7 +35,7 @@ class Batch:
 
     @cached_property
     def _arrays(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.data.take(self.data.train, self.samples, self.config.dtype)
+        return self.data.take(self.data.train, self.samples, self.config.dtype)[:2]
 
     @property
     def inputs(self) -> np.ndarray:

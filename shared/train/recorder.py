@@ -106,7 +106,7 @@ class Recorder:
         self.watchdog.allow_set_up()
         for start in range(0, count, _EVAL_BATCH)[self._group.rank :: self._group.size]:
             rows = np.arange(start, min(start + _EVAL_BATCH, count))
-            found = self._replica.evaluate(*data.take(data.eval, rows, config.dtype))
+            found = self._replica.evaluate(*data.take(data.eval, rows, config.dtype)[:2])
             means = np.array([found.loss + found.penalty, found.penalty, found.squared_error])
             sums += (*means * len(rows), found.correct, len(rows))
             self.watchdog.feed()

@@ -48,7 +48,7 @@ class ReplicaSpec:
     def probe(self) -> tuple[np.ndarray, np.ndarray]:
         """A small batch of inputs and targets, for tracing the model."""
         rows = np.arange(PROBE_SAMPLES) % len(self.data.train)
-        return self.data.take(self.data.train, rows, self.config.dtype)
+        return self.data.take(self.data.train, rows, self.config.dtype)[:2]
 
     def loss_spec(self, output_shape: tuple[int, ...]) -> LossSpec:
         """The config's loss, once it is known that the model's outputs fit the data."""

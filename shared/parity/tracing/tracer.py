@@ -94,7 +94,7 @@ class Tracer:
         self._samples = samples_of_steps(self.plan, spec.data, steps)
         self.steps = range(1, len(self._samples) + 1)
         rows = np.arange(min(_EVAL_SAMPLES, len(spec.data.eval)))
-        self.eval_inputs, _ = spec.data.take(spec.data.eval, rows, spec.config.dtype)
+        self.eval_inputs = spec.data.take(spec.data.eval, rows, spec.config.dtype).inputs
         self.traced: list[TraceStep] = []
         self.probes: Probes | None = None
 

@@ -107,7 +107,7 @@ def assert_is_digits(digits):
     def assert_is_digits(dataset):
         assert (dataset.kind, dataset.classes) == ("image", 10)
         for split, name in ((dataset.train, "train"), (dataset.eval, "test")):
-            inputs, targets = dataset.take(split, np.arange(len(split)), "float64")
+            inputs, targets, _ = dataset.take(split, np.arange(len(split)), "float64")
             np.testing.assert_array_equal(inputs, digits[f"x_{name}"][..., None] / 255, strict=True)
             np.testing.assert_array_equal(targets, digits[f"y_{name}"].astype(int), strict=True)
 

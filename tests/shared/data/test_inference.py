@@ -16,7 +16,7 @@ def floats(*shape):
 
 
 def trained_on(dataset):
-    return dataset.take(dataset.train, np.arange(len(dataset.train)), "float64")
+    return dataset.take(dataset.train, np.arange(len(dataset.train)), "float64")[:2]
 
 
 @pytest.mark.parametrize(

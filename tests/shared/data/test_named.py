@@ -83,7 +83,7 @@ def test_a_set_that_only_torchvision_reads(cache, load):
     for name in ("usps.bz2", "usps.t.bz2"):
         (folder / name).write_bytes(bz2.compress("\n".join(lines).encode()))
     dataset = load(name="USPS")
-    inputs, targets = dataset.take(dataset.eval, np.arange(10), "float32")
+    inputs, targets, _ = dataset.take(dataset.eval, np.arange(10), "float32")
     np.testing.assert_array_equal(inputs, np.eye(10, 256).reshape(10, 16, 16, 1))
     assert targets.tolist() == list(range(10))
 

@@ -35,7 +35,7 @@ def assert_usable_or_refused(path):
     except InputError as error:
         assert "\n" not in str(error)
     else:
-        inputs, targets = dataset.take(dataset.train, np.arange(len(dataset.train)), "float64")
+        inputs, targets, _ = dataset.take(dataset.train, np.arange(len(dataset.train)), "float64")
         assert len(inputs) == len(targets) > 0
         assert np.isfinite(inputs).all()
         assert not dataset.classes or 0 <= targets.min() <= targets.max() < dataset.classes
