@@ -133,6 +133,7 @@ class Experiment:
     def job(self, task: Task, config: Config, folder: Path, **files: Any) -> Job:
         config = config.on(config.framework, device=self.device)
         keras = self.infos.get("tf") if side_of(config.framework) == "torch" else None
+        files.setdefault("guide", keras.description if keras else None)
         return Job(
             task=task,
             config=config,
@@ -167,10 +168,10 @@ class Experiment:
         return self.infos[side]
 
     def read_keras_recipe(self, folder: Path) -> None:
-        """Reads the Keras model's optimizer and loss, for a PyTorch model that declares none."""
+        """Reads the Keras model, whose layers, optimizer and loss a PyTorch model may go by."""
         model = self.config.model
-        involved = "tf" in self.sides or len(self.frameworks) == 1
-        if involved and model.recipe == "own" and model.tf and not is_built_in(model.tf):
+        involved = "tf" in self.sides or (len(self.frameworks) == 1 and model.recipe == "own")
+        if involved and model.tf and not is_built_in(model.tf):
             self.info("tf", folder)
 
     def start_from(self, config: Config, folder: Path) -> Path | None:
@@ -192,6 +193,8 @@ class Experiment:
         label = config.framework + (f", seed {config.seed}" if self.config.seeds > 1 else "")
         while True:
             job = self.job("train", config, folder, start_from=start, checkpoint=checkpoint)
+            if checkpoint:
+                job = replace(job, guide=run_folder.read_description(folder))
             try:
                 with console.following_run(label, folder, plan):
                     done = self.launcher.run(job, TrainReply, only_job=only_job)

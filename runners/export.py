@@ -53,7 +53,7 @@ def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
     experiment = Experiment.ready(config, sides, launcher)
     # The last checkpoint has the tensors that the weights file leaves out.
     checkpoint = checkpoints.path_of(run.folder, run.result.steps)
-    sources = {"start_from": weights, "checkpoint": checkpoint}
+    sources = {"start_from": weights, "checkpoint": checkpoint, "guide": run.description}
     with scratch_folder() as scratch:
         for side in sides:
             with console.status.status(f"Exporting for {side}"):

@@ -1,8 +1,11 @@
 """Every private name of Keras and TensorFlow that twinrun uses. A missing one raises."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import keras
 import tensorflow as tf
@@ -39,6 +42,10 @@ def _get(owner: Any, name: str) -> Any:
 backend_random = _get(_get(sys.modules, "keras.src.backend"), "random")  # Layers call its dropout.
 dtype_policies = _get(sys.modules, "keras.src.dtype_policies")  # Layers call its `get`.
 LossFunctionWrapper = _get(_get(sys.modules, "keras.src.losses.losses"), "LossFunctionWrapper")
+CompileLoss = _get(_get(sys.modules, "keras.src.trainers.compile_utils"), "CompileLoss")
+COMPILED_LOSS = "_compile_loss"
+Node = _get(_get(sys.modules, "keras.src.ops.node"), "Node")  # One call in a functional model.
+compute_loss = partial(_get, name="_compute_loss")  # Passes `training` if the override takes it.
 mask_of = _get(_get(sys.modules, "keras.src.backend.common.masking"), "get_keras_mask")
 inbound_nodes = partial(_get, name="_inbound_nodes")  # A layer's calls in functional models.
 step_counter = partial(_get, name="_iterations")  # `iterations` leaves out accumulation steps.
@@ -54,10 +61,37 @@ def device_copies(variable: keras.Variable) -> list[tf.Variable]:
     return list(_get(variable.value, "values")) if mirrored else [variable.value]
 
 
+def handle_of(variable: keras.Variable | tf.Variable) -> int:
+    """The id of the handle by which a graph captures the variable, or its first mirrored copy."""
+    value = variable.value if isinstance(variable, keras.Variable) else variable
+    mirrored = isinstance(value, tf.distribute.DistributedValues)
+    return id((_get(value, "values")[0] if mirrored else value).handle)
+
+
 def compiled_loss(model: keras.Model) -> tuple[Any, Any]:
     """The `loss` and `loss_weights` that `compile` was given."""
-    loss = _get(model, "_compile_loss")
+    loss = _get(model, COMPILED_LOSS)
     return (_get(loss, "_user_loss"), _get(loss, "_user_loss_weights")) if loss else (None, None)
+
+
+def loss_terms(loss: keras.Loss) -> list[tuple[tuple[Any, ...], keras.Loss, float]]:
+    """Each term of a `CompileLoss` that has been called: its output's path, loss and weight."""
+    terms = _get(loss, "_flat_losses") or ()
+    return [(path, each, 1.0 if weight is None else float(weight)) for path, each, weight, _ in terms]
+
+
+@contextmanager
+def recording_terms(loss: keras.Loss) -> Iterator[list[tf.Tensor]]:
+    """Collects the value of each term that a `CompileLoss` computes, before its weight."""
+    compute = _get(loss, "_call_loss")
+    values: list[tf.Tensor] = []
+
+    def record(*arguments: Any) -> tf.Tensor:
+        values.append(compute(*arguments))
+        return values[-1]
+
+    with patch.object(loss, "_call_loss", record):
+        yield values
 
 
 def wrapped_function(loss: keras.Loss) -> tuple[Any, dict[str, Any]]:

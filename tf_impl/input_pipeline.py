@@ -15,14 +15,20 @@ from twinrun.shared.train.replica import ReplicaSpec
 class DeviceBatch(NamedTuple):
     """The tensors of one backward pass. The fields are those of `Batch`."""
 
-    inputs: tf.Tensor
-    targets: tf.Tensor
+    arrays: Sequence[tf.Tensor]
+    """The inputs, targets and weights, as `Examples.arrays` lists them."""
     masks: Sequence[tf.Tensor]
     share: tf.Tensor
+    loss_share: tf.Tensor
+
+
+def shares(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+    return np.array(batch.share), np.array(batch.loss_share)
 
 
 def from_host(batch: Batch) -> DeviceBatch:
-    return DeviceBatch(batch.inputs, batch.targets, tuple(batch.masks), np.array(batch.share))
+    examples, masks = batch.arrays
+    return DeviceBatch(tuple(examples.arrays), tuple(masks), *shares(batch))
 
 
 class DeviceDataset:
@@ -32,23 +38,21 @@ class DeviceDataset:
         self._data = spec.data
         self._dtype = spec.config.dtype
         self._sites = sites if spec.config.dropout == "shared" else []
-        self._inputs = tf.Variable(spec.data.train.inputs, trainable=False)
-        self._targets = tf.Variable(spec.data.train.targets, trainable=False)
-        pools = (rng.mask_pool(spec.config.seed, s.name, s.rate, s.size) for s in self._sites)
+        self._arrays = [tf.Variable(each, trainable=False) for each in spec.data.train.arrays]
+        pools = (rng.mask_pool(spec.config.seed, site) for site in self._sites)
         self._pools = [tf.Variable(pool, trainable=False) for pool in pools]
 
-    def gather(self, indices: tf.Tensor, share: tf.Tensor) -> DeviceBatch:
-        """Does `Dataset.take` and `Batch.masks` in the graph, from `Batch.indices`."""
+    def gather(self, indices: tf.Tensor, *shares: tf.Tensor) -> DeviceBatch:
+        """Makes `Batch.arrays` in the graph, from `Batch.indices`."""
         rows, *mask_starts = tf.unstack(indices)
-        tokens = self._data.kind == "tokens"
-        inputs = tf.cast(tf.gather(self._inputs, rows), tf.int64 if tokens else self._dtype)
-        if not tokens:
-            inputs -= np.asarray(self._data.offset, self._dtype)
-            inputs /= np.asarray(self._data.scale, self._dtype)
-        targets = tf.gather(self._targets, rows)
-        targets = targets if self._data.classes else tf.cast(targets, self._dtype)
+        dtypes = self._data.dtypes(self._data.train, self._dtype).arrays
+        pairs = zip(self._arrays, dtypes, strict=True)
+        arrays = [tf.cast(tf.gather(array, rows), dtype) for array, dtype in pairs]
+        if self._data.is_scaled:
+            arrays[0] -= np.asarray(self._data.offset, self._dtype)
+            arrays[0] /= np.asarray(self._data.scale, self._dtype)
         masks = [
             tf.gather(pool, start[:, None] + tf.range(site.size, dtype=tf.int64))
             for pool, start, site in zip(self._pools, mask_starts, self._sites, strict=True)
         ]
-        return DeviceBatch(inputs, targets, masks, share)
+        return DeviceBatch(arrays, masks, *shares)

@@ -1,30 +1,23 @@
 """The loss, gradients and metrics of a batch, as graph code for `tf.function`."""
 
-from collections.abc import Callable
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tf_impl import compat
 from tf_impl.input_pipeline import DeviceBatch
-from tf_impl.inspect.hooks import HookedModel, masked_dropout
+from tf_impl.inspect import sampling
+from tf_impl.inspect.describe import output_tensors
+from tf_impl.inspect.hooks import Hooks
+from tf_impl.passes import StockPass
 from tf_impl.updater import Gradient, Updater
+from twinrun.shared.data.arrays import members
+from twinrun.shared.data.dataset import Examples
 from twinrun.shared.model.description import Description
+from twinrun.shared.model.losses import classifies, regresses
 from twinrun.shared.train.replica import ReplicaSpec
-
-Loss = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
-"""A function from targets and outputs to a scalar."""
-
-
-def gives_probabilities(description: Description) -> bool:
-    return description.output.ends_in("softmax", "sigmoid")
-
-
-def regularization(model: keras.Model) -> tf.Tensor:
-    """The sum of the model's regularizers and `add_loss` terms, after a forward pass."""
-    terms = [tf.cast(tf.reduce_sum(term), keras.config.floatx()) for term in model.losses]
-    return tf.add_n(terms) if terms else tf.zeros((), keras.config.floatx())
 
 
 @dataclass(eq=False, repr=False)  # `tf.function` hashes and logs the owner of a method.
@@ -32,48 +25,50 @@ class Objective:
     """A model with its loss: computes training passes and evaluation metrics."""
 
     spec: ReplicaSpec
-    model: keras.Model
+    passes: StockPass
     description: Description
-    loss: Loss
     updater: Updater
 
     def accumulate(self, batch: DeviceBatch, accumulated: list[Gradient]) -> list[Gradient]:
         """Adds a backward pass to `accumulated`: the gradients, then `[loss, penalty, correct]`."""
         share = tf.cast(batch.share, self.spec.config.dtype)
-        dropout = masked_dropout(batch.masks)
-        model = HookedModel(self.model, dropout, self.spec.disable_fused_dropout)
-        with tf.GradientTape() as tape:
-            outputs = self._full_precision(model(batch.inputs, training=True))
-            loss = share * self.loss(batch.targets, outputs)
-            penalty = share * regularization(self.model)
-            total = loss + penalty
-        correct = tf.sign(share) * self._count_correct(batch.targets, outputs)
-        results = [*self.updater.gradients(tape, total), tf.stack([loss, penalty, correct])]
+        loss_share = tf.cast(batch.loss_share, self.spec.config.dtype)
+        examples = self.spec.data.train.nested(batch.arrays)
+        sampler = sampling.shared(batch.masks, training=True)
+        with Hooks(self.passes.model, sampler, self.spec.disable_fused_dropout).active():
+            found = self.passes.run(examples, training=True, share=share, loss_share=loss_share)
+        correct = tf.sign(loss_share) * self._count_correct(examples, found.outputs)
+        gradients = self.updater.gradients(found.tape, found.total)
+        results = [*gradients, tf.stack([found.loss, found.penalty, correct])]
         return list(map(_add, accumulated, results)) if accumulated else results
 
-    def evaluate(self, inputs: tf.Tensor, targets: tf.Tensor) -> list[tf.Tensor]:
+    def evaluate(self, examples: Examples, noise: list[tf.Tensor]) -> list[tf.Tensor]:
         """Returns the fields of `EvalMetrics`."""
-        outputs = self._full_precision(self.model(inputs, training=False))
+        with Hooks(self.passes.model, sampling.shared(noise, training=False)).active():
+            found = self.passes.run(examples, training=False)
         errors = 0.0
-        if not self.spec.data.classes:
-            errors = tf.reshape(targets, outputs.shape) - tf.cast(outputs, targets.dtype)
-        loss = self.loss(targets, outputs)
-        correct = self._count_correct(targets, outputs)
-        return [loss, regularization(self.model), correct, tf.reduce_mean(tf.square(errors))]
+        if regresses(self.description.outputs, self.spec.data):
+            output = output_tensors(found.outputs, self.description)["output"]
+            errors = tf.reshape(examples.targets, output.shape) - tf.cast(output, found.loss.dtype)
+        correct = self._count_correct(examples, found.outputs)
+        return [found.loss, found.penalty, correct, tf.reduce_mean(tf.square(errors))]
 
-    def _full_precision(self, outputs: tf.Tensor) -> tf.Tensor:
-        half = outputs.dtype == tf.bfloat16
-        return compat.cast_with_logits(outputs, self.spec.config.dtype) if half else outputs
+    def _count_correct(self, examples: Examples, outputs: Any) -> tf.Tensor:
+        if not classifies(self.description.outputs, self.spec.data):
+            return tf.zeros((), keras.config.floatx())
+        (targets,) = members(examples.targets)
+        output = output_tensors(outputs, self.description)["output"]
+        probabilities = self.description.output.ends_in("softmax", "sigmoid")
+        right = _classes(output, 0.5 if probabilities else 0.0) == _classes(targets, None)
+        return tf.reduce_sum(tf.cast(right, keras.config.floatx()))
 
-    def _count_correct(self, targets: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        if not self.spec.data.classes:
-            return tf.zeros((), outputs.dtype)
-        if self.description.output_shape in ((), (1,)):
-            threshold = 0.5 if gives_probabilities(self.description) else 0.0
-            predictions = tf.cast(tf.reshape(outputs, [-1]) > threshold, tf.int64)
-        else:
-            predictions = tf.argmax(outputs, axis=-1)
-        return tf.reduce_sum(tf.cast(predictions == targets, outputs.dtype))
+
+def _classes(values: tf.Tensor, threshold: float | None) -> tf.Tensor:
+    """Each sample's class: from a score for each class, or else from a lone score or label."""
+    rows = tf.reshape(values, [-1, math.prod(values.shape[1:])])
+    if rows.shape[1] > 1:
+        return tf.argmax(rows, axis=1)
+    return tf.cast(rows[:, 0] if threshold is None else rows[:, 0] > threshold, tf.int64)
 
 
 def _add(a: Gradient, b: Gradient) -> Gradient:

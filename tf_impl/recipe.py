@@ -9,28 +9,24 @@ import keras
 import numpy as np
 
 from tf_impl import compat
-from tf_impl.build import in_precision, specified_loss, user_loss
+from tf_impl.build import in_precision
+from tf_impl.inspect.describe import TracedModel
 from tf_impl.inspect.optimizers import OPTIMIZERS, unwrapped
-from tf_impl.objective import Loss, gives_probabilities
+from tf_impl.losses import UserLoss, specified_loss
+from tf_impl.passes import Loss, overrides
+from twinrun.shared.data.arrays import mapped, members
 from twinrun.shared.errors import InputError
 from twinrun.shared.model.advice import refuse_horovod_wrapper
-from twinrun.shared.model.description import Description
+from twinrun.shared.model.losses import config_losses, require_fit
 from twinrun.shared.model.factories import is_saved_model
 from twinrun.shared.model.optimizer import CLIPS
-from twinrun.shared.model.recipe import OVERRIDE_ADVICE, LossSpec, Part, Recipe, Unexecuted
+from twinrun.shared.model.recipe import OVERRIDE_ADVICE, Part, Recipe, Unexecuted
 from twinrun.shared.train.replica import ReplicaSpec
 
 # The methods of `keras.Model` that twinrun's step bypasses, so that an override would not run.
-_BYPASSED = ("compute_loss", "train_step", "make_train_function", "train_on_batch", "fit")
+_BYPASSED = ("make_train_function", "train_on_batch", "fit")
 _KERAS_2_ONLY = ("jit_compile", "is_legacy_optimizer")
-_LOSSES = {
-    keras.losses.sparse_categorical_crossentropy: "cross_entropy",
-    keras.losses.categorical_crossentropy: "cross_entropy",
-    keras.losses.binary_crossentropy: "binary_cross_entropy",
-    keras.losses.mean_squared_error: "squared_error",
-    keras.losses.mean_absolute_error: "absolute_error",
-    keras.losses.huber: "huber",
-}
+_ADD_LOSS = "the Keras model's add_loss terms as its only loss"
 
 
 class RecipeBuilder:
@@ -41,10 +37,8 @@ class RecipeBuilder:
         self._config = spec.config
         self.recipe = Recipe()
         self._saved_optimizer, self._saved_loss, self._loss_weights = _compiled_with(spec, model)
-        for name in _BYPASSED:
-            parts: list[Part] = ["loss"] if name == "compute_loss" else ["loss", "optimizer"]
-            if getattr(getattr(model, name), "__func__", None) is not getattr(keras.Model, name):
-                self.recipe.skip(self._config, f"the Keras model's {name}", parts, OVERRIDE_ADVICE)
+        for name in (name for name in _BYPASSED if overrides(model, name)):
+            self.recipe.skip(self._config, f"the Keras model's {name}", ["loss", "optimizer"], OVERRIDE_ADVICE)
         self.optimizer = self._optimizer(self._saved_optimizer)
         rate = compat.rate_source(unwrapped(self.optimizer))
         if callable(rate) and not isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
@@ -57,32 +51,43 @@ class RecipeBuilder:
         from_model = self.recipe.sources["optimizer"] == "model"
         return _changed(self.optimizer, {}) if from_model else self._configured_optimizer()
 
-    def loss(self, description: Description, *, masked: bool) -> Loss:
+    def loss(self, traced: TracedModel, *, overridden: bool) -> Loss | None:
+        """None if the model has none but its own `add_loss` terms, or `overridden` step."""
         recipe = self.recipe
+        spec = self._spec
         saved = self._saved_loss
-        loss_spec = self._spec.loss_spec(description.output_shape)
+        outputs = traced.description.outputs
+        if not overridden:
+            require_fit(self._config, spec.data, outputs)
         declared = "the loss of the Keras model's compile()"
         if saved is not None and recipe.takes_own(self._config, "tf", "loss", declared):
             try:
-                serialized = isinstance(saved, dict) and "class_name" in saved
-                function = keras.losses.get(saved if serialized else _only(saved))
-                weight = _only(self._loss_weights or 1)
+                functions = _deserialized(saved)
             except Exception as error:
                 self._cannot_use("loss", declared, error)
             else:
-                title = getattr(function, "__name__", type(function).__name__)
-                recipe.chose("loss", "model", title)
-                if weight == 1 and not masked:
-                    recipe.loss_spec = _spec_of(function, loss_spec, description)
-                return user_loss(self._spec, function, description, weight)
-        elif saved is None and self._saved_optimizer and not self._config.loss.tf:
-            declared = "the Keras model as it is compiled, without a loss"
-            recipe.skip(self._config, declared, ["loss"], "Give compile() or loss.tf a loss.")
+                titles = (getattr(f, "__name__", type(f).__name__) for f in members(functions) if f)
+                recipe.chose("loss", "model", ", ".join(titles))
+                loss = UserLoss(spec, traced, functions, self._loss_weights)
+                recipe.loss_specs = loss.specs(traced)
+                return loss
         if factory := self._config.loss.tf:
             recipe.chose("loss", "factory", "loss.tf")
-            return user_loss(self._spec, self._spec.factories.call("loss.tf", factory), description)
-        recipe.chose("loss", "config", loss_spec.name)
-        return specified_loss(loss_spec, description)
+            return UserLoss(spec, traced, spec.factories.call("loss.tf", factory))
+        compiled_without = saved is None and self._saved_optimizer is not None
+        if spec.data.train.targets is None or (compiled_without and (overridden or traced.penalized)):
+            if not (overridden or traced.penalized):
+                raise InputError("The data has no target, and the Keras model no add_loss. Give a y.")
+            if spec.data.train.targets is None or recipe.takes_own(self._config, "tf", "loss", _ADD_LOSS):
+                recipe.chose("loss", "model", "add_loss")
+                recipe.loss_specs = []
+                return None
+        elif compiled_without:
+            declared = "the Keras model as it is compiled, without a loss"
+            recipe.skip(self._config, declared, ["loss"], "Give compile() or loss.tf a loss.")
+        terms = config_losses(self._config, spec.data, outputs)
+        recipe.chose("loss", "config", ", ".join(term.name for term in terms))
+        return specified_loss(terms, traced.description, spec)
 
     def _optimizer(self, saved: Any) -> keras.Optimizer:
         recipe = self.recipe
@@ -174,26 +179,10 @@ def _changed(optimizer: keras.Optimizer, changes: dict[str, Any]) -> Any:
     return changed
 
 
-def _only(value: Any) -> Any:
-    """The one entry of a `compile` argument that may be a list or dict with one per output."""
-    (only,) = value if isinstance(value, list | tuple) else keras.tree.flatten(value)
-    return only
+def _deserialized(loss: Any) -> Any:
+    """A `compile` argument with a function in the place of each name or saved config."""
 
+    def function(each: Any) -> Any:
+        return None if each is None else keras.losses.get(each)
 
-def _spec_of(function: Any, default: LossSpec, description: Description) -> LossSpec | None:
-    """The loss as PyTorch can compute it exactly, or None. `default` is the config's loss."""
-    options: dict[str, Any] = {}
-    if isinstance(function, keras.Loss):
-        builtin = type(function).__module__.startswith("keras.")
-        averages = function.reduction in ("sum_over_batch_size", "mean")
-        if not (builtin and averages and isinstance(function, compat.LossFunctionWrapper)):
-            return None
-        function, options = compat.wrapped_function(function)
-    name = next((name for known, name in _LOSSES.items() if function is known), None)
-    if not name or (name == "cross_entropy") != (default.name == "cross_entropy"):
-        return None
-    if "entropy" in name and options.pop("from_logits", False) == gives_probabilities(description):
-        return None
-    if options.pop("ignore_class", None) is not None or options.pop("axis", -1) != -1:
-        return None
-    return LossSpec(name=name, **options)
+    return function(loss) if isinstance(loss, dict) and "class_name" in loss else mapped(function, loss)

@@ -1,6 +1,7 @@
 """One worker's Keras model, loss and optimizer, built from the config."""
 
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -11,16 +12,17 @@ from tf_impl.build import build_model
 from tf_impl.compat import compiled
 from tf_impl.inspect import catalog, optimizers
 from tf_impl.inspect.construction import BuildMonitor
-from tf_impl.inspect.describe import trace
 from tf_impl.inspect.observer import KerasObserver
 from tf_impl.objective import Objective
 from tf_impl.recipe import RecipeBuilder
+from tf_impl.tracing import choose_pass, first_call
 from tf_impl.updater import assign, assignments, state_of, to_neutral
 from twinrun.shared.files import replacing
 from twinrun.shared.model.description import STATISTICS, Tensors
-from twinrun.shared.model.factories import first_use
 from twinrun.shared.model.info import ModelInfo, collecting_warnings
 from twinrun.shared.model.state import TrainingState
+from twinrun.shared.train.divisor import Divisor
+from twinrun.shared.train.plan import HostBatch
 from twinrun.shared.train.replica import EvalMetrics, ReplicaSpec
 
 
@@ -33,23 +35,17 @@ class KerasReplica:
         self.spec = spec
         self._monitor = BuildMonitor(spec.config)
         self._warnings: list[str] = []
-        inputs, _ = spec.probe()
-        hint = f"It was given {inputs.dtype} of shape {inputs.shape}; data.shape changes that."
-        first_call = "The Keras model's first call", spec.config.precision, hint
         with self._monitor.active():
             self.model = build_model(spec)
-            with first_use(*first_call):
-                if not all(layer.built for _, layer in catalog.named_layers(self.model)):
-                    self.model(inputs, training=False)
+            passes = first_call(spec, self.model)
         self.data_on_device = spec.data_on_device
         self._user_tf32 = tf.config.experimental.tensor_float_32_execution_enabled()
         if spec.on_gpu:
             tf.config.experimental.enable_tensor_float_32_execution(spec.config.tf32)
         with collecting_warnings(self._warnings):
-            with first_use(*first_call):
-                traced = trace(self.model, inputs, spec.config.model.pairs)
             self.recipe_builder = RecipeBuilder(spec, self.model)
-            loss = self.recipe_builder.loss(traced.description, masked=traced.masked)
+            passes, traced = choose_pass(spec, passes, self.recipe_builder, self._monitor.lines)
+        self._traced = traced
         self.description = traced.description
         self.recipe = self.recipe_builder.recipe
         self._untrained = self.description.frozen + traced.behind_stop_gradient
@@ -57,9 +53,9 @@ class KerasReplica:
         optimizer = self.recipe_builder.optimizer
         # Checkpoints number the optimizer's variables, so this order must stay.
         optimizer.build([variable for variable in variables if variable.trainable])
-        self.observer = KerasObserver(self.model, optimizer, loss, traced, self.recipe.follows_plan)
+        self.observer = KerasObserver(passes, optimizer, traced, self.recipe.follows_plan)
         self.updater = self.observer.updater
-        self.objective = Objective(spec, self.model, self.description, loss, self.updater)
+        self.objective = Objective(spec, passes, self.description, self.updater)
         self._evaluate = compiled(self.objective.evaluate)
         self._rates = np.empty(0)
         self.statistics = [v for n, (v, _) in traced.weights.items() if n.endswith(STATISTICS)]
@@ -94,7 +90,18 @@ class KerasReplica:
             averages_weights=optimizers.unwrapped(self.updater.optimizer).use_ema,
             tf32=dict.fromkeys(("matrix products", "convolutions"), self._user_tf32),
             warnings=self._warnings,
+            operations=self._traced.operations,
+            dropout_switched_off=self._traced.dropout_switched_off,
+            loss_notes=self._divisor[1],
         )
+
+    @property
+    def divisor(self) -> Divisor | None:
+        return self._divisor[0]
+
+    @cached_property
+    def _divisor(self) -> tuple[Divisor | None, list[str]]:
+        return self.spec.find_divisor(self, self.recipe)
 
     def weights(self) -> Tensors:
         return self.observer.weights()
@@ -121,8 +128,8 @@ class KerasReplica:
             self._rates = optimizers.planned_rates(self.updater.optimizer, steps)
         return self._rates[None]
 
-    def evaluate(self, inputs: np.ndarray, targets: np.ndarray) -> EvalMetrics:
-        return EvalMetrics(*map(float, self._evaluate(inputs, targets)))
+    def evaluate(self, batch: HostBatch) -> EvalMetrics:
+        return EvalMetrics(*map(float, self._evaluate(*batch)))
 
     def export(self, folder: Path) -> None:
         savers = {"model.keras": self.model.save, "model.weights.h5": self.model.save_weights}

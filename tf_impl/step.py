@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_impl.compat import compiled
-from tf_impl.input_pipeline import DeviceDataset, from_host
+from tf_impl.input_pipeline import DeviceDataset, from_host, shares
 from tf_impl.replica import KerasReplica
 from twinrun.shared.config.schema import Config
 from twinrun.shared.train.plan import Batch
@@ -93,7 +93,7 @@ class TrainStep:
             if feed is not None:
                 accumulated = self._run_pass(feed, accumulated, scalars)
             began = time.perf_counter()
-            feed = (part.indices, np.array(part.share)) if self._dataset else from_host(part)
+            feed = (part.indices, *shares(part)) if self._dataset else from_host(part)
             input_seconds += time.perf_counter() - began
         return (feed, accumulated, scalars), input_seconds
 

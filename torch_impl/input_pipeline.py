@@ -1,22 +1,24 @@
 """Turns a batch into tensors on the model's device."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from twinrun.shared.data.arrays import mapped
+from twinrun.shared.data.dataset import Examples
 from twinrun.shared.model.description import DropoutSite
 from twinrun.shared.train import rng
-from twinrun.shared.train.plan import Batch
+from twinrun.shared.train.plan import Batch, HostBatch
 from twinrun.shared.train.replica import ReplicaSpec
 
 
 class DeviceBatch(NamedTuple):
     """The batch of one backward pass. Images are still N, H, W, C."""
 
-    inputs: Tensor
-    targets: Tensor
+    examples: Examples
     masks: list[Tensor]
 
 
@@ -24,35 +26,37 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     return torch.from_numpy(array).to(device, non_blocking=True)
 
 
-def from_host(batch: Batch, device: torch.device) -> DeviceBatch:
-    """Makes the batch and its dropout masks on the host, and copies them to the device."""
-    masks = [to_device(mask.view(np.uint8), device) for mask in batch.masks]
-    return DeviceBatch(to_device(batch.inputs, device), to_device(batch.targets, device), masks)
+def tensors(examples: Examples, device: torch.device) -> Examples:
+    return Examples(*(mapped(partial(to_device, device=device), part) for part in examples))
+
+
+def from_host(batch: HostBatch, device: torch.device) -> DeviceBatch:
+    masks = (mask.view(np.uint8) if mask.dtype == bool else mask for mask in batch.masks)
+    return DeviceBatch(tensors(batch.examples, device), [to_device(each, device) for each in masks])
 
 
 class DeviceDataset:
     """Holds the training set and the dropout masks on the device, so that only indices travel."""
 
     def __init__(self, spec: ReplicaSpec, sites: list[DropoutSite], device: torch.device) -> None:
-        data = spec.data
-        self._dtype = getattr(torch, spec.config.dtype)
-        self._tokens = data.kind == "tokens"
-        self._inputs = torch.tensor(data.train.inputs, device=device)
-        targets = torch.tensor(data.train.targets, device=device)
-        self._targets = targets if data.classes else targets.to(self._dtype)
-        self._offset = torch.tensor(data.offset, dtype=self._dtype, device=device)
-        self._scale = torch.tensor(data.scale, dtype=self._dtype, device=device)
+        self._data = data = spec.data
+        dtype = getattr(torch, spec.config.dtype)
+        self._arrays = [torch.tensor(each, device=device) for each in data.train.arrays]
+        self._dtypes = [getattr(torch, n) for n in data.dtypes(data.train, spec.config.dtype).arrays]
+        self._offset = torch.tensor(data.offset, dtype=dtype, device=device)
+        self._scale = torch.tensor(data.scale, dtype=dtype, device=device)
         self._windows = [
-            torch.tensor(rng.mask_pool(spec.config.seed, site.name, site.rate, site.size))
-            .to(device, torch.uint8)
+            torch.tensor(rng.mask_pool(spec.config.seed, site))
+            .to(device, torch.uint8 if site.draws == "mask" else None)
             .unfold(0, site.size, 1)
             for site in (sites if spec.config.dropout == "shared" else ())
         ]
 
     def __call__(self, batch: Batch, device: torch.device) -> DeviceBatch:
         rows, *starts = to_device(batch.indices, device)
-        inputs = self._inputs[rows].to(torch.int64 if self._tokens else self._dtype)
-        if not self._tokens:
-            inputs.sub_(self._offset).div_(self._scale)
+        pairs = zip(self._arrays, self._dtypes, strict=True)
+        examples = self._data.train.nested(array[rows].to(dtype) for array, dtype in pairs)
+        if self._data.is_scaled:
+            examples.inputs.sub_(self._offset).div_(self._scale)
         masks = [windows[first] for windows, first in zip(self._windows, starts, strict=True)]
-        return DeviceBatch(inputs, self._targets[rows], masks)
+        return DeviceBatch(examples, masks)

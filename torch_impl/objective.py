@@ -2,14 +2,31 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from torch_impl.build import Loss
 from torch_impl.compat import ContextFactory, on_checkpoint
 from torch_impl.inspect.describe import TracedModel
-from torch_impl.inspect.hooks import HookedModel, SharedDropout
+from torch_impl.inspect.hooks import HookedModel
+from torch_impl.inspect.sampling import SharedSampler, UnfusedAttention
+from torch_impl.losses import Loss
+from twinrun.shared.data.arrays import mapped, members
+from twinrun.shared.data.dataset import Examples
+
+
+class Computed(NamedTuple):
+    """The results of a pass. What is minimized is the loss plus any penalty."""
+
+    returned: Any
+    """What `forward` gave. None if a `training_step` does not call it."""
+    loss: Tensor
+    penalty: Tensor | None
+
+    @property
+    def total(self) -> Tensor:
+        return self.loss if self.penalty is None else self.loss + self.penalty
 
 
 class Objective(nn.Module):
@@ -24,58 +41,69 @@ class Objective(nn.Module):
         self.traced = traced
         self.loss = loss
         self.device = device
-        needs_overrides = hooked.disable_fused_dropout or hooked.half.computes_in
-        self._overrides: ContextFactory = hooked.op_overrides if needs_overrides else nullcontext
         self._mask_orders = [order.on(device) for order in traced.mask_orders]
+        self._noise_orders = [order.on(device) for order in traced.evaluation_orders]
         self.classifies = False
         """Whether to count the correct answers."""
-        self._binary = traced.description.output_shape in ((), (1,))
         self._threshold = 0.5 if traced.description.output.ends_in("sigmoid") else 0.0
         self._zero = torch.zeros((), device=device)
 
-    def forward(
-        self, inputs: Tensor, targets: Tensor, masks: list[Tensor]
-    ) -> tuple[Tensor, Tensor]:
-        return self.total_and_metrics(self.outputs(inputs, masks), targets)
+    def forward(self, examples: Examples, masks: list[Tensor]) -> tuple[Tensor, Tensor | None, Tensor]:
+        """Returns the loss, any penalty, and their `metrics`."""
+        found = self.compute(examples, masks)
+        return found.loss, found.penalty, self.metrics(found, examples)
 
-    def total_and_metrics(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns what is minimized, and a vector of the loss, penalty and correct answers."""
-        loss = self.loss(outputs, targets)
-        penalty = self.penalty()
-        metrics = [loss.detach(), penalty.detach(), self._correct(outputs.detach(), targets)]
-        return loss if penalty is self._zero else loss + penalty, torch.stack(metrics)
-
-    def outputs(self, inputs: Tensor, masks: list[Tensor]) -> Tensor:
-        inputs = self.hooked.model_input(inputs)
-        dropout = SharedDropout(zip(masks, self._mask_orders, strict=False)) if masks else None
+    def compute(
+        self, examples: Examples, masks: list[Tensor], *, training: bool = True, outputs: Any = None
+    ) -> Computed:
+        """`training` says which sites the masks are for. `outputs` replace the model's."""
+        inputs = self.hooked.model_inputs(examples.inputs)
+        orders = self._mask_orders if training else self._noise_orders
+        sampler = SharedSampler(zip(masks, orders, strict=False), training) if masks else None
         mixed = self.hooked.autocast
         recomputes = self.traced.uses_checkpointing
         with (
-            torch.autocast(inputs.device.type, torch.bfloat16) if mixed else nullcontext(),
-            on_checkpoint(lambda: self._recompute(dropout)) if recomputes else nullcontext(),
-            dropout or nullcontext(),
-            self._overrides(),
+            torch.autocast(self.device.type, torch.bfloat16) if mixed else nullcontext(),
+            on_checkpoint(lambda: self._recompute(sampler)) if recomputes else nullcontext(),
+            self._modes(sampler),
         ):
-            outputs: Tensor = self.model(inputs)
-        return outputs.float() if mixed else outputs
-
-    def penalty(self) -> Tensor:
+            returned, loss = self.hooked.run(inputs, examples, outputs)
+        if mixed:
+            returned = mapped(_full_precision, returned)
+        if loss is not None:
+            return Computed(returned, _full_precision(loss), None)
         penalty = getattr(self.model, "penalty", None)
-        return penalty() if callable(penalty) else self._zero
+        return Computed(returned, self.loss(returned, examples), penalty() if callable(penalty) else None)
 
-    def _recompute(self, dropout: SharedDropout | None) -> ContextFactory:
+    def metrics(self, found: Computed, examples: Examples) -> Tensor:
+        """A vector of the loss, the penalty and the number of correct answers."""
+        penalty = self._zero if found.penalty is None else found.penalty.detach()
+        return torch.stack([found.loss.detach(), penalty, self._correct(found.returned, examples)])
+
+    @contextmanager
+    def _modes(self, sampler: SharedSampler | None) -> Iterator[None]:
+        widens = self.hooked.half.computes_in and not self.hooked.autocast
+        with (
+            sampler or nullcontext(),
+            self.hooked.half if widens else nullcontext(),
+            UnfusedAttention() if sampler and self.traced.drops_attention else nullcontext(),
+        ):
+            yield
+
+    def _recompute(self, sampler: SharedSampler | None) -> ContextFactory:
         """Returns the context in which a checkpointed block that starts now gets the same masks."""
-        at_start = dropout.remaining() if dropout else None
+        at_start = sampler.remaining() if sampler else None
+        return lambda: self._modes(at_start.remaining() if at_start else None)
 
-        @contextmanager
-        def context() -> Iterator[None]:
-            with at_start.remaining() if at_start else nullcontext(), self._overrides():
-                yield
-
-        return context
-
-    def _correct(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def _correct(self, returned: Any, examples: Examples) -> Tensor:
         if not self.classifies:
             return self._zero
-        answers = outputs.flatten() > self._threshold if self._binary else outputs.argmax(-1)
-        return (answers == targets).sum(dtype=outputs.dtype)
+        (targets,) = members(examples.targets)
+        outputs = self.traced.in_keras_order(returned)["output"].detach().reshape(len(targets), -1)
+        answers = outputs.argmax(1) if outputs.shape[1] > 1 else outputs[:, 0] > self._threshold
+        labels = targets.argmax(1) if targets[0].numel() > 1 else targets.flatten()
+        return (answers == labels).sum(dtype=self._zero.dtype)
+
+
+def _full_precision(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype == torch.bfloat16 else value

@@ -8,15 +8,18 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from torch_impl.build import Loss, lightning_base, specified_loss, user_loss
+from torch_impl.build import defines, lightning_base
 from torch_impl.inspect.describe import TracedModel
-from torch_impl.inspect.layout import Permutation
+from torch_impl.inspect.hooks import HookedModel
 from torch_impl.inspect.optimizers import OPTIMIZERS
+from torch_impl.losses import Loss, UserLoss, specified_loss
 from torch_impl.updater import Updater
 from twinrun.shared.config.schema import OptimizerConfig
+from twinrun.shared.data.dataset import Examples
 from twinrun.shared.errors import InputError
 from twinrun.shared.model.advice import refuse_horovod_wrapper
 from twinrun.shared.model.factories import users_traceback
+from twinrun.shared.model.losses import config_losses, require_fit
 from twinrun.shared.model.recipe import (
     OVERRIDE_ADVICE,
     OptimizerSpec,
@@ -43,49 +46,58 @@ class RecipeBuilder:
         self._spec = spec
         self._config = spec.config
         self._model = model
-        self._description = traced.description
+        self._traced = traced
         self._weights = traced.weights
         self.parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
         self.recipe = Recipe()
         self._owner = "the LightningModule's" if lightning_base(model) else "the PyTorch model's"
-        for name, parts in self._overrides():
-            self.recipe.skip(self._config, f"{self._owner} {name}", parts, OVERRIDE_ADVICE)
+        for name in dir(lightning_base(model)):
+            if (name in _HOOKS or name.startswith(_HOOK_PREFIXES)) and defines(model, name):
+                declared = f"{self._owner} {name}"
+                self.recipe.skip(self._config, declared, ["loss", "optimizer"], OVERRIDE_ADVICE)
         self.updater, self.new_updater = self._choose_updater()
 
-    def loss(self, outputs: Tensor, output: Permutation) -> Loss:
-        """Builds the loss. `outputs` are the model's for a few samples."""
+    def loss(self, hooked: HookedModel, sample: Examples) -> Loss:
+        """Builds the loss. `sample` is the batch with which the model was traced."""
         spec = self._spec
-        description = self._description
-        loss_spec = spec.loss_spec(description.output_shape)
+        traced = self._traced
+        outputs = traced.description.outputs
+        if hooked.step:
+            self.recipe.chose("loss", "model", "training_step")
+            return specified_loss([], traced)
         if factory := self._config.loss.torch:
             self.recipe.chose("loss", "factory", "loss.torch")
-            return user_loss(spec, spec.factories.call("loss.torch", factory), outputs, output)
+            function = spec.factories.call("loss.torch", factory)
+            require_fit(self._config, spec.data, outputs)
+            return UserLoss(function, spec.data, traced, hooked.model_inputs, sample)
+        require_fit(self._config, spec.data, outputs)
         keras = self._keras_recipe_for("loss")
-        if keras and keras.loss_spec:
+        terms = keras.loss_specs if keras else None
+        if (terms == [] or sample.targets is None) and not hasattr(self._model, "penalty"):
+            raise InputError(
+                "The PyTorch model has no loss. Give loss.torch, or the model a penalty() method, "
+                "which is Keras's add_loss."
+            )
+        if keras and terms is not None and {t.output for t in terms} <= {o.name for o in outputs}:
             self.recipe.chose("loss", "keras", keras.titles["loss"])
-            return specified_loss(keras.loss_spec, description, output)
+            self.recipe.loss_specs = terms
+            return specified_loss(terms, traced)
         if keras:
             self._cannot_match("loss", keras)
-        self.recipe.chose("loss", "config", loss_spec.name)
-        return specified_loss(loss_spec, description, output)
+        terms = config_losses(self._config, spec.data, outputs)
+        self.recipe.chose("loss", "config", ", ".join(term.name for term in terms))
+        return specified_loss(terms, traced)
 
-    def _overrides(self) -> Iterator[tuple[str, list[Part]]]:
-        if self._defines("training_step"):
-            manual = not getattr(self._model, "automatic_optimization", True)
-            yield "training_step", ["loss", "optimizer"] if manual else ["loss"]
-        for name in dir(lightning_base(self._model)):
-            if (name in _HOOKS or name.startswith(_HOOK_PREFIXES)) and self._defines(name):
-                yield name, ["loss", "optimizer"]
-
-    def _defines(self, name: str) -> bool:
-        inherited = getattr(lightning_base(self._model), name, None)
-        return name in vars(self._model) or getattr(type(self._model), name, None) is not inherited
+    def skip_training_step(self, advice: str) -> None:
+        manual = not getattr(self._model, "automatic_optimization", True)
+        parts: list[Part] = ["loss", "optimizer"] if manual else ["loss"]
+        self.recipe.skip(self._config, f"{self._owner} training_step", parts, advice)
 
     def _choose_updater(self) -> tuple[Updater, Callable[[], Updater]]:
         """Returns the updater, and a function that makes another like it."""
         recipe = self.recipe
         declared = f"{self._owner} configure_optimizers"
-        if self._defines("configure_optimizers") and self._uses_declared(declared):
+        if defines(self._model, "configure_optimizers") and self._uses_declared(declared):
             try:
                 updater = self._declared_updater()
             except Exception as error:
@@ -201,11 +213,7 @@ class RecipeBuilder:
         """Makes `clipnorm` clip Keras's tensors: three kernels of attention, one GRU bias."""
         given = set(parameters)
         for weight in self._weights.values():
-            grads: list[Any] = [each.grad for each in weight.tensors if each in given]
-            if grads and weight.join == "stack":
-                yield grads
-            else:
-                yield from ([each if each.is_sparse else weight.view(each)] for each in grads)
+            yield from weight.gradient_views() if given.intersection(weight.tensors) else ()
 
 
 class _ListScheduler:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +12,28 @@ from torch import Tensor, nn
 
 from torch_impl.build import build_model, lightning_base
 from torch_impl.compat import gradient_hooks
+from torch_impl.first_call import choose_call, first_call
 from torch_impl.gradients import from_rows, gradient_of, to_rows
-from torch_impl.input_pipeline import to_device
+from torch_impl.input_pipeline import from_host, tensors
 from torch_impl.inspect.describe import trace
 from torch_impl.inspect.hooks import HookedModel
 from torch_impl.inspect.observer import TorchObserver
 from torch_impl.inspect.precision import HalfPrecisionOverride
+from torch_impl.losses import DeclaredDivisors
 from torch_impl.objective import Objective
 from torch_impl.recipe import RecipeBuilder
 from torch_impl.updater import assign, to_array
+from twinrun.shared.data.arrays import members
+from twinrun.shared.data.dataset import Examples
 from twinrun.shared.files import replacing
 from twinrun.shared.model.description import STATISTICS, Tensors
 from twinrun.shared.model.factories import first_use
 from twinrun.shared.model.gradients import StepGradients
 from twinrun.shared.model.info import ModelInfo, collecting_warnings
+from twinrun.shared.model.losses import classifies, regresses
 from twinrun.shared.model.state import TrainingState
+from twinrun.shared.train.divisor import Divisor
+from twinrun.shared.train.plan import HostBatch
 from twinrun.shared.train.replica import EvalMetrics, ReplicaSpec
 
 _NATIVE = "torch/model/"
@@ -41,15 +49,15 @@ class TorchReplica:
         config = spec.config
         self.spec = spec
         self.device = torch.device("cuda" if spec.on_gpu else "cpu")
-        inputs, targets = spec.probe()
-        sample = torch.from_numpy(inputs)
+        sample = tensors(spec.probe(), torch.device("cpu"))
         self._build_and_trace(sample)
         self.description = self._traced.description
         self.data_on_device = spec.data_on_device
         self._user_tf32 = {name: op.fp32_precision == "tf32" for name, op in _TF32_OPS.items()}
         # A GPU gains from channels-last only with its tensor cores, and else pays for transposes.
         gains = not spec.on_gpu or config.tf32 or config.precision == "bfloat16"
-        if gains and spec.data.kind == "image" and inputs.ndim == 4 and config.dtype == "float32":
+        ranks = {members(sample.inputs)[i].ndim for i in self._hooked.layout.channels_first}
+        if gains and ranks == {4} and config.dtype == "float32":
             self._try_channels_last(sample)
         if spec.on_gpu:
             self._move_to_gpu()
@@ -61,13 +69,15 @@ class TorchReplica:
         self.parameters = self._builder.parameters
         self.recipe = self._builder.recipe
         self.updater = self._builder.updater
-        outputs = self._traced.sample_outputs.to(self.device)
+        if self._step_advice:
+            self._builder.skip_training_step(self._step_advice)
+        sample = tensors(spec.probe(), self.device)
         with first_use("loss.torch", config.precision, "It is called as loss(output, target)."):
-            loss = self._builder.loss(outputs, self._traced.output_order.on(self.device))
+            loss = self._builder.loss(self._hooked, sample)
             with collecting_warnings(self._traced.warnings):
-                loss(outputs, to_device(targets, self.device))
+                loss(self._traced.sample_outputs, sample)
         self.objective = Objective(self._hooked, self._traced, loss, self.device)
-        self.objective.classifies = bool(spec.data.classes)
+        self.objective.classifies = classifies(self.description.outputs, spec.data)
         self.observer = TorchObserver(self.objective, self.updater)
         self.weights = self.observer.weights
         self.set_weights = self.observer.set_weights
@@ -90,6 +100,8 @@ class TorchReplica:
             half_layers=sorted({name.rpartition("/")[0] for name in in_half}),
             warnings=self._traced.warnings,
             eval_undone=self._eval_undone,
+            operations=self._traced.operations,
+            loss_notes=self._divisor[1],
         )
 
     def update(self, step: int, planned_rate: float) -> float:
@@ -143,32 +155,44 @@ class TorchReplica:
             return self.spec.plan.rates(steps)[None]
         return self._builder.new_updater().consume_schedule(steps)
 
-    def evaluate(self, inputs: np.ndarray, targets: np.ndarray) -> EvalMetrics:
+    def evaluate(self, batch: HostBatch) -> EvalMetrics:
+        examples, noise = from_host(batch, self.device)
         with self._hooked.evaluating():
-            outputs = self.objective.outputs(to_device(inputs, self.device), [])
-            _, metrics = self.objective.total_and_metrics(outputs, to_device(targets, self.device))
+            found = self.objective.compute(examples, noise, training=False)
+            loss, penalty, correct = self.objective.metrics(found, examples).tolist()
         squared_error = 0.0
-        if not self.spec.data.classes:
-            errors = self._traced.keras_outputs(outputs).ravel() - targets.ravel()
-            squared_error = float(np.mean(errors**2))
-        loss, penalty, correct = metrics.tolist()
+        if regresses(self.description.outputs, self.spec.data):
+            outputs = self._traced.in_keras_order(found.returned)["output"]
+            squared_error = float((outputs.flatten() - examples.targets.flatten()).square().mean())
         return EvalMetrics(loss, penalty, correct, squared_error)
+
+    @property
+    def divisor(self) -> Divisor | None:
+        return self._divisor[0]
+
+    @cached_property
+    def _divisor(self) -> tuple[Divisor | None, list[str]]:
+        declared = DeclaredDivisors()
+        if self.spec.plan.splits_batches:
+            with declared:
+                self.evaluate(HostBatch(self.spec.probe(), []))
+        return self.spec.find_divisor(self, self.recipe, declared.found)
 
     def set_unnamed(self, native: Tensors) -> list[str]:
         named = {tensor for weight in self._traced.weights.values() for tensor in weight.tensors}
-        tensors = self._unnamed()
+        unnamed = self._unnamed()
         unset = []
-        for name, tensor in tensors.items():
+        for name, tensor in unnamed.items():
             if _NATIVE + name in native:
-                assign(tensors, name, native[_NATIVE + name])
+                assign(unnamed, name, native[_NATIVE + name])
             elif tensor not in named and tensor.is_floating_point():
                 unset.append(name)
         return unset
 
     def export(self, folder: Path) -> None:
-        tensors = {name: t.cpu().contiguous() for name, t in self.model.state_dict().items()}
+        state = {name: t.cpu().contiguous() for name, t in self.model.state_dict().items()}
         with replacing(folder / "state_dict.pt") as scratch:
-            torch.save(tensors, scratch)
+            torch.save(state, scratch)
 
     @contextmanager
     def profiled(self, trace: Path) -> Iterator[None]:
@@ -183,11 +207,11 @@ class TorchReplica:
     def _unnamed(self) -> dict[str, Tensor]:
         """The model's tensors that the neutral form lacks, or holds only as terms of a sum."""
         weights = self._traced.weights.values()
-        exact = {t for w in weights if w.join == "stack" or len(w.tensors) == 1 for t in w.tensors}
-        tensors = [*self.model.named_parameters(), *self.model.named_buffers()]
-        return {name: tensor for name, tensor in tensors if tensor not in exact}
+        exact = {t for w in weights if w.join != "sum" or len(w.tensors) == 1 for t in w.tensors}
+        every = [*self.model.named_parameters(), *self.model.named_buffers()]
+        return {name: tensor for name, tensor in every if tensor not in exact}
 
-    def _build_and_trace(self, sample: Tensor) -> None:
+    def _build_and_trace(self, sample: Examples) -> None:
         config = self.spec.config
         half = HalfPrecisionOverride()
         with half.watch_autocast():
@@ -196,25 +220,23 @@ class TorchReplica:
             model.to("cpu", torch.get_default_dtype())
             self._hooked = hooked = HookedModel(
                 model,
-                images=self.spec.data.kind == "image",
                 half=half,
                 autocast=config.precision == "bfloat16",
                 disable_fused_dropout=self.spec.disable_fused_dropout,
                 calls_train=config.framework != "lightning" and not lightning_base(model),
             )
-            shape = tuple(hooked.model_input(sample).shape)
-            hint = f"It was given {sample.dtype} of shape {shape}; data.shape changes that."
-            with first_use("The PyTorch model's first call", config.precision, hint):
-                self._eval_undone = _call_train(model) if hooked.calls_train else []
-                self._traced = trace(hooked, sample, config.model)
+            self._eval_undone = _call_train(model) if hooked.calls_train else []
+            self._step_advice = choose_call(self.spec, hooked, sample)
+            with first_call(self.spec, hooked, sample):
+                self._traced = trace(hooked, sample, config.model, self.spec.guide)
 
-    def _try_channels_last(self, sample: Tensor) -> None:
+    def _try_channels_last(self, sample: Examples) -> None:
         """Makes convolutions faster, unless the model calls `view` on their output and fails."""
         self._hooked.memory_format = torch.channels_last
         try:
             self.model.to(memory_format=torch.channels_last)
             with self._hooked.evaluating(), self._hooked.op_overrides():
-                self.model(self._hooked.model_input(sample))
+                self._hooked.run(self._hooked.model_inputs(sample.inputs), sample)
         except RuntimeError:
             self._hooked.memory_format = torch.contiguous_format
             for parameter in self.model.parameters():
@@ -225,6 +247,7 @@ class TorchReplica:
         for buffer in self.model.buffers():
             buffer.data = buffer.data.to(self.device)
         self.model.to(self.device)
+        self._traced = self._traced.on(self.device)
         for op in (*_TF32_OPS.values(), _BACKENDS.cudnn.rnn):
             op.fp32_precision = "tf32" if self.spec.config.tf32 else "ieee"
 

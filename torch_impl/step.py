@@ -23,13 +23,13 @@ class TrainStep:
     def __init__(self, replica: TorchReplica) -> None:
         spec = replica.spec
         self.replica = replica
-        self.objective: Callable[..., tuple[Tensor, Tensor]] = replica.objective
+        self.objective: Callable[..., tuple[Tensor, Tensor | None, Tensor]] = replica.objective
         self.backward: Callable[[Tensor], Any] = lambda total: total.backward()
         self.without_communication: ContextFactory = nullcontext
         self.compresses = spec.config.layout.compression == "fp16"
         self.wait_began: Any = None
         """Set to `now()` when the last gradient is ready, to time the wait for the allreduce."""
-        self._load: Callable[[Batch, torch.device], DeviceBatch] = from_host
+        self._load: Callable[[Batch, torch.device], DeviceBatch] = _from_host
         if replica.data_on_device:
             self._load = DeviceDataset(spec, replica.description.dropouts, replica.device)
         self._averaged = [*replica.statistics.values()] if spec.plan.workers > 1 else []
@@ -66,6 +66,8 @@ class TrainStep:
             parameter.grad = None
         for generator in self._generators:
             generator.manual_seed(batch.native_seed)
+        if step := self.replica.objective.hooked.step:
+            step.batch_index = (batch.step - 1) % self.replica.spec.plan.steps_per_epoch
         *earlier, last = batch.passes()
         self._input_seconds = 0.0
         sums = None
@@ -89,12 +91,20 @@ class TrainStep:
         began = time.perf_counter()
         device_batch = self._load(part, self.replica.device)
         self._input_seconds += time.perf_counter() - began
-        total, sums = self.objective(*device_batch)
-        if part.share != 1:
-            total = total * part.share
-            sums = sums * bool(part.share)
-            sums[:2] *= part.share  # The loss and penalty are means; the third is a count.
+        loss, penalty, sums = self.objective(*device_batch)
+        if (part.share, part.loss_share) != (1, 1):
+            loss = loss * part.loss_share
+            penalty = None if penalty is None else penalty * part.share
+            sums = sums.clone()
+            sums[0] *= part.loss_share  # The loss and penalty are means; the third is a count.
+            sums[1] *= part.share
+            sums[2] *= bool(part.loss_share)
+        total = loss if penalty is None else loss + penalty
         return total, sums if so_far is None else sums + so_far
+
+
+def _from_host(batch: Batch, device: torch.device) -> DeviceBatch:
+    return from_host(batch.arrays, device)
 
 
 def _seconds(interval: tuple[Any, Any] | None) -> float:

@@ -11,7 +11,8 @@ from runners.compare.equivalence import equivalence
 from runners.compare.preflight import Preflight
 from runners.compare.result import CompareResult, Criterion, EquivalenceCriterion
 from runners.experiment import Experiment
-from twinrun.shared.data.dataset import Dataset
+from twinrun.shared.data.arrays import members
+from twinrun.shared.data.dataset import Dataset, class_numbers
 from twinrun.shared.errors import InputError
 from twinrun.shared.train.results import Evaluation, RunResult
 from twinrun.shared.train.run_folder import Run, command_of, read_result
@@ -60,9 +61,11 @@ class Criteria:
         self._runs = runs
         self._reference = next(iter(runs))
         self._evals = {label: [run.result.eval for run in each] for label, each in runs.items()}
-        self._targets = data.eval.targets[: self._evals[self._reference][0].samples]
-        self._metric = "accuracy" if data.classes else "loss"
-        default = _ACCURACY_MARGIN_POINTS if data.classes else _LOSS_MARGIN_PERCENT
+        self._samples = self._evals[self._reference][0].samples
+        self._targets = next(iter(members(data.eval.select(slice(self._samples)).targets)), np.empty(0))
+        accuracies = all(each.accuracy is not None for e in self._evals.values() for each in e)
+        self._metric = "accuracy" if accuracies else "loss"
+        default = _ACCURACY_MARGIN_POINTS if accuracies else _LOSS_MARGIN_PERCENT
         self._margin = self._config.parity.margin or default
 
     def apply(self, preflight: Preflight, baseline: Baseline) -> list[Criterion]:
@@ -107,6 +110,8 @@ class Criteria:
     def _floor(self) -> Iterator[Criterion]:
         if (floor := self._config.parity.floor) is None:
             return
+        if self._metric != "accuracy":
+            raise InputError("parity.floor needs an accuracy, which these runs lack. Leave it out.")
         for label in self._runs:
             mean = self._mean(label, "accuracy")
             verdict, where = ("pass", "above") if round(mean, 12) >= floor else ("fail", "below")
@@ -116,7 +121,7 @@ class Criteria:
     def _no_better_than_a_constant(self) -> Iterator[tuple[str, str]]:
         for label in self._runs:
             if self._metric == "accuracy":
-                share = np.bincount(self._targets).max() / len(self._targets)
+                share = np.bincount(class_numbers(self._targets)).max() / self._samples
                 if 100 * (self._mean(label, "accuracy") - share) <= self._margin:
                     yield label, f"accuracy is not a margin above the majority class's {share:.2%}"
             elif self._have_squared_error(label):
@@ -151,7 +156,7 @@ class Criteria:
         found = equivalence(
             scale * values(candidate) - (against if paired else against.mean()),
             margin,
-            resolution=100 / len(self._targets) if metric == "accuracy" else 0.0,
+            resolution=100 / self._samples if metric == "accuracy" else 0.0,
             better_is_fine=one_sided,
         )
         words = (

@@ -14,7 +14,7 @@ from twinrun.shared.parity.evidence import Evidence
 from twinrun.shared.parity.findings import Accepted, Cause, Finding, Wording
 from twinrun.shared.parity.scope import Scope, scope_of
 from twinrun.shared.parity.sides import Pair, Sides
-from twinrun.shared.parity.stages.settings import precision_cause
+from twinrun.shared.parity.stages.settings import compare_sharing, precision_cause
 from twinrun.shared.parity.stages.weights import InitialWeights
 from twinrun.shared.parity.trace import TensorFile
 
@@ -44,10 +44,12 @@ def run_preflight(experiment: Experiment, folder: Path) -> Preflight:
         for side in sorted(experiment.sides):
             experiment.info(side, folder, weights_to=scratch / side)
         infos = {side: experiment.infos[side] for side in experiment.sides}
-        require_paired({side: info.description for side, info in infos.items()})
         sides = Sides(Pair(first, last), Pair(infos[first], infos[last]), config)
-        weights = InitialWeights(sides, sides.names.map(lambda s: TensorFile.open(scratch / s)))
-        weights.compare(evidence, replays_steps=False)
+        compare_sharing(sides, evidence)
+        if not evidence.causes:
+            require_paired({side: info.description for side, info in infos.items()})
+            weights = InitialWeights(sides, sides.names.map(lambda s: TensorFile.open(scratch / s)))
+            weights.compare(evidence, replays_steps=False)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     wording = Wording(sides)
@@ -61,7 +63,7 @@ def run_preflight(experiment: Experiment, folder: Path) -> Preflight:
     if any(map(is_asynchronous, experiment.frameworks)) and squared:
         words = "Parameter servers sum an embedding's gradient first, which Keras's fit does not"
         evidence.doubt_unless_accepted([Finding("sparse_updates", words)])
-    failures = [_sentence(wording.cause(each)) for each in evidence.causes.get("weights", [])]
+    failures = [_sentence(wording.cause(each)) for found in evidence.causes.values() for each in found]
     framework = experiment.frameworks[-1]
     tests = [
         Criterion(test="inspection", framework=framework, verdict=verdict, words=words)

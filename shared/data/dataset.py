@@ -1,6 +1,7 @@
 """A prepared data set: arrays mapped from the cache, so that a host's workers share one copy."""
 
 import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -25,6 +26,10 @@ class Examples(NamedTuple):
     targets: Any
     weights: Any = None
 
+    @property
+    def arrays(self) -> list[Any]:
+        return [array for part in self for array in members(part)]
+
 
 @dataclass(frozen=True)
 class Split:
@@ -42,7 +47,13 @@ class Split:
 
     @property
     def arrays(self) -> list[np.ndarray]:
-        return [array for part in vars(self).values() for array in members(part)]
+        return Examples(**vars(self)).arrays
+
+    def nested(self, flat: Iterable[Any]) -> Examples:
+        """Nests one value for each of `arrays` as those are nested."""
+        values = iter(flat)
+        parts = vars(self).values()
+        return Examples(*(mapped(lambda _: next(values), part) for part in parts))
 
     def select(self, rows: np.ndarray | slice) -> "Split":
         return Split(*(mapped(lambda array: array[rows], part) for part in vars(self).values()))

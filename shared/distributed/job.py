@@ -9,6 +9,7 @@ from annotated_types import Predicate
 
 from twinrun.shared import errors
 from twinrun.shared.config.schema import Config
+from twinrun.shared.model.description import Description
 from twinrun.shared.model.recipe import Recipe
 from twinrun.shared.records import load_record, save_record
 
@@ -49,6 +50,8 @@ class Job:
     """The folder that `record` fills and `replay` reads."""
     keras_recipe: Recipe | None = None
     """The Keras model's optimizer and loss, for a PyTorch model that declares none."""
+    guide: Description | None = None
+    """The model whose neutral names to take: the Keras model, or that of the run that is resumed."""
     places: list[Place] = field(default_factory=lambda: [Place()])
     """By rank: the workers, then any parameter servers. Mirrored replicas share one."""
     gpus_shared: bool = False

@@ -8,7 +8,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -17,9 +17,18 @@ from twinrun.shared.errors import InputError
 Tensors = dict[str, np.ndarray]
 """Arrays in Keras's layouts, by neutral name: `conv_1/kernel`."""
 
+Draws = Literal["mask", "uniform", "normal"]
+
 STATISTICS = ("moving_mean", "moving_variance")
+POOLING_PADDING = "pooling padded by"
+LAST_STEP = "last step"
+MASKED_MEAN = "masked mean"
 COUNTS_PADDING = " counting the padding"
 """Ends the name of an average pooling whose divisor includes the padding."""
+RECURRENT_KINDS = ("lstm", "gru", "rnn")
+NAMING = 2
+"""The version of the rules for neutral names. In 1, a SimpleRNN's and an instance norm's weights
+were of kind `weight`, and each module with a tied weight was a layer of its own."""
 PROBE_SAMPLES = 3
 """The size of the batch with which a model is traced."""
 
@@ -64,6 +73,12 @@ class Layer:
     name: str = ""
     interchangeable: bool = False
     """Another layer has the same shapes and place, so only the code's order tells them apart."""
+    shared: bool = False
+    """It is called several times, or its weights are also used outside it."""
+    tied_to: str = ""
+    """The own name of an earlier layer that has the very same weights."""
+    applied_to: tuple[str, ...] = ()
+    """For kind `weight`: the sources of the first tensor that it is combined with."""
 
     @property
     def signature(self) -> tuple[Any, ...]:
@@ -79,7 +94,7 @@ class Layer:
 
 @dataclass(frozen=True, kw_only=True)
 class DropoutSite:
-    """One application of dropout in the forward pass."""
+    """One application of dropout in the forward pass, or another random draw."""
 
     rate: float
     size: int
@@ -94,6 +109,27 @@ class DropoutSite:
     """Its result does not reach the model's output."""
     fixed_seed: bool = False
     """Without twinrun, it draws the same mask at every step."""
+    draws: Draws = "mask"
+    """Other draws than a mask have a rate of 0. Those of size 0 are left to the framework."""
+    in_attention: bool = False
+    """It drops the attention weights of the layer that is its source."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    """One of the tensors with a row for each sample that a model returns."""
+
+    name: str
+    """`output`, `output 2` and so on, in Keras's order."""
+    own_name: str = ""
+    """Its key, or the name of its Keras layer."""
+    flow: Flow
+    shape: tuple[int, ...]
+    """Of one sample, in Keras's axis order."""
+
+
+def output_name(index: int) -> str:
+    return f"output {index + 1}" if index else "output"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +142,18 @@ class Description:
     """In the order in which they run."""
     output: Flow
     output_shape: tuple[int, ...]
-    """The shape of one sample's output."""
+    """This and `output` are of the first output, in the framework's own axis order."""
+    outputs: list[Output] = field(default_factory=list)
+    """Empty if the user's training step does not call the model as a whole."""
+    evaluation_draws: list[DropoutSite] = field(default_factory=list)
+    """What it draws in evaluation mode too, as a VAE does."""
+    channels_first: bool = False
+    """Keras's feature maps are N, C, H, W."""
+    flattens_channels_last: bool = True
+    """Keras's `Flatten` gives H, W, C order."""
+    moves_input_axes: bool = False
+    """Keras transposes an input before its first layer."""
+    naming: int = 1
     dropout_in_evaluation: list[str] = field(default_factory=list)
     fused_dropout: dict[str, float] = field(default_factory=dict)
     """Rates, by layer, of dropout inside a fused kernel, whose masks twinrun cannot replace."""
@@ -115,6 +162,9 @@ class Description:
     after_flatten: list[str] = field(default_factory=list)
     """Kernels whose rows are in another order than Keras's, since they follow a flatten."""
     notes: list[str] = field(default_factory=list)
+
+    def output_named(self, name: str) -> Output:
+        return next(output for output in self.outputs if output.name == name)
 
     def layer(self, name: str) -> Layer | None:
         return next((layer for layer in self.layers if layer.name == name), None)
@@ -137,7 +187,7 @@ def with_neutral_names(traced: Description, chosen: dict[str, str]) -> Descripti
             f"model.pairs names {', '.join(unknown)}, but the layers with weights are: "
             f"{', '.join(own_names)}."
         )
-    layers = _in_neutral_order(traced.layers, chosen)
+    layers = _in_neutral_order(traced.layers, traced.outputs, chosen)
     names = dict(chosen)
     counts: Counter[str] = Counter()
     for layer in layers:
@@ -150,12 +200,16 @@ def with_neutral_names(traced: Description, chosen: dict[str, str]) -> Descripti
     def renamed(flow: Flow) -> Flow:
         return replace(flow, sources=tuple(names[s] for s in sorted(flow.sources, key=order.index)))
 
-    recurrent = [layer for layer in layers if layer.kind in ("lstm", "gru")]
+    recurrent = [layer for layer in layers if layer.kind in RECURRENT_KINDS]
     fused = {names.get(name, name): rate for name, rate in traced.fused_dropout.items()}
     dropouts = []
     for site in traced.dropouts:
         flow = renamed(site.input)
-        place = f"dropout after {flow.sources[-1] if flow.sources else 'the input'}"
+        if site.draws != "mask":
+            dropouts.append(replace(site, input=flow, name=_draw_name(site, counts)))
+            continue
+        source = flow.sources[-1] if flow.sources else "the input"
+        place = f"dropout {'in' if site.in_attention else 'after'} {source}"
         counts[place] += 1
         suffix = f" ({counts[place]})" if counts[place] > 1 else ""
         sources = set(site.input.sources)
@@ -166,15 +220,35 @@ def with_neutral_names(traced: Description, chosen: dict[str, str]) -> Descripti
         dropouts.append(replace(site, name=place + suffix, input=flow, fusable=fusable))
     return replace(
         traced,
-        layers=[replace(x, name=names[x.own_name], input=renamed(x.input)) for x in layers],
+        layers=[
+            replace(
+                layer,
+                name=names[layer.own_name],
+                input=renamed(layer.input),
+                applied_to=renamed(Flow(layer.applied_to)).sources,
+            )
+            for layer in layers
+        ],
         dropouts=dropouts,
+        evaluation_draws=[
+            replace(site, name=_draw_name(site, counts, " in evaluation"))
+            for site in traced.evaluation_draws
+        ],
         output=renamed(traced.output),
+        outputs=[replace(output, flow=renamed(output.flow)) for output in traced.outputs],
         fused_dropout=fused,
     )
 
 
-def _in_neutral_order(layers: list[Layer], chosen: dict[str, str]) -> list[Layer]:
-    """Sorts layers by depth, then by shapes, inputs and consumers, and last by code order."""
+def _draw_name(site: DropoutSite, counts: Counter[str], when: str = "") -> str:
+    """A draw has no input, so those of one kind are numbered as they run."""
+    kind = f"{site.draws} draw{when}" if site.size else "draw for a whole batch"
+    counts[kind] += 1
+    return f"{kind} {counts[kind]}"
+
+
+def _in_neutral_order(layers: list[Layer], outputs: list[Output], chosen: dict[str, str]) -> list[Layer]:
+    """Sorts layers by depth, then by shapes, inputs, consumers and outputs, last by code order."""
     levels: list[list[Layer]] = []
     placed: set[str] = set()
     while waiting := [layer for layer in layers if layer.own_name not in placed]:
@@ -183,10 +257,13 @@ def _in_neutral_order(layers: list[Layer], chosen: dict[str, str]) -> list[Layer
         placed.update(layer.own_name for layer in levels[-1])
 
     downstream: dict[str, str] = {}
+    first_output: dict[str, int] = {}
     for layer in (layer for level in reversed(levels) for layer in level):
         fed = [x for x in layers if layer.own_name in x.input.sources]
         summary = sorted(repr((x.signature, downstream[x.own_name])) for x in fed)
         downstream[layer.own_name] = hashlib.sha256(repr(summary).encode()).hexdigest()
+        reached = [i for i, output in enumerate(outputs) if layer.own_name in output.flow.sources]
+        first_output[layer.own_name] = min([*reached, *(first_output[x.own_name] for x in fed), len(outputs)])
 
     ordered: dict[str, Layer] = {}
     for level in levels:
@@ -198,6 +275,7 @@ def _in_neutral_order(layers: list[Layer], chosen: dict[str, str]) -> list[Layer
                 sorted(position[source] for source in layer.input.sources),
                 downstream[layer.own_name],
                 layer.geometry,
+                first_output[layer.own_name] if len(outputs) > 1 else 0,
             )
             for layer in level
         }
@@ -218,5 +296,11 @@ def pooling(kind: str, size: tuple[int, ...], stride: tuple[int, ...], note: str
     return f"{kind} pooling {'x'.join(map(str, size))} stride {'x'.join(map(str, stride))}{note}"
 
 
+def pooling_padding(sides: Sequence[Sequence[int]]) -> str | None:
+    """The operation that stands for a pooling's padding before and after each axis, if any."""
+    amounts = " x ".join(f"{before}+{after}" for before, after in sides)
+    return f"{POOLING_PADDING} {amounts}" if any(map(any, sides)) else None
+
+
 def is_pooling(operation: str) -> bool:
-    return "pooling" in operation or operation in ("mean", "max")
+    return "pooling" in operation or operation in ("mean", "max", MASKED_MEAN)

@@ -6,12 +6,15 @@ import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from twinrun.shared.config.schema import DataConfig
+from twinrun.shared.data.arrays import named
 from twinrun.shared.errors import Float64UnavailableError, InputError, TwinrunError
 from twinrun.shared.files import sha256_of
 from twinrun.shared.model.advice import advice_for
@@ -128,6 +131,15 @@ def raised_in_users_code(error: BaseException) -> bool:
     return any(_is_users(Path(frame.filename)) for frame in frames)
 
 
+def users_line(frames: Iterable[tuple[str, int | None]] | None = None) -> str:
+    """` (net.py:12)` for the first user's file among `frames`: by default, the callers'."""
+    if frames is None:
+        frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
+    paths = ((Path(file), line) for file, line in frames)
+    return next((f" ({path.name}:{line})" for path, line in paths if _is_users(path)), "")
+
+
+@cache
 def _is_users(file: Path) -> bool:
     libraries = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
     return file.is_absolute() and not any(map(file.is_relative_to, [*libraries, *_PACKAGE_FOLDERS]))
@@ -171,3 +183,12 @@ def first_use(what: str, precision: str, hint: str) -> Iterator[None]:
         if precision == "float64" and cause:
             raise Float64UnavailableError(f"{what} failed: {cause[0]}") from error
         raise InputError(f"{what} failed:\n{users_traceback(error)}\n{hint}") from error
+
+
+def inputs_hint(inputs: Any, config: DataConfig) -> str:
+    """What a model's first call was given, and how to change that."""
+    given = (
+        f"{f'{name}: ' if name else ''}{each.dtype} of shape {tuple(each.shape)}"
+        for name, each in named(inputs).items()
+    )
+    return f"It was given {', '.join(given)}; data.{'load' if config.load else 'shape'} changes that."

@@ -9,6 +9,9 @@ from twinrun.shared.model.description import Description
 from twinrun.shared.model.recipe import Recipe
 
 
+LISTED_OPERATIONS = 10
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelInfo:
     """A worker's report on its model: structure, optimizer, loss, and what twinrun changed."""
@@ -33,12 +36,17 @@ class ModelInfo:
     """The modules that were built in evaluation mode, until `model.train()` was called."""
     warnings: list[str] = field(default_factory=list)
     """The framework's warnings during the first pass."""
+    operations: dict[str, list[str]] = field(default_factory=dict)
+    """By layer or output, what ran on the way to it from the layers before, with file and line."""
+    dropout_switched_off: list[str] = field(default_factory=list)
+    """Keras `Dropout` layers that a nested model's `training=False` has switched off."""
+    loss_notes: list[str] = field(default_factory=list)
 
     @property
     def notes(self) -> list[str]:
         """Sentences for the user on what twinrun replaced or cast in this model."""
         widened = [f"twinrun widened the model's {each}." for each in self.low_precision]
-        return self.recipe.notes + widened
+        return self.recipe.notes + widened + self.loss_notes
 
 
 @contextmanager

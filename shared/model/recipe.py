@@ -34,12 +34,18 @@ class OptimizerSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class LossSpec:
-    """A loss that both sides can compute alike."""
+    """A term of a loss, which both sides can compute alike."""
 
     name: str
     label_smoothing: float = 0.0
     delta: float = 1.0
     """The threshold of the Huber loss."""
+    ignore_class: int | None = None
+    output: str = "output"
+    """The neutral name of the output."""
+    target: int = 0
+    """The position of the target."""
+    weight: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -68,7 +74,7 @@ class Recipe:
     """What the model declares but the config replaces, in words."""
     unexecuted: list[Unexecuted] = field(default_factory=list)
     optimizer_spec: OptimizerSpec | None = None
-    loss_spec: LossSpec | None = None
+    loss_specs: list[LossSpec] | None = None
     """This and `optimizer_spec` are the Keras model's, where PyTorch can reproduce them."""
 
     def chose(self, part: Part, source: Source, title: str) -> None:

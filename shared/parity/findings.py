@@ -8,6 +8,8 @@ from typing import Any
 
 from twinrun.shared.parity.sides import Pair, Sides
 
+_LISTED = 6
+
 
 class Finding:
     """Something that a check found: a cause of a difference, a doubt, a warning or a note.
@@ -72,7 +74,9 @@ class Wording(string.Formatter):
             both = zip(map(_shown, value), self._sides.names, strict=True)
             value = " and ".join(f"{shown} in {name}" for shown, name in both)
         elif isinstance(value, list):
-            value = ", ".join(map(str, value))
+            shown = value[:_LISTED] if len(value) > _LISTED + 1 else value
+            rest = f" and {len(value) - len(shown)} more" * (len(shown) < len(value))
+            value = ", ".join(map(str, shown)) + rest
         if format_spec == "verbatim":
             return str(value)
         return re.sub(r"\b([a-z_]+_\d+)\b(?:/(\w+))?", self._renamed, format(value, format_spec))

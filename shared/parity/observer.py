@@ -1,6 +1,6 @@
 """What the check needs from a live model. Each side implements it in `inspect/observer.py`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
@@ -11,25 +11,44 @@ from twinrun.shared.model.gradients import StepGradients
 from twinrun.shared.model.info import ModelInfo
 from twinrun.shared.model.optimizer import OptimizerSettings
 from twinrun.shared.model.recipe import Recipe
-from twinrun.shared.parity.trace import Update
-from twinrun.shared.train.plan import Batch
+from twinrun.shared.parity.trace import EVALUATION_LOSS, Update
+from twinrun.shared.train.divisor import Divisor
+from twinrun.shared.train.plan import HostBatch
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Observation:
     """One worker's forward and backward pass over its batch, with no allreduce and no update."""
 
     values: Tensors
     """`LAYER/input` and `LAYER/output` of each layer, before any fused activation; flattened."""
-    output: np.ndarray
+    outputs: Tensors
+    """The model's outputs, with a row for each sample."""
     loss: float
+    penalty: float
+    terms: list[tuple[float, float]] = field(default_factory=list)
+    """The weight and the value of each term of a compiled Keras loss."""
     gradients: Tensors
     overflows: list[str] = field(default_factory=list)
     """The functions that would have given an infinity in float32. Only PyTorch reports them."""
 
     @property
     def tensors(self) -> Tensors:
-        return self.values | {"output": self.output}
+        return self.values | self.outputs
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """A pass in evaluation mode."""
+
+    outputs: Tensors
+    loss: float
+    """With the penalty."""
+
+    @property
+    def tensors(self) -> Tensors:
+        renamed = {name.replace("output", "evaluation"): each for name, each in self.outputs.items()}
+        return renamed | {EVALUATION_LOSS: np.array([[self.loss]])}
 
 
 class Observer(Protocol):
@@ -51,19 +70,18 @@ class Observer(Protocol):
     def optimizer_settings(self) -> dict[str, OptimizerSettings]:
         """What the optimizer declares now, for each tensor that it trains."""
 
-    def predict(self, inputs: np.ndarray) -> np.ndarray:
-        """The outputs in evaluation mode."""
+    def predict(self, batch: HostBatch) -> Prediction: ...
 
-    def observe(self, batch: Batch, *, gradients: bool) -> Observation:
+    def observe(self, batch: HostBatch, *, gradients: bool) -> Observation:
         """Runs the batch in training mode and records each layer's input and output."""
 
     def set_epsilon(self, layer: str, epsilon: float) -> None:
         """Changes a normalization layer's epsilon, to test whether that explains a difference."""
 
-    def loss_of(self, outputs: np.ndarray, targets: np.ndarray) -> float:
-        """The loss of given outputs. NaN if the loss needs the model's mask too."""
+    def loss_of(self, outputs: Tensors, batch: HostBatch) -> float:
+        """The loss of given outputs. NaN if it needs more of the model, such as a mask."""
 
-    def with_all_dropout(self, inputs: np.ndarray, masks: list[np.ndarray]) -> np.ndarray:
+    def with_all_dropout(self, batch: HostBatch) -> Tensors:
         """The outputs in training mode, with the dropout inside fused kernels switched on."""
 
 
@@ -73,6 +91,14 @@ class HasAlternatives(Protocol):
 
     def alternatives(self, gradients: StepGradients, rate: float) -> Iterator[Update]:
         """To be called before each update, since each keeps an optimizer state of its own."""
+
+
+@runtime_checkable
+class CanFollowReference(Protocol):
+    """An observer that can put other values in the place of its layers' outputs. PyTorch's can."""
+
+    def observe_from(self, batch: HostBatch, reference: Mapping[str, np.ndarray]) -> Observation:
+        """Records each layer's output, and goes on from the reference's in its place."""
 
 
 @runtime_checkable
@@ -108,6 +134,9 @@ class Checkable(Protocol):
 
     @property
     def recipe(self) -> Recipe: ...
+
+    @property
+    def divisor(self) -> Divisor | None: ...
 
     def info(self, *, with_spec: bool = False) -> ModelInfo: ...
 

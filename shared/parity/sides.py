@@ -65,6 +65,12 @@ class Sides:
         pairs = ((layer, self.candidate.layer(layer.name)) for layer in self.reference.layers)
         return [Pair(layer, partner) for layer, partner in pairs if partner]
 
+    @property
+    def outputs(self) -> list[str]:
+        """The names of the outputs that both models give."""
+        names = {output.name for output in self.candidate.outputs}
+        return [output.name for output in self.reference.outputs if output.name in names]
+
     def each(self) -> Iterator[tuple[str, ModelInfo]]:
         return zip(self.names, self.infos, strict=True)
 
@@ -82,7 +88,7 @@ class Sides:
     def differing_settings(self, layer: str) -> dict[str, Pair[Any]]:
         reference, candidate = self._settings(layer)
         found = {name: self.setting(layer, name) for name in reference | candidate}
-        one_sided = ("padding mode", "padding_idx")
+        one_sided = ("padding mode", "padding_idx", "batch_first")
         return {
             name: values
             for name, values in found.items()

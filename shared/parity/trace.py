@@ -46,6 +46,7 @@ class TensorFile(Mapping[str, np.ndarray]):
 TensorMap = Annotated[Mapping[str, np.ndarray], GetPydanticSchema(lambda _, of: of(TensorFile))]
 """Tensors by name. In a saved trace they are a `TensorFile`."""
 _NONE = TensorFile()
+EVALUATION_LOSS = "evaluation loss"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,12 +54,21 @@ class ForwardPass:
     """A forward pass over this worker's batch."""
 
     values: TensorMap
-    """Each `LAYER/input` and `LAYER/output`, the model's `output`, and its `evaluation` output."""
+    """Each `LAYER/input` and `LAYER/output`, the model's `output`s, and its `evaluation` ones."""
     loss: float = 0.0
+    penalty: float = 0.0
+    terms: list[tuple[float, float]] = field(default_factory=list)
+    """The weight and the value of each term of a compiled Keras loss."""
+    from_reference: TensorMap = _NONE
+    """The candidate's values if each layer goes on from the reference's. Made only if they differ."""
     noise: dict[str, float] = field(default_factory=dict)
     """Of the values, the `loss` and BatchNorm's running statistics."""
     overflows: list[str] = field(default_factory=list)
     """The functions that would have given an infinity in float32."""
+
+    @property
+    def total(self) -> float:
+        return self.loss + self.penalty
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +110,7 @@ class TraceStep:
 
     number: int
     batch: TensorMap
-    """This worker's `inputs` and `targets`."""
+    """This worker's `inputs`, `targets` and `weights`. Several of one have their keys behind it."""
     share: float = 1.0
     """This worker's fraction of the global batch."""
     before: TensorMap
@@ -126,7 +136,7 @@ class TraceStep:
 
     @property
     def classifies(self) -> bool:
-        return self.batch["targets"].dtype.kind != "f"
+        return "targets" in self.batch and self.batch["targets"].dtype.kind != "f"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,7 +146,7 @@ class Probes:
     amplified: ForwardPass
     """With weights that make every activation large."""
     outputs: TensorMap
-    """`fitted`: outputs near the targets. `dropout`: those of passes with fused dropout on."""
+    """`fitted output`s, near the targets; and `dropout`, the first output with fused dropout on."""
     fitted_loss: float | None
     """The loss of the `fitted` outputs. None if the sides cannot be compared on them."""
 

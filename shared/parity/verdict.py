@@ -160,7 +160,7 @@ def _doubts(measures: list[Measure], workers: list[Evidence]) -> Iterator[Findin
     outputs = [each for each in measures if each.stage in ("forward", "evaluation") and each.size]
     if random := next(filter(Measure.is_loose, outputs), None):
         words = "The reference does not repeat its own {at.stage} pass at {at.layer}."
-        fix = "Take out random layers other than dropout, and dropout that stays on in evaluation."
+        fix = "Take out random layers whose draws cannot be shared, such as augmentation, and dropout that stays on in evaluation."
         yield Finding("random", words, fix, at=random)
         return
     largest = max((each.size for each in measures if each.stage == "gradient"), default=0.0)
@@ -189,7 +189,7 @@ def _unseen(sides: Sides, measures: list[Measure]) -> Iterator[Finding]:
         yield Finding("no_gradient", words, tensors=idle)
     waived = {f"batchnorm_{name}": name for name in ("epsilon", "momentum", "variance")}
     waived |= {"layernorm_epsilon": "epsilon"}
-    ignored = {"padding", "backwards", "own dropout", "recurrent dropout"}
+    ignored = {"padding", "backwards", "own dropout", "recurrent dropout", "masked", "batch_first"}
     ignored |= {waived[kind] for kind in sides.accepted if kind in waived}
     words = (
         "The setting '{setting}' of {layer} is {values}, which made no measurable difference in "

@@ -126,7 +126,8 @@ class Worker:
         """Runs after compiling, before the workers wait for each other."""
 
     def _batch(self, ticket: int) -> Batch:
-        return self._spec.plan.batch(ticket, 0, self._spec.data, self._replica.description.dropouts)
+        dropouts = self._replica.description.dropouts
+        return self._spec.plan.batch(ticket, 0, self._spec.data, dropouts, self._replica.divisor)
 
     def _pull(self) -> int:
         """Gives the replica the servers' weights. Returns their global step."""

@@ -3,14 +3,32 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
 from twinrun.shared.config.schema import Config, is_asynchronous
-from twinrun.shared.data.dataset import Dataset
+from twinrun.shared.data.dataset import Dataset, Examples, Split
 from twinrun.shared.errors import InputError
-from twinrun.shared.model.description import DropoutSite
+from twinrun.shared.model.description import Description, DropoutSite
 from twinrun.shared.train import rng
+from twinrun.shared.train.divisor import Divisor
+
+
+class HostBatch(NamedTuple):
+    """The arrays of one forward pass."""
+
+    examples: Examples
+    masks: list[np.ndarray]
+    """Each site's mask or noise: a row a sample, in Keras's order. Empty turns dropout off."""
+
+
+def evaluation_batch(
+    config: Config, data: Dataset, split: Split, rows: np.ndarray, model: Description
+) -> HostBatch:
+    sites = model.evaluation_draws if config.dropout == "shared" else []
+    noise = rng.evaluation_noise(config.seed, sites, rows)
+    return HostBatch(data.take(split, rows, config.dtype), noise)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,38 +45,38 @@ class Batch:
     """The positions of `samples` in the global batch."""
     dropouts: list[DropoutSite]
     share: float
-    """Its fraction of the global batch, which weights its loss and gradients."""
+    """Its fraction of the global batch, which weights its penalties and BatchNorm statistics."""
+    counts: np.ndarray | None = None
+    """Each sample's fraction of the loss's divisor, unless that is the number of samples."""
+    counted_sample: int = 0
+    """A sample of the global batch that adds to the divisor."""
     global_size: int
     rate: float
     votes: tuple[bool, bool] = (False, False)
     """Whether this worker asks all to stop, and to save a checkpoint. Summed with the gradients."""
 
-    @cached_property
-    def _arrays(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.data.take(self.data.train, self.samples, self.config.dtype)[:2]
-
     @property
-    def inputs(self) -> np.ndarray:
-        return self._arrays[0]
-
-    @property
-    def targets(self) -> np.ndarray:
-        return self._arrays[1]
+    def loss_share(self) -> float:
+        """Its fraction of the loss's divisor, which weights its loss and that loss's gradients."""
+        return self.share if self.counts is None else float(self.counts.sum())
 
     @cached_property
-    def masks(self) -> list[np.ndarray]:
-        """Each dropout site's keep mask: a row a sample, in Keras's order. Empty turns it off."""
-        return [
-            rng.keep_mask(self.config.seed, self.step, s.name, s.rate, self.rows, s.size)
-            for s in self.dropouts
-        ]
+    def arrays(self) -> HostBatch:
+        masks = [rng.keep_mask(self.config.seed, self.step, s, self.rows) for s in self.dropouts]
+        return HostBatch(self.data.take(self.data.train, self._fed, self.config.dtype), masks)
+
+    @property
+    def _fed(self) -> np.ndarray:
+        """A loss over nothing but ignored tokens is 0 / 0, which no weight of 0 could cancel."""
+        empty = self.counts is not None and not self.counts.any()
+        return np.full_like(self.samples, self.counted_sample) if empty else self.samples
 
     @property
     def indices(self) -> np.ndarray:
         """What a GPU makes the batch from: `samples`, then each dropout site's mask offsets."""
         seed = self.config.seed
         starts = (rng.mask_starts(seed, self.step, site.name, self.rows) for site in self.dropouts)
-        return np.stack([self.samples, *starts])
+        return np.stack([self._fed, *starts])
 
     @property
     def native_seed(self) -> int:
@@ -75,6 +93,7 @@ class Batch:
                 samples=self.samples[part.start : part.stop],
                 rows=self.rows[part.start : part.stop],
                 share=len(part) / self.global_size,
+                counts=None if self.counts is None else self.counts[part.start : part.stop],
             )
             for index in range(count)
             if (part := shard(len(self.rows), index, count))
@@ -108,6 +127,10 @@ class Plan:
     @property
     def global_batch(self) -> int:
         return self.config.train.batch_size * self.config.train.backward_passes * self.workers
+
+    @property
+    def splits_batches(self) -> bool:
+        return self.workers * self.config.train.backward_passes > 1
 
     def samples_in(self, steps: int) -> int:
         """How many samples the first `steps` steps train on."""
@@ -181,16 +204,22 @@ class Plan:
         parts = [order(n)[max(start - n * count, 0) : end - n * count] for n in data_passes]
         return np.concatenate(parts)
 
-    def batch(self, step: int, rank: int, data: Dataset, dropouts: list[DropoutSite]) -> Batch:
-        return self.batch_of(self.samples(step), step, rank, data, dropouts)
-
-    def batch_of(
-        self, samples: np.ndarray, step: int, rank: int, data: Dataset, dropouts: list[DropoutSite]
+    def batch(
+        self,
+        step: int,
+        rank: int,
+        data: Dataset,
+        dropouts: list[DropoutSite],
+        divisor: Divisor | None = None,
+        samples: np.ndarray | None = None,
     ) -> Batch:
-        """A worker's part of the global batch `samples`."""
+        """A worker's part of the step's global batch, or of `samples` in its place."""
+        samples = self.samples(step) if samples is None else samples
+        counts = divisor.counts(data.train, samples) if divisor else np.zeros(1)
         rows = shard(len(samples), rank, self.workers)
         share = len(rows) / len(samples)
         local = samples[rows.start : rows.stop]
+        fractions = counts[rows.start : rows.stop] / counts.sum() if counts.any() else None
         if not rows:  # A short batch left this worker none. It joins the step with a share of 0.
             local = samples[[0, -1]]
             rows = range(2)
@@ -203,6 +232,8 @@ class Plan:
             rows=rows,
             dropouts=dropouts if self.config.dropout == "shared" else [],
             share=share,
+            counts=fractions,
+            counted_sample=int(samples[counts.argmax()]),
             global_size=len(samples),
             rate=self.rate(step),
         )

@@ -16,12 +16,14 @@ from twinrun.shared.distributed.watchdog import Watchdog
 from twinrun.shared.errors import RunError, StoppedError
 from twinrun.shared.files import write_json
 from twinrun.shared.model.initializers import spreads
+from twinrun.shared.model.losses import classifies, regresses
 from twinrun.shared.model.state import TrainingState
 from twinrun.shared.records import to_json
 from twinrun.shared.train import results, run_folder
 from twinrun.shared.train.checkpoints import Checkpoint, Progress
 from twinrun.shared.train.clock import Clock, Window
 from twinrun.shared.train.initial_state import initialize
+from twinrun.shared.train.plan import evaluation_batch
 from twinrun.shared.train.replica import ReplicaSpec, Trainable
 from twinrun.shared.train.step import StepMetrics
 
@@ -37,6 +39,7 @@ class Recorder:
         self._spec = spec
         self._replica = replica
         self._group = group
+        self._classifies = classifies(replica.description.outputs, spec.data)
         native = replica.weights()
         self._initializers = spreads(native)
         saved = initialize(job, replica, group, native)
@@ -102,11 +105,12 @@ class Recorder:
         config = self._spec.config
         data = self._spec.data
         count = min(len(data.eval), config.eval.max_samples or len(data.eval))
+        model = self._replica.description
         sums = np.zeros(5)
         self.watchdog.allow_set_up()
         for start in range(0, count, _EVAL_BATCH)[self._group.rank :: self._group.size]:
             rows = np.arange(start, min(start + _EVAL_BATCH, count))
-            found = self._replica.evaluate(*data.take(data.eval, rows, config.dtype)[:2])
+            found = self._replica.evaluate(evaluation_batch(config, data, data.eval, rows, model))
             means = np.array([found.loss + found.penalty, found.penalty, found.squared_error])
             sums += (*means * len(rows), found.correct, len(rows))
             self.watchdog.feed()
@@ -117,8 +121,8 @@ class Recorder:
         self._evaluation = results.Evaluation(
             **vars(self._scores(loss, correct, samples)),
             samples=int(samples),
-            penalty=None if data.classes else float(penalty / samples),
-            squared_error=None if data.classes else float(squares / samples),
+            penalty=None if self._classifies else float(penalty / samples),
+            squared_error=float(squares / samples) if regresses(model.outputs, data) else None,
         )
         epoch = math.ceil(self.step / self._spec.plan.steps_per_epoch)
         train = self._scores(*self._epoch_sums)
@@ -197,7 +201,7 @@ class Recorder:
         return window.samples / window.seconds if window.steps else self._saved_throughput
 
     def _scores(self, loss_sum: float, correct: float, samples: float) -> results.Scores:
-        accuracy = float(correct / samples) if self._spec.data.classes else None
+        accuracy = float(correct / samples) if self._classifies else None
         return results.Scores(loss=float(loss_sum / samples), accuracy=accuracy)
 
     def _write(self, kind: type[results.StepRow | results.EvalRow], **fields: Any) -> None:

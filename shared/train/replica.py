@@ -1,5 +1,6 @@
 """A replica is one worker's model, loss and optimizer. This is its interface to shared code."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,17 +10,17 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from twinrun.shared.config.schema import Config
-from twinrun.shared.data.dataset import Dataset
-from twinrun.shared.data.prepare import prepare
-from twinrun.shared.errors import InputError
-from twinrun.shared.model.description import PROBE_SAMPLES, Description, Tensors
+from twinrun.shared.data.dataset import Dataset, Examples
+from twinrun.shared.model.description import NAMING, PROBE_SAMPLES, Description, Tensors
 from twinrun.shared.model.factories import Factories
 from twinrun.shared.model.info import ModelInfo
-from twinrun.shared.model.recipe import LossSpec, Recipe
+from twinrun.shared.model.recipe import Recipe
 from twinrun.shared.model.state import TrainingState
-from twinrun.shared.train.plan import Plan
+from twinrun.shared.train.divisor import Divisor, find_divisor
+from twinrun.shared.train.plan import HostBatch, Plan, evaluation_batch
 
 _MAX_BYTES_ON_DEVICE = 4 * 2**30
+_LOSS_PRECISION = {"float64": 1e-6, "float32": 1e-4, "bfloat16": 1e-2}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,11 +31,13 @@ class ReplicaSpec:
     data: Dataset
     on_gpu: bool = False
     disable_fused_dropout: bool = False
-    """Switch off or unfuse the dropout inside fused kernels, whose masks cannot be shared."""
+    """Switch off the dropout inside fused kernels, whose masks cannot be shared."""
     defer_gradient_hooks: bool = False
     """Take gradient hooks out of the backward pass, for the check to apply them itself."""
     keras_recipe: Recipe | None = None
     """The Keras model's optimizer and loss, for a PyTorch model that declares none."""
+    guide: Description | None = None
+    """The model whose neutral names to take: the Keras model, or that of the run that is resumed."""
     factories: Factories = field(default_factory=Factories)
 
     @cached_property
@@ -43,39 +46,37 @@ class ReplicaSpec:
 
     @property
     def data_on_device(self) -> bool:
-        return self.on_gpu and self.data.train.inputs.nbytes <= _MAX_BYTES_ON_DEVICE
+        arrays = self.data.train.arrays
+        return self.on_gpu and sum(each.nbytes for each in arrays) <= _MAX_BYTES_ON_DEVICE
 
-    def probe(self) -> tuple[np.ndarray, np.ndarray]:
-        """A small batch of inputs and targets, for tracing the model."""
+    @property
+    def naming(self) -> int:
+        """The rules for neutral names: the present ones, or those of the run that is resumed."""
+        return self.guide.naming if self.guide else NAMING
+
+    def probe(self) -> Examples:
+        """A small batch, for tracing the model."""
         rows = np.arange(PROBE_SAMPLES) % len(self.data.train)
-        return self.data.take(self.data.train, rows, self.config.dtype)[:2]
+        return self.data.take(self.data.train, rows, self.config.dtype)
 
-    def loss_spec(self, output_shape: tuple[int, ...]) -> LossSpec:
-        """The config's loss, once it is known that the model's outputs fit the data."""
-        name: str = self.config.loss.name
-        classes = self.data.classes
-        outputs = int(np.prod(output_shape))
-        if classes is None:
-            wanted = int(np.prod(self.data.train.targets.shape[1:]))
-            fits = outputs == wanted
-            kind = f"{wanted} target value(s) a sample"
-        else:
-            fits = len(output_shape) <= 1 and (outputs >= classes or (outputs, classes) == (1, 2))
-            kind = f"labels 0 to {classes - 1}"
-        if not fits:
-            problem = f"The model gives {output_shape} for a sample, but the data has {kind}."
-            try:
-                if classes and len(output_shape) == 1:  # Its error names the first label too large.
-                    prepare(replace(self.config.data, classes=max(outputs, 2)))
-            except InputError as error:
-                raise InputError(f"{problem}\n{error}") from None
-            raise InputError(f"{problem}\nCheck the last layer and data.task.")
-        if name != "auto" and (name == "cross_entropy") != bool(classes):
-            raise InputError(f"loss.name={name} does not suit data with {kind}. Set data.task.")
-        if classes:
-            name = "cross_entropy" if outputs > 1 else "binary_cross_entropy"
-        name = "squared_error" if name == "auto" else name
-        return LossSpec(name=name, label_smoothing=self.config.loss.label_smoothing)
+    def find_divisor(
+        self, replica: "Trainable", recipe: Recipe, declared: Sequence[Divisor] = ()
+    ) -> tuple[Divisor | None, list[str]]:
+        """What the replica's loss divides by, if a batch is split at all, and any warning."""
+
+        def loss_of(rows: np.ndarray) -> float:
+            data = self.data
+            config = replace(self.config, dropout="shared")
+            batch = evaluation_batch(config, data, data.train, rows, replica.description)
+            return replica.evaluate(batch).loss
+
+        terms = recipe.loss_specs
+        plain = recipe.sources["loss"] == "config" or (
+            terms is not None and all(term.ignore_class is None for term in terms)
+        )
+        if plain or not self.plan.splits_batches:
+            return None, []
+        return find_divisor(self.data, loss_of, _LOSS_PRECISION[self.config.precision], declared)
 
 
 class EvalMetrics(NamedTuple):
@@ -85,7 +86,7 @@ class EvalMetrics(NamedTuple):
     penalty: float
     correct: float
     squared_error: float
-    """A regression's mean squared error, whatever its loss; 0 for a classifier."""
+    """A regression's mean squared error, whatever its loss; otherwise 0."""
 
 
 class Trainable(Protocol):
@@ -93,6 +94,10 @@ class Trainable(Protocol):
 
     @property
     def description(self) -> Description: ...
+
+    @property
+    def divisor(self) -> Divisor | None:
+        """What its loss divides by, unless that is the number of samples."""
 
     @property
     def data_on_device(self) -> bool:
@@ -109,7 +114,7 @@ class Trainable(Protocol):
 
     def restore(self, state: TrainingState) -> None: ...
 
-    def evaluate(self, inputs: np.ndarray, targets: np.ndarray) -> EvalMetrics: ...
+    def evaluate(self, batch: HostBatch) -> EvalMetrics: ...
 
     def profiled(self, trace: Path) -> AbstractContextManager[None]:
         """Runs the block under the framework's profiler, and writes a Chrome trace."""

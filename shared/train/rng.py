@@ -3,11 +3,12 @@
 import hashlib
 import math
 from functools import lru_cache
+from statistics import NormalDist
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from twinrun.shared.model.description import STATISTICS, Description, Tensors
+from twinrun.shared.model.description import STATISTICS, Description, DropoutSite, Tensors
 
 _MASK_LEVELS = 2**16
 _MASK_WINDOWS = 2**21
@@ -31,13 +32,20 @@ def sample_order(seed: int, samples: int, data_pass: int) -> np.ndarray:
 
 
 @lru_cache(maxsize=256)
-def mask_pool(seed: int, site: str, rate: float, size: int) -> np.ndarray:
-    """Random keep flags for one dropout site. A sample's mask is a slice of `size` of them.
+def mask_pool(seed: int, site: DropoutSite) -> np.ndarray:
+    """Random keep flags for one dropout site, or its noise. A sample gets a slice of them.
 
-    Slicing is cheap, and a GPU can cut the same masks from its copy of the pool.
+    Slicing is cheap, and a GPU can cut the same masks from its copy of the pool. A uniform draw
+    reaches the rate just where a mask keeps a value, so stochastic depth can be written either way.
     """
-    words = stream(seed, "dropout", site).random_raw(math.ceil((_MASK_WINDOWS + size) / 4))
-    return words.view(np.uint16) >= round(rate * _MASK_LEVELS)
+    words = stream(seed, "dropout", site.name).random_raw(math.ceil((_MASK_WINDOWS + site.size) / 4))
+    levels = words.view(np.uint16)
+    if site.draws == "mask":
+        return levels >= round(site.rate * _MASK_LEVELS)
+    values = (np.arange(_MASK_LEVELS) + 0.5) / _MASK_LEVELS
+    if site.draws == "normal":
+        values = np.vectorize(NormalDist().inv_cdf)(values)
+    return values.astype(np.float32)[levels]
 
 
 def mask_starts(seed: int, step: int, site: str, rows: range) -> np.ndarray:
@@ -46,9 +54,20 @@ def mask_starts(seed: int, step: int, site: str, rows: range) -> np.ndarray:
     return (bits.random_raw(len(rows)) % _MASK_WINDOWS).astype(np.int64)
 
 
-def keep_mask(seed: int, step: int, site: str, rate: float, rows: range, size: int) -> np.ndarray:
-    windows = sliding_window_view(mask_pool(seed, site, rate, size), size)
-    return windows[mask_starts(seed, step, site, rows)]
+def keep_mask(seed: int, step: int, site: DropoutSite, rows: range) -> np.ndarray:
+    windows = sliding_window_view(mask_pool(seed, site), site.size)
+    return windows[mask_starts(seed, step, site.name, rows)]
+
+
+def evaluation_noise(seed: int, sites: list[DropoutSite], rows: np.ndarray) -> list[np.ndarray]:
+    """The draws for these samples in evaluation mode, whichever batch they are in."""
+    every = range(int(rows.max()) + 1)
+    return [
+        sliding_window_view(mask_pool(seed, site), site.size)[
+            mask_starts(seed, 0, site.name, every)[rows]
+        ]
+        for site in sites
+    ]
 
 
 def varied(seed: int, weights: Tensors) -> Tensors:

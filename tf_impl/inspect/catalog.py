@@ -9,7 +9,7 @@ import keras
 from keras import layers
 
 from tf_impl import compat
-from twinrun.shared.model.description import pooling
+from twinrun.shared.model.description import pooling, pooling_padding
 
 Weights = dict[str, tuple[keras.Variable, tuple[int, ...]]]
 """Variables by name, each with the shape that it has in the neutral form."""
@@ -22,9 +22,10 @@ _POOLINGS = {
     "max": (layers.MaxPooling1D, layers.MaxPooling2D, layers.MaxPooling3D),
     "average": (layers.AveragePooling1D, layers.AveragePooling2D, layers.AveragePooling3D),
 }
+_CELLS = {layers.LSTMCell: "lstm", layers.GRUCell: "gru", layers.SimpleRNNCell: "rnn"}
 _PLAIN_OPERATIONS = {
-    "mean": (layers.GlobalAveragePooling1D, layers.GlobalAveragePooling2D),
-    "max": (layers.GlobalMaxPooling1D, layers.GlobalMaxPooling2D),
+    "mean": (layers.GlobalAveragePooling1D, layers.GlobalAveragePooling2D, layers.GlobalAveragePooling3D),
+    "max": (layers.GlobalMaxPooling1D, layers.GlobalMaxPooling2D, layers.GlobalMaxPooling3D),
     "softmax": layers.Softmax,
     "elu": layers.ELU,
 }
@@ -48,11 +49,20 @@ def named_layers(layer: keras.Layer, path: str = "") -> Iterator[tuple[str, kera
             yield from named_layers(child, f"{path}{child.name}.")
 
 
+def is_recognized(layer: keras.Layer) -> bool:
+    """Whether its calls are worth recording."""
+    return has_neutral_form(layer) or bool(operation_of(layer)) or is_augmentation(layer)
+
+
+def is_augmentation(layer: keras.Layer) -> bool:
+    return type(layer).__module__.startswith("keras.") and "preprocessing" in type(layer).__module__
+
+
 def has_neutral_form(layer: keras.Layer) -> bool:
     if isinstance(layer, layers.TimeDistributed):
         return has_neutral_form(layer.layer)
     if isinstance(layer, layers.RNN):
-        return isinstance(layer.cell, layers.LSTMCell | layers.GRUCell)
+        return isinstance(layer.cell, tuple(_CELLS))
     if isinstance(layer, layers.LayerNormalization | layers.GroupNormalization):
         return bool(layer.weights)
     others = (layers.Dense, layers.Embedding, layers.BatchNormalization, layers.MultiHeadAttention)
@@ -78,6 +88,7 @@ def neutral_parts(layer: keras.Layer, input_shape: tuple[int, ...]) -> list[Part
         return [replace(depthwise, suffix=".depthwise"), Part("conv", pointwise, {}, ".pointwise")]
     if isinstance(layer, _TRANSPOSED):
         settings = {"strides": list(layer.strides), "dilation": list(layer.dilation_rate)}
+        settings["padding"] = _cropping(layer)
         return [Part("conv_transpose", _weights(layer, "kernel", "bias"), settings)]
     if isinstance(layer, layers.BatchNormalization):
         weights = _weights(layer, "gamma", "beta", "moving_mean", "moving_variance")
@@ -98,11 +109,11 @@ def neutral_parts(layer: keras.Layer, input_shape: tuple[int, ...]) -> list[Part
     settings = {
         "backwards": layer.go_backwards,
         "activation": activation_name(layer.cell.activation),
-        "recurrent activation": activation_name(layer.cell.recurrent_activation),
+        "recurrent activation": activation_name(getattr(layer.cell, "recurrent_activation", None)),
         "own dropout": layer.cell.dropout,
         "recurrent dropout": layer.cell.recurrent_dropout,
     }
-    kind = "lstm" if isinstance(layer.cell, layers.LSTMCell) else "gru"
+    kind = next(kind for cell, kind in _CELLS.items() if isinstance(layer.cell, cell))
     return [Part(kind, _weights(layer.cell, "kernel", "recurrent_kernel", "bias"), settings)]
 
 
@@ -121,6 +132,19 @@ def operation_of(layer: keras.Layer) -> str | None:
     return next((name for name, of in _PLAIN_OPERATIONS.items() if isinstance(layer, of)), None)
 
 
+def padding_of(layer: keras.Layer, input_shape: tuple[int, ...]) -> str | None:
+    """The operation that stands for a pooling's padding."""
+    if not isinstance(layer, _POOLINGS["max"] + _POOLINGS["average"]):
+        return None
+    return pooling_padding(_padding(layer, input_shape, layer.pool_size))
+
+
+def loose_settings(layer: keras.Layer) -> dict[str, Any]:
+    """The settings of a layer whose weights are each of kind `weight`."""
+    is_rms = isinstance(layer, layers.RMSNormalization)
+    return {"normalization": "RMSNorm", "epsilon": layer.epsilon} if is_rms else {}
+
+
 def activation_name(activation: Any) -> str | None:
     if isinstance(activation, keras.Layer):
         return operation_of(activation)
@@ -134,14 +158,37 @@ def _weights(layer: keras.Layer, *roles: str) -> Weights:
 
 
 def _window(layer: keras.Layer, input_shape: tuple[int, ...]) -> dict[str, Any]:
+    padding = _padding(layer, input_shape, _spans(layer))
+    return {"strides": [*layer.strides], "dilation": [*layer.dilation_rate], "padding": padding}
+
+
+def _spans(layer: keras.Layer) -> list[int]:
+    axes = zip(layer.kernel_size, layer.dilation_rate, strict=False)
+    return [(kernel - 1) * dilation + 1 for kernel, dilation in axes]
+
+
+def _padding(layer: keras.Layer, input_shape: tuple[int, ...], spans: list[int]) -> list[list[int]]:
     padding = []
-    axes = zip(input_shape[1:], layer.kernel_size, layer.strides, layer.dilation_rate, strict=False)
-    for length, kernel, stride, dilation in axes:
-        span = (kernel - 1) * dilation + 1
-        total = max((math.ceil(length / stride) - 1) * stride + span - length, 0)
+    lengths = input_shape[2 if layer.data_format == "channels_first" else 1 :]
+    for length, span, stride in zip(lengths, spans, layer.strides, strict=False):
+        total = max((math.ceil((length or stride) / stride) - 1) * stride + span - (length or stride), 0)
         sides = {"same": [total // 2, total - total // 2], "causal": [span - 1, 0]}
         padding.append(sides.get(layer.padding, [0, 0]))
-    return {"strides": [*layer.strides], "dilation": [*layer.dilation_rate], "padding": padding}
+    return padding
+
+
+def _cropping(layer: keras.Layer) -> list[list[int]]:
+    """How much a transposed convolution takes off each end of its full output."""
+    cropping = []
+    extras = layer.output_padding or [None] * len(layer.strides)
+    for span, stride, extra in zip(_spans(layer), layer.strides, extras, strict=False):
+        if layer.padding == "same":
+            total = span - stride if extra is None else span // 2 * 2 - extra
+        else:
+            total = min(span - stride, 0) if extra is None else -extra
+        before = max(total, 0) // 2
+        cropping.append([before, total - before])
+    return cropping
 
 
 def _depthwise(layer: keras.Layer, kernel: keras.Variable, input_shape: tuple[int, ...]) -> Part:

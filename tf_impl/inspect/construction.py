@@ -11,6 +11,7 @@ import numpy as np
 
 from tf_impl import compat
 from twinrun.shared.config.schema import Config
+from twinrun.shared.model.factories import users_line
 
 _HALF = ("float16", "bfloat16")
 
@@ -28,6 +29,8 @@ class BuildMonitor:
         # By layer and variable name, since a saved model is built again from its widened config.
         self._half_names: set[tuple[str, str]] = set()
         self.low_precision: set[str] = set()
+        self.lines: dict[int, str] = {}
+        """By `id`, where the user's code put each layer or operation into a functional model."""
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -43,6 +46,10 @@ class BuildMonitor:
                 self._half_names.add(name)
             return variable
 
+        def new_node(node: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+            original(node, *args, **kwargs)
+            self.lines.setdefault(id(node.operation), users_line())
+
         policies = compat.dtype_policies
         keras.config.set_floatx(self._dtype)
         keras.config.set_dtype_policy(self._policy)
@@ -50,6 +57,7 @@ class BuildMonitor:
             patch.object(policies, "get", partial(self._widened_policy, policies.get)),
             patch("keras.Variable.assign", partialmethod(assign, keras.Variable.assign)),
             patch("keras.Layer.add_weight", partialmethod(add_weight, keras.Layer.add_weight)),
+            patch.object(compat.Node, "__init__", partialmethod(new_node, compat.Node.__init__)),
         ):
             yield
         keras.config.set_dtype_policy(self._policy)

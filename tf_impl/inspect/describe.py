@@ -1,32 +1,39 @@
-"""Describes a Keras model from the graph of one forward pass."""
+"""Describes a Keras model from the graph of one pass."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from tf_impl import compat
 from tf_impl.inspect import catalog
-from tf_impl.inspect.hooks import HookedModel, LayerCall
+from tf_impl.inspect.graph import SHAPE_OPS, Flows, OperationLog, assigned_handles, upstream_of
+from tf_impl.inspect.hooks import Hooks, LayerCall
+from tf_impl.inspect.sampling import DropoutCall
+from tf_impl.passes import StockPass, TrainStepPass, UnsupportedStepError
+from twinrun.shared.data.arrays import mapped, members, named
+from twinrun.shared.data.dataset import Examples
 from twinrun.shared.errors import Float64UnavailableError, InputError
 from twinrun.shared.model.description import (
+    MASKED_MEAN,
+    NAMING,
+    RECURRENT_KINDS,
     STATISTICS,
     Description,
+    Draws,
     DropoutSite,
     Flow,
     Layer,
+    Output,
     broadcast_shape,
+    output_name,
     with_neutral_names,
 )
 
-_SHAPE_OPS = ("Shape", "Size", "Rank", "ZerosLike", "OnesLike")  # They read no values.
-_NAMED_OPS = ("Relu", "Relu6", "Tanh", "Sigmoid", "Softmax", "LogSoftmax", "Mean", "Max")
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TracedModel:
     """A model's description, linked to its live variables and layers."""
 
@@ -36,82 +43,150 @@ class TracedModel:
     """For each Keras layer's path, the neutral names of its first and last part."""
     behind_stop_gradient: list[str]
     masked: bool
-    """Whether the output carries a mask, which Keras's losses apply."""
+    """Whether an output carries a mask, which Keras's losses apply."""
+    penalized: bool
+    """Whether the model has regularizers or `add_loss` terms."""
+    output_structure: Any
+    """What the model returns, with each tensor's shape in its place."""
+    output_names: list[str] | None
+    operations: dict[str, list[str]]
+    dropout_switched_off: list[str]
+
+    def constant_outputs(self, samples: int, dtype: str) -> Any:
+        def constant(shape: tf.TensorShape) -> tf.Tensor:
+            return tf.fill([samples, *shape[1:]] if shape.rank else [], tf.constant(0.5, dtype))
+
+        return mapped(constant, self.output_structure)
 
 
-class _Flows:
-    """Finds a tensor's `Flow`: the layers that made it, and the operations applied since."""
-
-    def __init__(self) -> None:
-        self._known: dict[Any, Flow] = {}
-
-    def set(self, tensors: list[tf.Tensor], flow: Flow) -> None:
-        self._known |= {tensor.ref(): flow for tensor in tensors}
-
-    def of(self, *tensors: tf.Tensor) -> Flow:
-        for tensor in tensors:
-            if tensor.ref() not in self._known:
-                inputs = () if tensor.op.type in _SHAPE_OPS else tensor.op.inputs
-                self.set([tensor], self.of(*inputs).then(_operation(tensor.op)))
-        flows = [self._known[tensor.ref()] for tensor in tensors]
-        return Flow.merge([flow for flow in flows if flow != Flow()])
+def output_tensors(outputs: Any, description: Description) -> dict[str, tf.Tensor]:
+    """What a model returned, by neutral name."""
+    if isinstance(outputs, dict):  # `tf.function` may have sorted its keys.
+        return {each.name: outputs[each.own_name] for each in description.outputs}
+    names = (each.name for each in description.outputs)
+    return dict(zip(names, filter(_has_rows, members(outputs)), strict=False))
 
 
-def trace(model: keras.Model, inputs: np.ndarray, pairs: dict[str, str]) -> TracedModel:
-    hooked, output, dropouts, graph = _trace_pass(model, inputs, training=True)
-    if not tf.is_tensor(output):
-        raise InputError("The Keras model must give one tensor, not several. Wrap it.")
-    flows = _Flows()
-    parts = {}
-    first_and_last = {}
-    compute_dtype = keras.config.dtype_policy().compute_dtype
-    layers: list[tuple[int, Layer]] = []
-    for call in hooked.calls:
-        flow = flows.of(*call.inputs)
-        if not catalog.has_neutral_form(call.layer):
-            flows.set(call.outputs, flow.then(catalog.operation_of(call.layer)))
-            continue
-        _require_dtype(call.path, call.outputs[0].dtype.name, also=compute_dtype)
-        layer_parts = catalog.neutral_parts(call.layer, tuple(call.inputs[0].shape))
-        updates = call.training and call.layer.trainable
-        for part in layer_parts:
-            name = call.path + part.suffix
-            if name not in parts:
-                parts[name] = part
-                layers.append((_call_order(call), _layer(name, part, flow, updates)))
-            flow = Flow((name,))
-        first_and_last[call.path] = call.path + layer_parts[0].suffix, name
-        fused = vars(call.layer).get("activation")
-        flows.set(call.outputs, flow.then(catalog.activation_name(fused)))
+def _has_rows(output: Any) -> bool:
+    return tf.is_tensor(output) and bool(output.shape.rank)
 
-    claimed = {id(variable) for part in parts.values() for variable, _ in part.weights.values()}
-    captured = {id(handle) for handle in graph.external_captures}
-    unclaimed = [variable for variable in model.trainable_weights if id(variable) not in claimed]
-    for variable in unclaimed:
-        if _handle(variable) in captured:
-            name = variable.path if variable.path not in parts else f"{variable.path}#{len(parts)}"
-            shape = tuple(size for size in variable.shape if size != 1)
-            parts[name] = catalog.Part("weight", {"value": (variable, shape)})
-            layers.append((0, _layer(name, parts[name], Flow(), True)))
 
-    in_evaluation = _trace_pass(model, inputs, training=False)[2]
-    upstream = _upstream_of(output, _SHAPE_OPS)
+@dataclass
+class _SiteRecorder:
+    """A `Sampler` that lists the sites, each with its input and result, and drops nothing."""
+
+    samples: int
+    sites: list[tuple[DropoutSite, tf.Tensor, tf.Tensor]] = field(default_factory=list)
+
+    def dropout(self, call: DropoutCall) -> tf.Tensor:
+        if not (size := self._size(call.mask_shape)):
+            raise InputError(
+                f"A Keras dropout's mask has shape {call.mask_shape}, which is not a row for each "
+                "sample, so it cannot be shared. Start its noise_shape with None."
+            )
+        site = DropoutSite(
+            rate=call.rate,
+            size=size,
+            input=Flow((call.attention,) if call.attention else ()),
+            broadcast=broadcast_shape(call.mask_shape, call.inputs.shape),
+            fixed_seed=call.fixed_seed,
+            in_attention=bool(call.attention),
+        )
+        output = tf.identity(call.inputs)
+        self.sites.append((site, call.inputs, output))
+        return output
+
+    def draw(self, kind: Draws, native: tf.Tensor, fixed_seed: bool) -> None:
+        size = self._size(tuple(native.shape))
+        site = DropoutSite(rate=0.0, size=size, input=Flow(), fixed_seed=fixed_seed, draws=kind)
+        self.sites.append((site, native, native))
+
+    def _size(self, shape: tuple[Any, ...]) -> int:
+        per_sample = shape and None not in shape and shape[0] % self.samples == 0
+        return math.prod(shape) // self.samples if per_sample else 0
+
+
+class _TracedPass:
+    """The graph of one pass, with its layers' calls and its random draws."""
+
+    def __init__(
+        self, passes: StockPass, sample: Examples, lines: dict[int, str], *, training: bool
+    ) -> None:
+        def run(examples: Examples) -> None:
+            self.inputs = examples.arrays
+            self.sampler = _SiteRecorder(len(sample.arrays[0]))
+            self.hooks = Hooks(passes.model, self.sampler, disable_fused_dropout=True)
+            self.log = OperationLog(lines)
+            with self.hooks.active(), self.log.active():
+                if type(passes) is StockPass:
+                    self.outputs = passes.outputs(examples.inputs, training=training)
+                    self.loss = []
+                else:
+                    found = passes.run(examples, training=training)
+                    self.outputs = found.outputs
+                    self.loss = [found.total]
+            self.penalties = [each for each in passes.model.losses if tf.is_tensor(each)]
+
+        specs = Examples(*(mapped(lambda a: tf.TensorSpec(a.shape, a.dtype), p) for p in sample))
+        self.graph = compat.compiled(run).get_concrete_function(specs).graph
+
+
+def trace(
+    passes: StockPass,
+    sample: Examples,
+    pairs: dict[str, str] | None = None,
+    naming: int = NAMING,
+    lines: dict[int, str] | None = None,
+) -> TracedModel:
+    """Describes the model. `lines` says where the user's code called its functional layers."""
+    model = passes.model
+    seen = _TracedPass(passes, sample, lines or {}, training=True)
+    if isinstance(passes, TrainStepPass):
+        _require_no_other_updates(model, seen.graph)
+    flows = Flows(seen.inputs)
+    parts, layers, first_and_last = _layers(seen.hooks.calls, flows, naming)
+    outputs = _outputs(model, seen.outputs)
+    ends = [*outputs.values(), *seen.loss]
+    described = [
+        Output(name=output_name(index), own_name=key, flow=flows.of(each), shape=(*each.shape[1:],))
+        for index, (key, each) in enumerate(outputs.items())
+    ]
+    first_output = flows.of(ends[0])
+    flows.of(*ends)  # To find every use of a weight outside its layer.
+    unused = _add_loose_weights(model, seen.graph, flows, parts, layers)
+    in_evaluation = [each for each, _, _ in _TracedPass(passes, sample, {}, training=False).sampler.sites]
+    upstream = upstream_of([*ends, *seen.penalties], SHAPE_OPS)
+    used_outside = {n for n, part in parts.items() if part.kind != "weight" and _handles(part) & flows.read}
+    spatial = [c.layer for c in seen.hooks.calls if hasattr(c.layer, "data_format")]
+    flattens = [f for _, f in catalog.named_layers(model) if isinstance(f, keras.layers.Flatten)]
+    channels_first = any(layer.data_format == "channels_first" for layer in spatial[:1])
     unnamed = Description(
-        layers=[layer for _, layer in sorted(layers, key=lambda pair: pair[0])],
-        dropouts=[
-            replace(site, input=flows.of(x), discarded=y.graph is graph and y.op not in upstream)
-            for site, x, y in dropouts
+        layers=[
+            replace(layer, shared=layer.shared or layer.own_name in used_outside)
+            for _, layer in sorted(layers.values(), key=lambda pair: pair[0])
         ],
-        output=flows.of(output),
-        output_shape=tuple(output.shape[1:]),
-        dropout_in_evaluation=[f"rate {site.rate:g}" for site, _, _ in in_evaluation],
+        dropouts=[
+            site
+            if site.in_attention
+            else replace(site, input=flows.of(x), discarded=y.graph is seen.graph and y.op not in upstream)
+            for site, x, y in seen.sampler.sites
+        ],
+        output=first_output,
+        output_shape=described[0].shape if described else (),
+        outputs=described,
+        evaluation_draws=[site for site in in_evaluation if site.draws != "mask"],
+        channels_first=channels_first,
+        flattens_channels_last=not channels_first or any(f.data_format == "channels_first" for f in flattens),
+        moves_input_axes=flows.transposes_input,
+        naming=naming,
+        dropout_in_evaluation=[f"rate {site.rate:g}" for site in in_evaluation if site.draws == "mask"],
         fused_dropout={
             path: parts[path].settings.get("own dropout", rate) if path in parts else rate
-            for path, rate in hooked.fused_dropout.items()
+            for path, rate in seen.hooks.fused_dropout.items()
         },
-        unused=[variable.path for variable in unclaimed if _handle(variable) not in captured],
+        unused=unused,
     )
-    description = with_neutral_names(unnamed, {name: name for name in pairs})
+    description = with_neutral_names(unnamed, {name: name for name in pairs or ()})
     names = {layer.own_name: layer.name for layer in description.layers}
     weights = {
         f"{layer.name}/{role}": weight
@@ -120,67 +195,116 @@ def trace(model: keras.Model, inputs: np.ndarray, pairs: dict[str, str]) -> Trac
     }
     for variable, _ in weights.values():
         _require_dtype(variable.path, variable.dtype)
-    cut_off = upstream - _upstream_of(output, (*_SHAPE_OPS, "StopGradient"))
-    handles = {id(handle) for handle, inner in graph.captures if inner.op in cut_off}
+    cut_off = upstream - upstream_of([*ends, *seen.penalties], (*SHAPE_OPS, "StopGradient"))
+    stopped = {id(handle) for handle, inner in seen.graph.captures if inner.op in cut_off}
+    calls = [call for call in seen.hooks.calls if call.path in first_and_last]
+    places = {names[first_and_last[call.path][0]]: call.inputs for call in reversed(calls)}
+    places |= {each.name: [tensor] for each, tensor in zip(described, outputs.values(), strict=True)}
+    made_by_layers = {tensor.ref() for call in calls for tensor in call.outputs}
     return TracedModel(
-        description,
-        weights,
-        {path: (names[a], names[b]) for path, (a, b) in first_and_last.items()},
-        [name for name, (v, _) in weights.items() if v.trainable and _handle(v) in handles],
-        compat.mask_of(output) is not None,
+        description=description,
+        weights=weights,
+        layer_names={path: (names[a], names[b]) for path, (a, b) in first_and_last.items()},
+        behind_stop_gradient=[
+            name for name, (v, _) in weights.items() if v.trainable and compat.handle_of(v) in stopped
+        ],
+        masked=any(compat.mask_of(each) is not None for each in outputs.values()),
+        penalized=bool(seen.penalties),
+        output_structure=mapped(lambda each: getattr(each, "shape", tf.TensorShape([])), seen.outputs),
+        output_names=getattr(model, "output_names", None),
+        operations={name: seen.log.leading_to(each, made_by_layers) for name, each in places.items()},
+        dropout_switched_off=seen.log.dropout_switched_off,
     )
 
 
-def _trace_pass(
-    model: keras.Model, inputs: np.ndarray, *, training: bool
-) -> tuple[HookedModel, tf.Tensor, list[tuple[DropoutSite, tf.Tensor, tf.Tensor]], tf.Graph]:
-    """Traces a forward pass. Dropouts are listed with their input and output, and drop nothing."""
-    dropouts = []
-    outputs = []
-
-    def record(x: tf.Tensor, rate: float, shape: tuple[int, ...], fixed_seed: bool) -> tf.Tensor:
-        if shape[0] is None or shape[0] % len(inputs) or None in shape:
-            raise InputError(
-                f"A Keras dropout's mask has shape {shape}, which is not a row for each sample, "
-                "so it cannot be shared. Start its noise_shape with None."
-            )
-        site = DropoutSite(
-            rate=rate,
-            size=math.prod(shape) // len(inputs),
-            input=Flow(),
-            broadcast=broadcast_shape(shape, x.shape),
-            fixed_seed=fixed_seed,
-        )
-        output = tf.identity(x)
-        dropouts.append((site, x, output))
-        return output
-
-    hooked = HookedModel(model, record, disable_fused_dropout=True)
-    function = compat.compiled(lambda x: outputs.append(hooked(x, training=training)))
-    graph = function.get_concrete_function(tf.TensorSpec(inputs.shape, inputs.dtype)).graph
-    return hooked, outputs[-1], dropouts, graph
+def _outputs(model: keras.Model, returned: Any) -> dict[str, tf.Tensor]:
+    """The outputs that have a row for each sample, by their keys or their layers' names."""
+    if not all(each is None or tf.is_tensor(each) for each in members(returned)):
+        raise InputError("The Keras model must give a tensor, or one list or dict of tensors.")
+    outputs = named(returned)
+    names = getattr(model, "output_names", None) or ()
+    if not isinstance(returned, dict) and len(set(names)) == len(outputs):
+        outputs = dict(zip(names, outputs.values(), strict=True))
+    return {key: each for key, each in outputs.items() if _has_rows(each)}
 
 
-def _operation(op: tf.Operation) -> str | None:
-    if op.type == "Minimum":
-        limits = [tf.get_static_value(each) for each in op.inputs if each.shape.rank == 0]
-        return next((f"relu{limit:g}" for limit in limits if limit is not None), None)
-    return op.type.replace("Log", "log_").lower() if op.type in _NAMED_OPS else None
+def _layers(
+    calls: list[LayerCall], flows: Flows, naming: int
+) -> tuple[dict[str, catalog.Part], dict[str, tuple[int, Layer]], dict[str, tuple[str, str]]]:
+    """By own name, each part, and its layer with its place in the code; and by path, the names of
+    a Keras layer's first and last part."""
+    parts: dict[str, catalog.Part] = {}
+    layers: dict[str, tuple[int, Layer]] = {}
+    first_and_last = {}
+    compute_dtype = keras.config.dtype_policy().compute_dtype
+    for call in calls:
+        if not catalog.has_neutral_form(call.layer):
+            operation = catalog.operation_of(call.layer)
+            operation = MASKED_MEAN if call.masked and operation == "mean" else operation
+            padding = catalog.padding_of(call.layer, tuple(call.inputs[0].shape))
+            flows.set(call.outputs, flows.of(*call.inputs).then(padding).then(operation))
+            continue
+        layer_parts = catalog.neutral_parts(call.layer, tuple(call.inputs[0].shape))
+        if naming < 2 and layer_parts[0].kind == "rnn":
+            continue
+        _require_dtype(call.path, call.outputs[0].dtype.name, also=compute_dtype)
+        flow = flows.of(*call.inputs)
+        updates = call.training and call.layer.trainable
+        for part in layer_parts:
+            name = call.path + part.suffix
+            if part.kind in (*RECURRENT_KINDS, "attention"):
+                part = replace(part, settings=part.settings | {"masked": call.masked})
+            if name in parts:
+                order, layer = layers[name]
+                layers[name] = order, replace(layer, shared=True)
+            else:
+                parts[name] = part
+                layers[name] = _call_order(call), _layer(name, part, flow, updates)
+            flow = Flow((name,))
+        first_and_last[call.path] = call.path + layer_parts[0].suffix, name
+        fused = vars(call.layer).get("activation")
+        flows.set(call.outputs, flow.then(catalog.activation_name(fused)))
+    return parts, layers, first_and_last
 
 
-def _upstream_of(tensor: tf.Tensor, barriers: tuple[str, ...]) -> set[tf.Operation]:
-    found = set()
-    waiting = [tensor.op]
-    while waiting:
-        if (op := waiting.pop()) not in found and op.type not in barriers:
-            found.add(op)
-            waiting += [each.op for each in op.inputs]
-    return found
+def _add_loose_weights(
+    model: keras.Model,
+    graph: tf.Graph,
+    flows: Flows,
+    parts: dict[str, catalog.Part],
+    layers: dict[str, tuple[int, Layer]],
+) -> list[str]:
+    """Adds the trained weights that are in no known layer. Returns those that are never used."""
+    claimed = {handle for part in parts.values() for handle in _handles(part)}
+    captured = {id(handle) for handle in graph.external_captures}
+    settings = {
+        id(variable): catalog.loose_settings(layer)
+        for _, layer in catalog.named_layers(model)
+        for variable in layer.trainable_weights
+    }
+    unused = []
+    for variable in model.trainable_weights:
+        if (handle := compat.handle_of(variable)) not in captured | claimed:
+            unused.append(variable.path)
+        elif handle not in claimed:
+            name = variable.path if variable.path not in parts else f"{variable.path}#{len(parts)}"
+            shape = tuple(size for size in variable.shape if size != 1)
+            value = {"value": (variable, shape)}
+            parts[name] = catalog.Part("weight", value, settings.get(id(variable), {}))
+            layer = _layer(name, parts[name], Flow(), True)
+            layers[name] = 0, replace(layer, applied_to=flows.applied_to.get(handle, ()))
+    return unused
 
 
-def _handle(variable: keras.Variable) -> int:
-    """The id of the handle by which a graph captures the variable, or its first mirrored copy."""
-    return id(compat.device_copies(variable)[0].handle)
+def _handles(part: catalog.Part) -> set[int]:
+    return {compat.handle_of(variable) for variable, _ in part.weights.values()}
+
+
+def _require_no_other_updates(model: keras.Model, graph: tf.Graph) -> None:
+    assigned = assigned_handles(graph)
+    for variable in model.weights:
+        if variable.name not in STATISTICS and compat.handle_of(variable) in assigned:
+            raise UnsupportedStepError(f"it changes {variable.path} without self.optimizer")
 
 
 def _call_order(call: LayerCall) -> int:

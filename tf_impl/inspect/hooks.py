@@ -1,7 +1,8 @@
-"""Forward hooks for a Keras model: records its layers' calls and replaces its dropout."""
+"""Forward hooks for a Keras model: records its layers' calls and replaces its random draws."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -11,10 +12,10 @@ import tensorflow as tf
 
 from tf_impl import compat
 from tf_impl.inspect import catalog
+from tf_impl.inspect.sampling import DropoutCall, Sampler
+from twinrun.shared.model.description import Draws
 
-OnDropout = Callable[[tf.Tensor, float, tuple[int, ...], bool], tf.Tensor]
-"""Replaces dropout. Takes the input, the rate, the mask's shape and whether the seed is fixed."""
-_TF_DROPOUT = tf.nn.dropout
+_TF_RANDOM = tf.nn.dropout, tf.random.normal, tf.random.uniform
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,11 @@ class LayerCall:
     before_activation: tf.Tensor | None
     """None for `TimeDistributed`, whose inner activation is not hooked."""
     training: bool
+    masked: bool
+    """It was given a mask, or asked for a causal one."""
 
 
-def _patch(stack: ExitStack, owner: Any, name: str, replacement: Any) -> None:
+def patch(stack: ExitStack, owner: Any, name: str, replacement: Any) -> None:
     """Patches until `stack` closes. Bypasses Keras's tracking, which would take it for state."""
     attributes = vars(owner)
     stack.callback(attributes.update, {name: attributes[name]} if name in attributes else {})
@@ -39,26 +42,30 @@ def _patch(stack: ExitStack, owner: Any, name: str, replacement: Any) -> None:
 
 
 @dataclass
-class HookedModel:
-    """Calls a model with hooks in place. They run at tracing, and cost a compiled step nothing."""
+class Hooks:
+    """The hooks of one pass. They run at tracing, and cost a compiled step nothing."""
 
     model: keras.Model
-    on_dropout: OnDropout | None
+    sampler: Sampler | None
     disable_fused_dropout: bool = False
     calls: list[LayerCall] = field(default_factory=list)
     fused_dropout: dict[str, float] = field(default_factory=dict)
-    """The dropout rate inside each recurrent or attention layer, by path."""
-    _fused_layer: str | None = None
+    """The dropout rate inside each recurrent layer, by path."""
+    _running: tuple[str, keras.Layer] | None = None
 
-    def __call__(self, inputs: tf.Tensor, *, training: bool) -> tf.Tensor:
+    @contextmanager
+    def active(self) -> Iterator[None]:
         with ExitStack() as stack:
             for module in compat.backend_random, tf.nn:
-                _patch(stack, module, "dropout", partial(self._dropout, module.dropout))
+                patch(stack, module, "dropout", partial(self._dropout, module.dropout))
+            for module in compat.backend_random, tf.random:
+                patch(stack, module, "normal", partial(self._draw, "normal", module.normal))
+                patch(stack, module, "uniform", partial(self._draw, "uniform", module.uniform))
             unique = {id(layer): (path, layer) for path, layer in catalog.named_layers(self.model)}
             for path, layer in unique.values():
-                if catalog.has_neutral_form(layer) or catalog.operation_of(layer):
-                    _patch(stack, layer, "call", self._hook(path, layer))
-            return self.model(inputs, training=training)
+                if catalog.is_recognized(layer):
+                    patch(stack, layer, "call", self._hook(path, layer))
+            yield
 
     def _hook(self, path: str, layer: keras.Layer) -> Callable[..., Any]:
         call = layer.call
@@ -67,24 +74,30 @@ class HookedModel:
         def hooked_call(*args: Any, **kwargs: Any) -> Any:
             activation_inputs: list[tf.Tensor] = []
             with ExitStack() as stack:
-                if isinstance(layer, keras.layers.RNN | keras.layers.MultiHeadAttention):
-                    _patch(stack, self, "_fused_layer", path)
-                elif activation := vars(layer).get("activation"):
+                patch(stack, self, "_running", (path, layer))
+                if activation := vars(layer).get("activation"):
 
                     def hooked_activation(value: tf.Tensor) -> tf.Tensor:
                         activation_inputs.append(value)
                         return activation(value)
 
-                    _patch(stack, layer, "activation", hooked_activation)
+                    patch(stack, layer, "activation", hooked_activation)
                 result = call(*args, **kwargs)
             outputs = tf.nest.flatten(result)
             if getattr(outputs[0], "graph", None) is graph:  # Not inside a loop or a branch.
                 given = tf.nest.flatten([args, [v for k, v in kwargs.items() if "mask" not in k]])
-                inputs = [value for value in given if tf.is_tensor(value)]
+                masks = tf.nest.flatten([v for k, v in kwargs.items() if "mask" in k])
                 before = activation_inputs[-1] if activation_inputs else outputs[0]
-                before = None if isinstance(layer, keras.layers.TimeDistributed) else before
-                training = bool(kwargs.get("training"))
-                self.calls.append(LayerCall(path, layer, inputs, outputs, before, training))
+                recorded = LayerCall(
+                    path,
+                    layer,
+                    inputs=[value for value in given if tf.is_tensor(value)],
+                    outputs=outputs,
+                    before_activation=None if isinstance(layer, keras.layers.TimeDistributed) else before,
+                    training=bool(kwargs.get("training")),
+                    masked=any(mask is not None and mask is not False for mask in masks),
+                )
+                self.calls.append(recorded)
             return result
 
         return hooked_call
@@ -94,26 +107,40 @@ class HookedModel:
     ) -> tf.Tensor:
         if not rate:
             return x
-        if self._fused_layer:
-            self.fused_dropout.setdefault(self._fused_layer, float(rate))
+        path, layer = self._running or (None, None)
+        if path and isinstance(layer, keras.layers.RNN):
+            self.fused_dropout.setdefault(path, float(rate))
             return x if self.disable_fused_dropout else native(x, rate, noise_shape, **kwargs)
-        if not self.on_dropout:
-            return native(x, rate, noise_shape, **kwargs)
         wanted = [None] * x.shape.rank if noise_shape is None else noise_shape
-        shape = tuple(size or full for size, full in zip(wanted, x.shape, strict=True))
-        # With an integer seed, Keras's dropout repeats its mask each step; TensorFlow's does not.
-        fixed_seed = isinstance(kwargs.get("seed"), int) and native is not _TF_DROPOUT
-        return self.on_dropout(x, float(rate), shape, fixed_seed)
+        call = DropoutCall(
+            x,
+            float(rate),
+            tuple(size or full for size, full in zip(wanted, x.shape, strict=True)),
+            _repeats(native, kwargs.get("seed")),
+            attention=path if isinstance(layer, keras.layers.MultiHeadAttention) else None,
+        )
+        shared = self.sampler.dropout(call) if self.sampler else None
+        return native(x, rate, noise_shape, **kwargs) if shared is None else shared
+
+    def _draw(self, kind: Draws, native: Any, *args: Any, **kwargs: Any) -> tf.Tensor:
+        drawn = native(*args, **kwargs)
+        # A port would augment in its input pipeline, with other draws.
+        augments = self._running and catalog.is_augmentation(self._running[1])
+        if not self.sampler or augments or not drawn.dtype.is_floating:
+            return drawn
+        given = inspect.signature(native).bind(*args, **kwargs).arguments
+        if (noise := self.sampler.draw(kind, drawn, _repeats(native, given.get("seed")))) is None:
+            return drawn
+
+        def argument(name: str, default: float) -> tf.Tensor:
+            value = default if given.get(name) is None else given[name]
+            return tf.cast(tf.convert_to_tensor(value, dtype_hint=drawn.dtype), drawn.dtype)
+
+        if kind == "normal":
+            return argument("mean", 0) + argument("stddev", 1) * noise
+        return argument("minval", 0) + (argument("maxval", 1) - argument("minval", 0)) * noise
 
 
-def masked_dropout(masks: Sequence[tf.Tensor]) -> OnDropout | None:
-    """Dropout that applies the given keep masks in turn. An empty mask drops nothing."""
-    remaining = iter(masks)
-
-    def drop(inputs: tf.Tensor, rate: float, shape: tuple[int, ...], _: bool) -> tf.Tensor:
-        if not (mask := next(remaining)).shape[-1]:
-            return inputs
-        keep = tf.cast(tf.reshape(mask, [-1, *shape[1:]]), inputs.dtype)
-        return inputs * (keep * tf.constant(1 / (1 - rate), inputs.dtype))
-
-    return drop if masks else None
+def _repeats(function: Any, seed: Any) -> bool:
+    """With an integer seed, Keras's functions repeat their draws each step; TensorFlow's do not."""
+    return isinstance(seed, int) and function not in _TF_RANDOM

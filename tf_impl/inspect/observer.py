@@ -3,23 +3,29 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, Self
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tf_impl import compat
-from tf_impl.inspect import catalog, optimizers
-from tf_impl.inspect.describe import TracedModel, trace
-from tf_impl.inspect.hooks import HookedModel, masked_dropout
-from tf_impl.objective import Loss, regularization
+from tf_impl.inspect import catalog, optimizers, sampling
+from tf_impl.inspect.describe import TracedModel, output_tensors, trace
+from tf_impl.inspect.hooks import Hooks
+from tf_impl.losses import UserLoss
+from tf_impl.passes import Loss, StockPass, TrainStepPass
 from tf_impl.updater import Updater, assign, to_neutral
+from twinrun.shared.data.arrays import mapped, members, packed_like
+from twinrun.shared.data.dataset import Examples
 from twinrun.shared.model.description import Tensors
 from twinrun.shared.model.gradients import StepGradients
 from twinrun.shared.model.optimizer import OptimizerSettings
-from twinrun.shared.parity.observer import HasAlternatives, Observation
+from twinrun.shared.parity.observer import HasAlternatives, Observation, Prediction
 from twinrun.shared.parity.trace import Update
-from twinrun.shared.train.plan import Batch
+from twinrun.shared.train.plan import HostBatch
 
 
 class KerasObserver(HasAlternatives):
@@ -29,19 +35,30 @@ class KerasObserver(HasAlternatives):
     (`set_weights` puts them back) and advance the seeds of layers that draw their own noise.
     """
 
-    def __init__(
-        self,
+    @classmethod
+    def attach(
+        cls,
         model: keras.Model,
         optimizer: keras.Optimizer,
         loss: Loss,
-        sample: np.ndarray | TracedModel,
+        sample: Examples,
+    ) -> Self:
+        """Observes a model that Keras's own step trains. `sample` is a small batch."""
+        passes = StockPass(model, loss)
+        return cls(passes, optimizer, trace(passes, sample))
+
+    def __init__(
+        self,
+        passes: StockPass,
+        optimizer: keras.Optimizer,
+        traced: TracedModel,
         follows_plan: bool = False,
     ) -> None:
-        """`sample` is a batch of inputs, or its trace. Call this in the model's strategy scope."""
-        self._model = model
-        self._loss = loss
+        """Call this in the model's strategy scope."""
+        self._model = model = passes.model
+        self._passes = passes
         self._strategy = tf.distribute.get_strategy()
-        self._traced = sample if isinstance(sample, TracedModel) else trace(model, sample, {})
+        self._traced = traced
         self.description = self._traced.description
         self.device_index = 0
         """Under `MirroredStrategy`, the device whose copy of each variable is read."""
@@ -67,15 +84,20 @@ class KerasObserver(HasAlternatives):
         optimizer = self.updater.optimizer
         return {name: optimizers.settings(optimizer, v) for name, v in self.updater.trained.items()}
 
-    def predict(self, inputs: np.ndarray) -> np.ndarray:
-        return np.asarray(self._predict(inputs))
+    def predict(self, batch: HostBatch) -> Prediction:
+        outputs, loss = self._predict(*batch)
+        return Prediction(_rows(outputs, batch), float(loss))
 
-    def observe(self, batch: Batch, *, gradients: bool) -> Observation:
-        arrays = batch.inputs, batch.targets, batch.masks
-        activations, outputs, loss, found = self._observe(*arrays, gradients)
-        flat = {name: value.numpy().ravel() for name, value in activations.items()}
-        dense = self.updater.neutral_gradients(found).dense if found else {}
-        return Observation(flat, outputs.numpy(), float(loss), dense)
+    def observe(self, batch: HostBatch, *, gradients: bool) -> Observation:
+        activations, outputs, (loss, penalty, terms), found = self._observe(*batch, gradients)
+        return Observation(
+            values={name: value.numpy().ravel() for name, value in activations.items()},
+            outputs=_rows(outputs, batch),
+            loss=float(loss),
+            penalty=float(penalty),
+            terms=[(float(weight), float(value)) for weight, value in terms],
+            gradients=self.updater.neutral_gradients(found).dense if found else {},
+        )
 
     def set_epsilon(self, layer: str, epsilon: float) -> None:
         for path, sublayer in catalog.named_layers(self._model):
@@ -83,14 +105,20 @@ class KerasObserver(HasAlternatives):
                 sublayer.epsilon = epsilon
         self._compile()
 
-    def loss_of(self, outputs: np.ndarray, targets: np.ndarray) -> float:
-        if self._traced.masked:
+    def loss_of(self, outputs: Tensors, batch: HostBatch) -> float:
+        described = self.description.outputs
+        every_output = len(members(self._traced.output_structure)) == len(described)
+        if self._traced.masked or isinstance(self._passes, TrainStepPass) or not every_output:
             return np.nan
-        shaped = tf.reshape(outputs, [-1, *self.description.output_shape])
-        return float(self._loss(tf.constant(targets), shaped))
+        examples = Examples(*(mapped(tf.constant, part) for part in batch.examples))
+        if type(self._passes) is not StockPass:  # It may read what the model's call leaves behind.
+            self._passes.outputs(examples.inputs, training=False)
+        shaped = (tf.reshape(outputs[each.name], [-1, *each.shape]) for each in described)
+        nested = packed_like(self._traced.output_structure, shaped)
+        return float(self._passes.loss_of(examples, nested, training=True))
 
-    def with_all_dropout(self, inputs: np.ndarray, masks: list[np.ndarray]) -> np.ndarray:
-        return np.asarray(self._with_all_dropout(inputs, masks))
+    def with_all_dropout(self, batch: HostBatch) -> Tensors:
+        return _rows(self._with_all_dropout(*batch), batch)
 
     def alternatives(self, gradients: StepGradients, rate: float) -> Iterator[Update]:
         """Makes each update on the real variables and optimizer, then puts their values back."""
@@ -118,26 +146,39 @@ class KerasObserver(HasAlternatives):
 
     def _compile(self) -> None:
         self._observe = compat.compiled(self._recorded_pass)
-        self._predict = compat.compiled(lambda inputs: self._model(inputs, training=False))
-        self._with_all_dropout = compat.compiled(
-            lambda x, masks: HookedModel(self._model, masked_dropout(masks))(x, training=True)
-        )
+        self._predict = compat.compiled(partial(self._plain_pass, training=False))
+        self._with_all_dropout = compat.compiled(lambda *a: self._plain_pass(*a, training=True)[0])
 
-    def _recorded_pass(
-        self, inputs: tf.Tensor, targets: tf.Tensor, masks: list[tf.Tensor], gradients: bool
-    ) -> tuple[dict[str, tf.Tensor], tf.Tensor, tf.Tensor, list[tf.Tensor]]:
-        hooked = HookedModel(self._model, masked_dropout(masks), disable_fused_dropout=True)
-        with tf.GradientTape() as tape:
-            outputs = hooked(inputs, training=True)
-            loss = self._loss(targets, outputs)
-            total = loss + regularization(self._model)
+    def _plain_pass(
+        self, examples: Examples, masks: list[tf.Tensor], *, training: bool
+    ) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
+        with Hooks(self._model, sampling.shared(masks, training=training)).active():
+            found = self._passes.run(examples, training=training)
+        return output_tensors(found.outputs, self.description), found.total
+
+    def _recorded_pass(self, examples: Examples, masks: list[tf.Tensor], gradients: bool) -> Any:
+        """Returns the activations, the outputs, the loss with its parts, and any gradients."""
+        hooks = Hooks(self._model, sampling.shared(masks, training=True), disable_fused_dropout=True)
+        loss = self._passes.loss
+        with hooks.active(), loss.recording() if isinstance(loss, UserLoss) else nullcontext([]) as terms:
+            found = self._passes.run(examples, training=True)
         activations = {}
         call_counts = Counter[str]()
-        for call in (call for call in hooked.calls if call.path in self._traced.layer_names):
+        for call in (call for call in hooks.calls if call.path in self._traced.layer_names):
             first, last = self._traced.layer_names[call.path]
             call_counts[call.path] += 1
             suffix = f" {call_counts[call.path]}" if call_counts[call.path] > 1 else ""
             activations[f"{first}/input{suffix}"] = call.inputs[0]
             if call.before_activation is not None:
                 activations[f"{last}/output{suffix}"] = call.before_activation
-        return activations, outputs, loss, self.updater.gradients(tape, total) if gradients else []
+        return (
+            activations,
+            output_tensors(found.outputs, self.description),
+            (found.loss, found.penalty, terms),
+            self.updater.gradients(found.tape, found.total) if gradients else [],
+        )
+
+
+def _rows(outputs: dict[str, tf.Tensor], batch: HostBatch) -> Tensors:
+    samples = len(batch.examples.arrays[0])
+    return {name: value.numpy().reshape(samples, -1) for name, value in outputs.items()}

@@ -81,7 +81,7 @@ class _MirroredStepper:
             for batch in (loop.batch(step) for step in loops[0].steps for loop in loops):
                 passes = batch.passes()
                 missing = self._config.train.backward_passes - len(passes)
-                padding = [replace(passes[0], share=0.0)] * missing
+                padding = [replace(passes[0], share=0.0, counts=None)] * missing
                 yield tuple(map(from_host, passes + padding)), np.array(batch.native_seed)
 
         def signature(value: np.ndarray) -> tf.TensorSpec:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,64 +10,15 @@ from torch import Tensor, nn
 
 from torch_impl.compat import conv_padding
 from torch_impl.inspect.layout import feature_order
+from torch_impl.inspect.weights import Weight, Weights
 from torch_impl.layers import BatchNorm
+from twinrun.shared.model.description import NAMING
 
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED)
-RECURRENT = (nn.LSTM, nn.GRU)
+RECURRENT = (nn.LSTM, nn.GRU, nn.RNN)
+_INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 
-Selector = Callable[[Tensor], Tensor]
-"""Maps a parameter to a tensor of its shape, such as its gradient or an optimizer's slot."""
-
-
-@dataclass(frozen=True)
-class Weight:
-    """Maps one tensor of the neutral form to the parameters or buffers that hold it."""
-
-    tensors: tuple[Tensor, ...]
-    view: Callable[[Tensor], Tensor] = torch.detach
-    """A writable view with Keras's axes."""
-    orders: dict[int, Tensor | None] = field(default_factory=dict)
-    """For an axis of the view, the index in PyTorch of each position in Keras."""
-    join: Literal["stack", "sum"] = "sum"
-    """How several tensors make one: Keras stacks a GRU's two biases, and has an LSTM's sum."""
-    flat: bool = False
-
-    @property
-    def trained(self) -> list[Tensor]:
-        return [tensor for tensor in self.tensors if tensor.requires_grad]
-
-    def read(self, select: Selector | None = None) -> np.ndarray:
-        """Copies the weight, or what `select` maps it to. A sum's terms share one gradient."""
-        if self.join == "stack":
-            value = torch.stack([select(t) if select else t for t in self.tensors]).detach()
-        elif select:
-            value = self.view(select(self.trained[0]).detach())
-        else:
-            first, *others = (self.view(tensor.detach()) for tensor in self.tensors)
-            value = sum(others, first)
-        value = value.flatten() if self.flat else value
-        for axis, order in self.orders.items():
-            value = value if order is None else value.cpu().index_select(axis, order)
-        return value.to("cpu", copy=True, memory_format=torch.contiguous_format).numpy()
-
-    def write(self, array: np.ndarray, select: Selector | None = None) -> None:
-        value = torch.from_numpy(np.require(array, requirements="W"))
-        for axis, order in self.orders.items():
-            value = value if order is None else value.index_select(axis, order.argsort())
-        if self.join == "stack":
-            shares = list(zip(self.tensors, value, strict=True))
-        elif select:
-            shares = [(tensor, value) for tensor in self.trained]
-        else:
-            first = (self.trained or self.tensors)[0]
-            shares = [(t, value if t is first else torch.zeros_like(value)) for t in self.tensors]
-        for tensor, share in shares:
-            target = self.view((select(tensor) if select else tensor).detach())
-            target.copy_(share.reshape(target.shape))
-
-
-Weights = dict[str, Weight]
 
 
 @dataclass(frozen=True)
@@ -82,7 +33,11 @@ class Part:
     """Parts of one level feed those of the next."""
 
 
-def is_known(module: nn.Module) -> bool:
+def is_known(module: nn.Module, naming: int = NAMING) -> bool:
+    if isinstance(module, _INSTANCE_NORMS) and not module.track_running_stats:
+        return module.affine and naming > 1
+    if isinstance(module, nn.RNN):
+        return naming > 1
     if isinstance(module, RECURRENT):
         return not module.proj_size
     if isinstance(module, nn.LayerNorm | nn.GroupNorm):
@@ -104,8 +59,9 @@ def parts_of(module: Any, keys: Tensor) -> list[Part]:
         order = feature_order(keys, int(np.prod(module.normalized_shape)))
         weights = _vectors(module, order, gamma="weight", beta="bias")
         return [Part("layer_norm", weights, {"epsilon": module.eps})]
-    if isinstance(module, nn.GroupNorm):
-        settings = {"epsilon": module.eps, "groups": module.num_groups}
+    if isinstance(module, (nn.GroupNorm, *_INSTANCE_NORMS)):
+        groups = getattr(module, "num_groups", None) or module.num_features
+        settings = {"epsilon": module.eps, "groups": groups}
         return [Part("group_norm", _vectors(module, gamma="weight", beta="bias"), settings)]
     if isinstance(module, nn.Embedding):
         lookup = {
@@ -124,6 +80,12 @@ def parts_of(module: Any, keys: Tensor) -> list[Part]:
     ]
 
 
+def loose_settings(module: nn.Module) -> dict[str, Any]:
+    """The settings of a module whose parameters are each of kind `weight`."""
+    is_rms = isinstance(module, nn.RMSNorm)
+    return {"normalization": "RMSNorm", "epsilon": module.eps} if is_rms else {}
+
+
 def _is_batch_norm(module: nn.Module) -> bool:
     """Recognizes BatchNorm by its buffers, so that a user's class counts too."""
     return all(torch.is_tensor(getattr(module, n, None)) for n in ("running_mean", "running_var"))
@@ -132,7 +94,7 @@ def _is_batch_norm(module: nn.Module) -> bool:
 def _vectors(module: nn.Module, order: Tensor | None = None, **roles: str) -> Weights:
     found = {role: getattr(module, name, None) for role, name in roles.items()}
     return {
-        role: Weight((tensor,), orders={0: order}, flat=True)
+        role: Weight((tensor,), orders={0: order}, shape=(-1,))
         for role, tensor in found.items()
         if tensor is not None
     }
@@ -145,6 +107,8 @@ def _convolution(module: Any) -> Part:
     weights = {"kernel": Weight((module.weight,), window_first)} | _vectors(module, bias="bias")
     settings: dict[str, Any] = {"strides": list(module.stride), "dilation": list(module.dilation)}
     if isinstance(module, _TRANSPOSED):
+        ends = zip(module.padding, module.output_padding, strict=True)
+        settings["padding"] = [[padding, padding - extra] for padding, extra in ends]
         return Part("conv_transpose", weights, settings)
     settings["groups"] = module.groups
     settings["padding"] = conv_padding(module)
@@ -181,13 +145,15 @@ def _recurrent(module: Any, level: int, backwards: bool, keys: Tensor) -> Part:
         "recurrent_kernel": Weight((parameter("weight_hh"),), torch.t, {1: gates}),
     }
     settings = {"backwards": backwards, "activation": "tanh", "recurrent activation": "sigmoid"}
+    if isinstance(module, nn.RNN):
+        settings |= {"activation": module.nonlinearity, "recurrent activation": None}
     if module.bias:
         biases = parameter("bias_ih"), parameter("bias_hh")
         stacked = gates is not None
         weights["bias"] = Weight(biases, orders={-1: gates}, join="stack" if stacked else "sum")
         settings |= {} if stacked else {"trained biases": len(weights["bias"].trained)}
     several = module.num_layers > 1 or module.bidirectional
-    kind = "lstm" if gates is None else "gru"
+    kind = "rnn" if isinstance(module, nn.RNN) else "lstm" if gates is None else "gru"
     return Part(kind, weights, settings, f".{suffix}" if several else "", level)
 
 

@@ -72,17 +72,21 @@ class Permutation:
     def on(self, device: torch.device) -> "Permutation":
         return self if self.order is None else Permutation(self.axes, self.order.to(device))
 
+    def permuted(self, tensor: Tensor) -> Tensor:
+        """The values in Keras's order, in some shape. Gradients flow through it."""
+        moved = tensor.permute(self.axes)
+        return moved if self.order is None else moved.reshape(-1, len(self.order))[:, self.order]
+
     def to_keras(self, tensor: Tensor) -> Tensor:
         """Returns a flat copy in Keras's order, on the CPU."""
-        moved = tensor.detach().cpu().permute(self.axes)
-        if self.order is not None:
-            moved = moved.reshape(-1, len(self.order))[:, self.order]
+        moved = self.permuted(tensor.detach().cpu())
         return moved.clone(memory_format=torch.contiguous_format).flatten()
 
     def from_keras(self, rows: Tensor, shape: Sequence[int]) -> Tensor:
         """Turns a row for each sample, in Keras's order, into a tensor of PyTorch's `shape`."""
         if self.order is not None:
-            rows = torch.empty_like(rows).index_copy_(1, self.order, rows)
+            rows = rows.reshape(-1, len(self.order))
+            rows = torch.empty_like(rows).index_copy_(1, self.order.to(rows.device), rows)
         return rows.reshape([shape[axis] for axis in self.axes]).permute(_inverse(self.axes))
 
 

@@ -1,16 +1,22 @@
 """Tracks every tensor of a forward pass: which layers it came from, and its order in Keras."""
 
+import math
 from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from torch_impl.compat import SET_GRAD_ENABLED, tensors_in
-from torch_impl.inspect.hooks import DropoutCall, attention_rate
 from torch_impl.inspect.layout import axes_of, channels_first, keys_for, ranks
-from twinrun.shared.model.description import COUNTS_PADDING, Flow, pooling
+from torch_impl.inspect.operations import operations_of
+from torch_impl.inspect.sampling import DrawCall, DropoutCall
+from twinrun.shared.model.description import LAST_STEP, Description, Draws, Flow
+from twinrun.shared.model.factories import users_line
+from twinrun.shared.model.info import LISTED_OPERATIONS
 
 _MOVES = {
     *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
@@ -20,10 +26,6 @@ _MOVES = {
 _JOINS = {"cat", "concat", "concatenate", "hstack"}
 _REDUCTIONS = {"mean", "sum", "amax", "amin", "max", "min"}
 _PRODUCTS = {"matmul", "__matmul__", "bmm", "mm", "einsum"}
-_ACTIVATIONS = {
-    *("relu", "relu6", "elu", "selu", "silu", "mish", "softplus"),
-    *("tanh", "sigmoid", "softmax", "log_softmax"),
-}
 _STOP_GRADIENTS = {"detach", "detach_", "data", SET_GRAD_ENABLED}
 _CARRY_NO_DATA = {"zeros_like", "ones_like", "empty_like", "new_zeros", "new_ones", "new_full"}
 
@@ -33,14 +35,38 @@ class Provenance(NamedTuple):
 
     flow: Flow
     keys: Tensor
+    history: tuple[str, ...] = ()
+    """The last operations since a layer, each with the user's file and line."""
 
 
-class TrackedDropout(NamedTuple):
-    """A call of dropout in a tracked pass."""
+@dataclass(eq=False)
+class TrackedSite:
+    """A call of dropout, or another random draw, in a tracked pass."""
 
-    call: DropoutCall
-    input: Provenance
+    draws: Draws
+    rate: float
+    mask_shape: tuple[int, ...]
     output: Tensor
+    input: Provenance | None = None
+    """Of the tensor that it is applied to."""
+    attention: str = ""
+    """The attention layer whose weights it drops."""
+
+
+class Piece(NamedTuple):
+    """Some columns of a `Linear`'s output: `width` from `start` on, in each of its `blocks`."""
+
+    layer: str
+    blocks: int
+    start: int
+    width: int
+
+
+class Attention(NamedTuple):
+    """Attention that is written out, by its query's, key's and value's sources."""
+
+    projections: tuple[str, ...]
+    heads: int
 
 
 def graph_of(tensors: list[Tensor], stop_at: Container[Any] = ()) -> Iterator[Any]:
@@ -58,21 +84,43 @@ def graph_of(tensors: list[Tensor], stop_at: Container[Any] = ()) -> Iterator[An
 class TensorTracker(TorchFunctionMode):
     """Gives the result of each operation a `Provenance`, from those of its arguments."""
 
-    def __init__(self) -> None:
+    def __init__(self, samples: int, guide: Description | None = None, *, finds_pieces: bool = False) -> None:
+        """With `finds_pieces`, each part that a `Linear`'s output is cut into is its own source."""
         super().__init__()
+        self._samples = samples
+        self._keras_channels_first = bool(guide and guide.channels_first)
+        self._flatten_transposes = bool(guide and guide.channels_first and guide.flattens_channels_last)
+        self._finds_pieces = finds_pieces
         self._provenance: dict[int, Provenance] = {}
         self._kept: list[Tensor] = []  # So that no id is reused.
         self._by_node: dict[Any, Tensor] = {}
+        self._whole_outputs: dict[int, tuple[str, int]] = {}
+        self._without_data: dict[int, list[Tensor | TrackedSite]] = {}
+        self._scores: dict[frozenset[str], tuple[str, ...]] = {}
         self.used: dict[int, Tensor] = {}
-        self.dropouts: list[TrackedDropout] = []
-        self.attention_dropout = 0.0
+        self.sites: list[TrackedSite] = []
+        self.applied_to: dict[Tensor, Flow] = {}
+        """By parameter, the first data that it is combined with."""
+        self.pieces: dict[str, Piece] = {}
+        self.attentions: list[Attention] = []
         self.needs_autograd = False
         """The model stops gradients, or a tensor came out of opaque code such as TorchScript."""
 
-    def track(self, tensor: Tensor, flow: Flow, keys: Tensor) -> None:
-        self._provenance[id(tensor)] = Provenance(flow, keys)
+    def feature_map_keys(self, shape: Sequence[int]) -> Tensor:
+        return keys_for(shape) if self._keras_channels_first else channels_first(shape)
+
+    def track(self, tensor: Tensor, flow: Flow, keys: Tensor, history: tuple[str, ...] = ()) -> None:
+        self._provenance[id(tensor)] = Provenance(flow, keys, history)
         self._kept.append(tensor)
         self._by_node[tensor.grad_fn] = tensor
+
+    def may_be_cut(self, output: Tensor, layer: str) -> None:
+        if self._finds_pieces:
+            self._whole_outputs[id(output)] = layer, output.shape[-1]
+
+    def history_of(self, tensors: list[Tensor]) -> tuple[str, ...]:
+        every = (line for tensor in tensors for line in self.provenance_of(tensor).history)
+        return tuple(dict.fromkeys(every))[-LISTED_OPERATIONS:]
 
     def require_tracked(self, tensor: Tensor) -> None:
         self._track_by_autograd([tensor])
@@ -98,6 +146,7 @@ class TensorTracker(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        draw = DrawCall.of(func, args, kwargs)
         result = func(*args, **kwargs)
         is_property = getattr(func, "__name__", "") == "__get__"
         name = getattr(func.__self__ if is_property else func, "__name__", "")
@@ -107,23 +156,87 @@ class TensorTracker(TorchFunctionMode):
         if not outputs or name in _CARRY_NO_DATA:
             return result
         self.used |= {id(tensor): tensor for tensor in given}
+        if draw:
+            self.sites.append(TrackedSite(draw.draws, draw.rate, tuple(result.shape), result))
+            self._provenance.pop(id(result), None)
+            self._without_data[id(result)] = [self.sites[-1]]
+            return result
         self._track_by_autograd(given)
-        self.attention_dropout = attention_rate(func, args, kwargs) or self.attention_dropout
         if call := DropoutCall.of(func, args, kwargs):
-            self.dropouts.append(TrackedDropout(call, self.provenance_of(call.inputs), result))
-        if tracked := [tensor for tensor in given if id(tensor) in self._provenance]:
-            flow = self.flow_of(tracked).then(_operation(name.rstrip("_"), args, kwargs))
+            source = self.provenance_of(call.inputs)
+            self.sites.append(TrackedSite("mask", call.rate, call.mask_shape, result, source))
+        tracked = [tensor for tensor in given if id(tensor) in self._provenance]
+        self._follow_weights_and_noise(given, tracked, outputs)
+        if tracked:
+            self._find_attention(name, tracked, outputs[0])
+            flow = reduce(Flow.then, operations_of(name.rstrip("_"), args, kwargs), self.flow_of(tracked))
+            flow = flow.then(LAST_STEP if _takes_last_step(name, args) else None)
+            history = (*self.history_of(tracked), name.strip("_") + users_line())
             moved = self._moved_keys(func, name, args, kwargs) if name in _MOVES else None
             for index, output in enumerate(outputs):
                 keys = moved[index] if moved else self._keys(name, output, tracked, args, kwargs)
-                self.track(output, flow, keys)
+                piece = self._piece(args[0], output, keys) if moved else None
+                self.track(output, Flow((piece,)) if piece else flow, keys, history)
         return result
+
+    def _follow_weights_and_noise(
+        self, given: list[Tensor], tracked: list[Tensor], outputs: list[Tensor]
+    ) -> None:
+        """Follows what is made of parameters and draws alone, until it is combined with data."""
+        origins = [o for each in given for o in self._without_data.get(id(each), ())]
+        origins += [each for each in given if isinstance(each, nn.Parameter)]
+        if origins and not tracked:
+            self._without_data |= dict.fromkeys(map(id, outputs), list(dict.fromkeys(origins)))
+            self._kept += outputs
+        for origin in origins if tracked else ():
+            if isinstance(origin, Tensor):
+                self.applied_to.setdefault(origin, self.flow_of(tracked))
+            elif not origin.input and tracked[0].ndim == len(origin.mask_shape):
+                origin.input = self.provenance_of(tracked[0])
+
+    def _piece(self, source: Tensor, output: Tensor, keys: Tensor) -> str | None:
+        """The name of the columns that `output` holds, if it is a part of a `Linear`'s output."""
+        if id(source) not in self._whole_outputs:
+            return None
+        layer, features = self._whole_outputs[id(source)]
+        columns = (keys % features).unique().tolist()
+        if len(columns) == features:
+            self._whole_outputs[id(output)] = layer, features
+            return None
+        start = columns[0]
+        width = next((i for i, each in enumerate(columns) if each != start + i), len(columns))
+        blocks = len(columns) // width
+        if columns != [b * features // blocks + start + i for b in range(blocks) for i in range(width)]:
+            return None
+        name = f"{layer}[{start}:{start + width}]"
+        self.pieces[name] = Piece(layer, blocks, start, width)
+        return name
+
+    def _find_attention(self, name: str, given: list[Tensor], output: Tensor) -> None:
+        fused = name == "scaled_dot_product_attention"
+        if not (fused or name in _PRODUCTS):
+            return
+        sources = [self.provenance_of(each).flow.sources for each in given[: 2 + fused]]
+        if len(sources) == 2 and (pair := self._scores.get(frozenset(sources[0]))):
+            sources = [(pair[0],), (pair[1],), sources[1]]
+        if any(len(each) != 1 for each in sources):
+            return
+        projections = tuple(source for (source,) in sources)
+        if len(projections) == 2:
+            self._scores[frozenset(projections)] = projections
+        elif len(projections) == 3:
+            heads = math.prod(given[0].shape[:-2]) // self._samples
+            self.attentions.append(Attention(projections, heads))
 
     def _moved_keys(self, func: Any, name: str, args: Any, kwargs: Any) -> list[Tensor] | None:
         if not args or id(args[0]) not in self._provenance or tensors_in(args[1:], kwargs):
             return None
         keys = self.keys_of(args[0]).contiguous()
-        return tensors_in(func(keys, *args[1:], **kwargs))
+        moved = tensors_in(func(keys, *args[1:], **kwargs))
+        flattens = keys.ndim > 2 and moved[0].shape == (len(keys), keys[0].numel())
+        if flattens and self._flatten_transposes:
+            return [channels_first(keys.shape).flatten(1)]
+        return moved
 
     def _keys(
         self, name: str, output: Tensor, given: list[Tensor], args: Any, kwargs: Any
@@ -131,10 +244,12 @@ class TensorTracker(TorchFunctionMode):
         shape = output.shape
         every = [self.keys_of(tensor) for tensor in given]
         first = every[0]
+        if name == "multi_head_attention_forward" and len(shape) == 4:
+            return keys_for(shape)
         if name in _PRODUCTS:
             return keys_for(shape)
         if ("pool" in name or name.startswith("conv")) and len(shape) > 2:
-            return channels_first(shape)
+            return self.feature_map_keys(shape)
         if same := [keys for keys in every if keys.shape == shape]:
             return same[0]
         if name in _JOINS and len(shape) == 2 and first.shape[0] == shape[0]:
@@ -155,51 +270,8 @@ def _concatenated_keys(parts: Sequence[Tensor]) -> Tensor:
     return torch.arange(len(parts[0]))[:, None] * len(row) + row
 
 
-def _constant(arguments: Any) -> float | None:
-    value = torch.as_tensor(arguments[0] if arguments else [])
-    return float(value) if value.numel() == 1 and not value.requires_grad else None
-
-
-def _operation(name: str, args: Any, kwargs: dict[str, Any]) -> str | None:
-    """The name under which both frameworks record an activation or pooling; else None."""
-
-    def given(*names: str) -> dict[str, Any]:
-        return dict(zip(names, args[1:], strict=False)) | kwargs
-
-    if name in _ACTIVATIONS:
-        return name
-    if name == "scaled_dot_product_attention":
-        return "softmax"
-    if name == "gelu":
-        return "gelu(tanh)" if kwargs.get("approximate") == "tanh" else "gelu"
-    if name == "leaky_relu":
-        return f"leaky_relu({given('negative_slope').get('negative_slope', 0.01):.6g})"
-    if name in ("hardtanh", "clamp", "clip"):
-        limits = given("min", "max")
-        low, high = (limits.get(end, limits.get(f"{end}_val")) for end in ("min", "max"))
-        if isinstance(low, Tensor) or low not in (0, None):
-            return None
-        return (
-            f"relu{high:g}" if isinstance(high, int | float) else "relu" if high is None else None
-        )
-    if name in ("clamp_min", "maximum") and _constant(args[1:]) == 0:
-        return "relu"
-    if name in ("clamp_max", "minimum") and (limit := _constant(args[1:])) is not None:
-        return f"relu{limit:g}"
-    if name == "mean" or name.startswith("adaptive_avg_pool"):
-        return "mean"
-    if name in ("max", "amax") or name.startswith("adaptive_max_pool"):
-        return "max"
-    if not name.startswith(("max_pool", "avg_pool")):
-        return None
-    settings = given("kernel_size", "stride", "padding", "ceil_mode", "count_include_pad")
-
-    def per_axis(value: Any) -> tuple[int, ...]:
-        return (value,) * int(name[8]) if isinstance(value, int) else tuple(value)
-
-    size = per_axis(settings["kernel_size"])
-    stride = per_axis(settings.get("stride") or size)
-    if name.startswith("max"):
-        return pooling("max", size, stride)
-    counted = any(per_axis(settings.get("padding", 0))) and settings.get("count_include_pad", True)
-    return pooling("average", size, stride, COUNTS_PADDING if counted else "")
+def _takes_last_step(name: str, args: Any) -> bool:
+    """Whether this is `x[:, -1]` of a batch of sequences."""
+    if name != "__getitem__" or args[0].ndim != 3 or not isinstance(args[1], tuple):
+        return False
+    return len(args[1]) > 1 and isinstance(args[1][1], int) and args[1][1] == -1

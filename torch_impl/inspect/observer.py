@@ -1,29 +1,31 @@
 """The `Observer` of a live PyTorch model."""
 
 from collections import Counter
-from collections.abc import Iterable
-from typing import Self
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torch_impl.build import Loss
 from torch_impl.compat import GradientHook, gradient_hooks
 from torch_impl.gradients import gradient_of, gradients_by_backward
-from torch_impl.input_pipeline import from_host, to_device
+from torch_impl.input_pipeline import DeviceBatch, from_host, tensors, to_device
 from torch_impl.inspect import optimizers
+from torch_impl.inspect.calling import InputLayout
 from torch_impl.inspect.describe import trace
-from torch_impl.inspect.hooks import HookedModel, forward_hooks
+from torch_impl.inspect.hooks import HookedModel, ModuleCall, forward_hooks
 from torch_impl.inspect.precision import Float32OverflowDetector
-from torch_impl.objective import Objective
+from torch_impl.objective import Computed, Objective
 from torch_impl.updater import Updater
 from twinrun.shared.config.schema import ModelConfig
+from twinrun.shared.data.arrays import members, packed_like
+from twinrun.shared.data.dataset import Examples
 from twinrun.shared.model.description import Tensors
 from twinrun.shared.model.optimizer import OptimizerSettings
-from twinrun.shared.parity.observer import Observation
-from twinrun.shared.train.plan import Batch
+from twinrun.shared.parity.observer import Observation, Prediction
+from twinrun.shared.train.plan import HostBatch
 
 
 class TorchObserver:
@@ -42,17 +44,23 @@ class TorchObserver:
 
     @classmethod
     def attach(
-        cls, model: nn.Module, optimizer: Optimizer, loss: Loss, sample: np.ndarray, *, images: bool
+        cls,
+        model: nn.Module,
+        optimizer: Optimizer,
+        loss: Callable[[Any, Any], Tensor],
+        sample: Examples,
+        layout: InputLayout,
     ) -> Self:
-        """Observes a model that any loop trains. `sample` holds `PROBE_SAMPLES` of its inputs."""
+        """Observes a model that any loop trains. `sample` holds `PROBE_SAMPLES` samples."""
         device = next(model.parameters()).device
-        hooked = HookedModel(model, images)
+        hooked = HookedModel(model, layout)
         gpus = [device] if device.type == "cuda" else []
         with torch.random.fork_rng(gpus), hooked.half.watch_autocast():
-            traced = trace(hooked, to_device(sample, device), ModelConfig())
+            traced = trace(hooked, tensors(sample, device), ModelConfig())
         updater = Updater(optimizer, traced.weights)
         optimizer.register_step_pre_hook(lambda *_: updater.record_rates())
-        return cls(Objective(hooked, traced, loss, device), updater)
+        objective = Objective(hooked, traced, lambda out, batch: loss(out, batch.targets), device)
+        return cls(objective, updater)
 
     def weights(self, names: Iterable[str] | None = None) -> Tensors:
         weights = self._traced.weights
@@ -74,49 +82,41 @@ class TorchObserver:
             if weight.trained[0] in groups
         }
 
-    def predict(self, inputs: np.ndarray) -> np.ndarray:
+    def predict(self, batch: HostBatch) -> Prediction:
         with self._hooked.evaluating():
-            return self.with_all_dropout(inputs, [])
+            found = self._objective.compute(*self._on_device(batch), training=False)
+        return Prediction(self._rows(found), found.total.item())
 
-    def with_all_dropout(self, inputs: np.ndarray, masks: list[np.ndarray]) -> np.ndarray:
+    def with_all_dropout(self, batch: HostBatch) -> Tensors:
         with torch.no_grad(), self._hooked.fused_dropout_on():
-            outputs = self._objective.outputs(self._tensor(inputs), [*map(self._tensor, masks)])
-        return self._traced.keras_outputs(outputs)
+            return self._rows(self._objective.compute(*self._on_device(batch)))
 
-    def observe(self, batch: Batch, *, gradients: bool) -> Observation:
-        values: Tensors = {}
-        calls = Counter[nn.Module]()
+    def observe(self, batch: HostBatch, *, gradients: bool) -> Observation:
+        return self._observe(batch, gradients, {})
 
-        def record(module: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-            calls[module] += 1
-            count = calls[module]
-            suffix = f" {count}" if count > 1 else ""
-            for points in self._traced.hook_points.get(module, [])[count - 1 : count]:
-                for end, point in points.items():
-                    tensor = inputs[0] if end == "input" else outputs[0]
-                    values[f"{point.layer}/{end}{suffix}"] = point.order.to_keras(tensor).numpy()
-
-        objective = self._objective
-        device_batch = from_host(batch, objective.device)
-        overflows = Float32OverflowDetector()
-        with torch.set_grad_enabled(gradients), forward_hooks(objective.model, record), overflows:
-            outputs = objective.outputs(device_batch.inputs, device_batch.masks)
-            loss = objective.loss(outputs, device_batch.targets)
-            total = loss + objective.penalty()
-        found = self._gradients(total) if gradients else {}
-        output = self._traced.keras_outputs(outputs)
-        return Observation(values, output, loss.item(), found, sorted(overflows.functions))
+    def observe_from(self, batch: HostBatch, reference: Mapping[str, np.ndarray]) -> Observation:
+        return self._observe(batch, False, reference)
 
     def set_epsilon(self, layer: str, epsilon: float) -> None:
         for module, calls in self._traced.hook_points.items():
-            if calls[0]["input"].layer == layer:
+            if any(point.layer == layer for point in calls[0].values()):
                 module.eps = epsilon  # type: ignore[assignment]
 
-    def loss_of(self, outputs: np.ndarray, targets: np.ndarray) -> float:
-        shape = len(outputs), *self._traced.sample_outputs.shape[1:]
-        order = self._traced.output_order.on(self._objective.device)
-        permuted = order.from_keras(self._tensor(outputs), shape).contiguous()
-        return float(self._objective.loss(permuted, self._tensor(targets)))
+    def loss_of(self, outputs: Tensors, batch: HostBatch) -> float:
+        traced = self._traced
+        if len(members(traced.sample_outputs)) != len(outputs):
+            return np.nan
+        device = self._objective.device
+        shaped = (
+            traced.from_keras_order(each.name, to_device(outputs[each.name], device)).contiguous()
+            for each in traced.returned_outputs
+        )
+        returned = packed_like(traced.sample_outputs, shaped)
+        examples, _ = self._on_device(batch)
+        if not self._hooked.step:
+            return float(self._objective.loss(returned, examples))
+        with self._hooked.evaluating():
+            return float(self._objective.compute(examples, [], training=False, outputs=returned).loss)
 
     def defer_gradient_hooks(self, parameters: list[Tensor]) -> None:
         """Takes the parameters' gradient hooks out of the backward pass, for `hooked` to apply."""
@@ -155,5 +155,45 @@ class TorchObserver:
         found: dict[Tensor, Tensor] = dict(zip(parameters, gradients, strict=True))
         return self._traced.read_trained(lambda parameter: found[parameter].to_dense())
 
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        return to_device(array, self._objective.device)
+    def _observe(
+        self, batch: HostBatch, gradients: bool, reference: Mapping[str, np.ndarray]
+    ) -> Observation:
+        values: Tensors = {}
+        calls = Counter[nn.Module]()
+        device = self._objective.device
+
+        def record(call: ModuleCall) -> Tensor | None:
+            calls[call.module] += 1
+            count = calls[call.module]
+            suffix = f" {count}" if count > 1 else ""
+            replacement = None
+            for points in self._traced.hook_points[call.module][count - 1 : count]:
+                for end, point in points.items():
+                    tensor = call.inputs[0] if end == "input" else call.outputs[0]
+                    name = f"{point.layer}/{end}{suffix}"
+                    values[name] = point.order.to_keras(tensor).numpy()
+                    if end == "output" and name in reference and reference[name].size == tensor.numel():
+                        expected = to_device(reference[name], device)
+                        replacement = torch.empty_like(tensor).copy_(point.order.from_keras(expected, tensor.shape))
+            return replacement
+
+        overflows = Float32OverflowDetector()
+        hooks = forward_hooks(self._traced.hook_points, record)
+        with torch.set_grad_enabled(gradients), hooks, overflows:
+            found = self._objective.compute(*self._on_device(batch))
+            total = found.total
+        return Observation(
+            values=values,
+            outputs=self._rows(found),
+            loss=found.loss.item(),
+            penalty=0.0 if found.penalty is None else found.penalty.item(),
+            gradients=self._gradients(total) if gradients else {},
+            overflows=sorted(overflows.functions),
+        )
+
+    def _rows(self, found: Computed) -> Tensors:
+        outputs = self._traced.in_keras_order(found.returned).items()
+        return {name: each.detach().reshape(len(each), -1).cpu().numpy().copy() for name, each in outputs}
+
+    def _on_device(self, batch: HostBatch) -> DeviceBatch:
+        return from_host(batch, self._objective.device)

@@ -12,6 +12,7 @@ _MISSING_FIX = (
     "Put dropout in the same places, and pass it the training flag. Lightning's Trainer leaves a "
     "module in eval mode if it finds it so, and so may a train() of your own."
 )
+_NOISE_FIX = "Draw the same noise on both sides, and in the same modes."
 _ACCEPT = "accept the difference with parity.accept=[recurrent_dropout]."
 _RECURRENT_FIX = (
     "Keras drops the same input features at every time step: put nn.Dropout1d over N, C, T in "
@@ -42,8 +43,9 @@ def masked_causes(sides: Sides) -> Iterator[Finding]:
         if name not in reference or name not in candidate:
             side = sides.names.reference if name in reference else sides.names.candidate
             words = "only {side} has {site}"
-            missing = Finding("dropout_missing", words, _MISSING_FIX, side=side, site=name)
-            yield _discarded(sides, name) or missing
+            fix = _MISSING_FIX if (reference | candidate)[name].draws == "mask" else _NOISE_FIX
+            missing = Finding("dropout_missing", words, fix, side=side, site=name)
+            yield _discarded(sides, name) or _switched_off(sides, side) or missing
         elif cause := _site_cause(name, Pair(reference[name], candidate[name])):
             yield cause
 
@@ -52,7 +54,7 @@ def latent_causes(sides: Sides) -> Iterator[tuple[str, Finding]]:
     """The differences that shared masks hide or that are switched off, each with its layer."""
     fixed = [name for name, s in sides.each() if any(d.fixed_seed for d in s.description.dropouts)]
     if len(fixed) == 1:
-        words = "dropout draws the same mask at every step in {side}"
+        words = "dropout or noise draws the same values at every step in {side}"
         fix = "Do not set a seed in the forward pass."
         yield "model", Finding("dropout_seed", words, fix, side=fixed[0])
     yield from (("model", cause) for cause in masked_causes(sides) if cause.kind == "dropout_rate")
@@ -144,7 +146,7 @@ def _fused_causes(sides: Sides, layer: Layer) -> Iterator[Finding]:
 def _sites(sides: Sides, *, fusable: bool) -> Pair[dict[str, DropoutSite]]:
     return sides.models.map(
         lambda model: {
-            s.name: s for s in model.dropouts if s.fusable == fusable and not s.discarded
+            s.name: s for s in model.dropouts if s.fusable == fusable and s.size and not s.discarded
         }
     )
 
@@ -164,13 +166,26 @@ def _discarded(sides: Sides, name: str) -> Finding | None:
     return None
 
 
+def _switched_off(sides: Sides, side_with_dropout: str) -> Finding | None:
+    for side, info in sides.each():
+        if info.dropout_switched_off and side != side_with_dropout:
+            words = (
+                "{layers:verbatim} does not drop in {side}: in Keras 3, training=False in the call "
+                "of an earlier layer, such as a frozen base, stays in force for the later ones"
+            )
+            fix = "Leave that argument out: trainable=False freezes BatchNorm too. Or match the port."
+            return Finding("dropout_switched_off", words, fix, layers=info.dropout_switched_off, side=side)
+    return None
+
+
 def _site_cause(name: str, sites: Pair[DropoutSite]) -> Finding | None:
     rates = sites.map(lambda site: site.rate)
     sizes = sites.map(lambda site: site.size)
-    if not same_constant(*rates):
+    masks = sites.reference.draws == sites.candidate.draws == "mask"
+    if masks and not same_constant(*rates):
         fix = "Both frameworks take the share that is dropped."
         return Finding("dropout_rate", "the rate of {site} is {rates}", fix, site=name, rates=rates)
-    if sites.reference.broadcast != sites.candidate.broadcast:
+    if masks and sites.reference.broadcast != sites.candidate.broadcast:
         return _axis_cause(name, sites.map(lambda site: site.broadcast))
     if sizes.reference != sizes.candidate:
         words = "{site} draws {sizes} values a sample"

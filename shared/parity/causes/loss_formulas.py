@@ -1,12 +1,13 @@
 """Names a loss by finding the formula that gives its value from the model's own outputs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from scipy.special import expit, softmax
+from scipy.special import expit, softmax, xlogy
 
+from twinrun.shared.model.description import Output
 from twinrun.shared.parity.tolerances import NOISE_FACTOR
 
 Trait = Literal[
@@ -14,6 +15,9 @@ Trait = Literal[
     "sigmoid_twice",
     "broadcast",
     "fixed_divisor",
+    "weight_divisor",
+    "unweighted",
+    "ignoring",
     "class_weight",
     "scaled",
     "summed",
@@ -44,40 +48,77 @@ _Reductions = Iterator[tuple[LossForm, float]]
 
 def identify(
     outputs: np.ndarray,
-    targets: np.ndarray,
+    described: Output,
     loss: float,
+    batch: Mapping[str, np.ndarray],
     precision: float,
-    ends_in_sigmoid: bool,
     batch_size: int,
 ) -> LossForm | None:
+    targets = batch["targets"]
     outputs = outputs.reshape(len(targets), -1).astype(np.float64)
+    classes = (1, *described.shape)[-1]
+    probabilities = described.flow.ends_in("sigmoid")
+    formulas: dict[LossForm, np.ndarray] = {}
     with np.errstate(all="ignore"):
-        if targets.dtype.kind == "f":
-            formulas = dict(_regression(outputs, targets.reshape(outputs.shape)))
-        elif outputs.shape[1] == 1:
-            formulas = dict(_binary(outputs[:, 0], targets, ends_in_sigmoid))
-        else:
-            formulas = dict(_classification(outputs, targets, loss))
+        if outputs.size == targets.size * classes and classes > 1:
+            rows = outputs.reshape(-1, classes)
+            labels = targets.ravel().astype(np.int64).clip(0, classes - 1)
+            formulas |= _classification(rows, labels[:, None] == np.arange(classes), loss)
+        elif outputs.size == targets.size:
+            values = targets.reshape(outputs.shape).astype(np.float64)
+            formulas |= _regression(outputs, values)
+            if values.min() >= 0 and values.max() <= 1:
+                formulas |= _binary(outputs, values, probabilities)
+                rows = outputs.reshape(-1, classes)
+                formulas |= _classification(rows, values.reshape(rows.shape), loss) if classes > 1 else {}
         for reductions, slack in ((_plain, precision), (_fitted, precision / NOISE_FACTOR)):
             for name, terms in formulas.items():
-                for how, value in reductions(terms, targets, loss, batch_size):
+                for how, value in reductions(terms.reshape(len(targets), -1), batch, loss, batch_size):
                     if abs(value - loss) <= slack * abs(loss):
                         return name + how
     return None
 
 
-def _plain(terms: np.ndarray, targets: np.ndarray, loss: float, batch_size: int) -> _Reductions:
+def _plain(
+    terms: np.ndarray, batch: Mapping[str, np.ndarray], loss: float, batch_size: int
+) -> _Reductions:
+    weights = batch.get("weights")
+    if weights is not None and weights.size in (len(terms), terms.size):
+        weights = np.broadcast_to(weights.reshape(len(terms), -1), terms.shape)
+        weighted = (weights * terms).sum()
+        yield LossForm(", weighted and divided by the number of samples"), weighted / terms.size
+        by_weights = LossForm(", weighted and divided by the sum of the weights", ("weight_divisor",))
+        yield by_weights, weighted / weights.sum()
+        yield LossForm(", without the weights", ("unweighted",)), terms.mean()
     yield LossForm(""), terms.mean()
     yield LossForm(", summed and not averaged", ("summed",)), terms.sum()
     fixed = LossForm(f", divided by a fixed batch size of {batch_size}", ("fixed_divisor",))
     yield fixed, terms.mean() * len(terms) / batch_size
+    for left_out, counted in _masks(batch, terms):
+        yield LossForm(f" that leaves out {left_out}", ("ignoring",)), terms[counted].mean()
+        form = LossForm(f" that leaves out {left_out} but counts it in the divisor", ("ignoring",))
+        yield form, terms[counted].sum() / terms.size
 
 
-def _fitted(terms: np.ndarray, targets: np.ndarray, loss: float, batch_size: int) -> _Reductions:
+def _masks(batch: Mapping[str, np.ndarray], terms: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    """Ways to leave out tokens or pixels, each with those that still count."""
+    for name, values in batch.items():
+        if values.dtype.kind == "i" and values.size == terms.size:
+            for ignored in {0, values.min(), values.max()} if name == "targets" else {0}:
+                counted = values.reshape(terms.shape) != ignored
+                if counted.any() and not counted.all():
+                    yield f"label {ignored}" if name == "targets" else "the padding", counted
+
+
+def _fitted(
+    terms: np.ndarray, batch: Mapping[str, np.ndarray], loss: float, batch_size: int
+) -> _Reductions:
     """Some number would fit any loss, so only a round one counts, and it must fit closely."""
     factor = float(f"{loss / terms.mean():.2g}")
     yield LossForm(f", times {factor:g}", ("scaled",)), factor * terms.mean()
-    for label in np.unique(targets) if targets.dtype.kind != "f" else ():
+    targets = batch["targets"].ravel()
+    terms = terms.ravel()
+    for label in np.unique(targets) if targets.dtype.kind != "f" and targets.size == terms.size else ():
         own = terms[targets == label]
         rest = terms[targets != label]
         for over_weights, weight in (
@@ -94,21 +135,23 @@ def _fitted(terms: np.ndarray, targets: np.ndarray, loss: float, batch_size: int
                 )
 
 
-def _classification(outputs: np.ndarray, labels: np.ndarray, loss: float) -> _Terms:
+def _classification(outputs: np.ndarray, targets: np.ndarray, loss: float) -> _Terms:
+    """`targets` has a one-hot or soft label for each row of `outputs`."""
+
     def at_label(values: np.ndarray) -> np.ndarray:
-        return np.asarray(values[np.arange(len(labels)), labels])
+        return np.asarray(np.where(targets != 0, targets * values, 0).sum(axis=-1))
 
     normalized = outputs.min() >= 0 and np.allclose(outputs.sum(axis=-1), 1)
     probabilities = outputs if normalized else softmax(outputs, axis=-1)
-    plain = -np.log(at_label(probabilities))
+    plain = -at_label(np.log(probabilities))
     uniform = -np.log(probabilities).mean(axis=-1)
     yield LossForm("cross-entropy"), plain
     twice = LossForm("cross-entropy with the softmax applied twice", ("softmax_twice",))
-    yield twice, -np.log(at_label(softmax(probabilities, axis=-1)))
+    yield twice, -at_label(np.log(softmax(probabilities, axis=-1)))
     not_logs = LossForm("negative log-likelihood of outputs that are not log-probabilities")
     yield not_logs, -at_label(outputs)
     clipped = np.clip(outputs / outputs.sum(axis=-1, keepdims=True), 1e-7, 1 - 1e-7)
-    yield LossForm("cross-entropy that takes logits for probabilities"), -np.log(at_label(clipped))
+    yield LossForm("cross-entropy that takes logits for probabilities"), -at_label(np.log(clipped))
     # Only a round value counts as found: some smoothing would fit any loss at all.
     smoothing = np.round((loss - plain.mean()) / (uniform.mean() - plain.mean()), 2)
     if 0 < smoothing <= 0.5:
@@ -118,7 +161,7 @@ def _classification(outputs: np.ndarray, labels: np.ndarray, loss: float) -> _Te
 
 def _binary(outputs: np.ndarray, labels: np.ndarray, probabilities: bool) -> _Terms:
     def entropy(probabilities: np.ndarray) -> np.ndarray:
-        return np.asarray(-np.log(np.where(labels == 1, probabilities, 1 - probabilities)))
+        return np.asarray(-xlogy(labels, probabilities) - xlogy(1 - labels, 1 - probabilities))
 
     form = LossForm("binary cross-entropy")
     if probabilities:

@@ -15,7 +15,7 @@ _SAME_SHARD = Finding(
 
 def compare(evidence: Evidence, steps: Pair[TraceStep]) -> bool:
     measures = []
-    for name in ("inputs", "targets"):
+    for name in steps.reference.batch:
         expected, actual = (step.batch[name] for step in steps)
         size = magnitude(expected)
         apart = distance(expected, actual) if expected.shape == actual.shape else 1 + size

@@ -6,35 +6,28 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import expit, log_softmax, softmax
 
-from twinrun.shared.model.description import COUNTS_PADDING, STATISTICS, Flow, is_pooling
+from twinrun.shared.model.description import STATISTICS
 from twinrun.shared.parity.causes import dropout
+from twinrun.shared.parity.causes.forward import ForwardDiagnosis, grouped
 from twinrun.shared.parity.evidence import Evidence
 from twinrun.shared.parity.findings import Finding
 from twinrun.shared.parity.measures import (
     Measure,
     Stage,
-    best_factor,
     distance,
     first_differing,
     magnitude,
 )
 from twinrun.shared.parity.sides import Pair, Sides
+from twinrun.shared.parity.stages import loss
 from twinrun.shared.parity.stages.statistics import frozen_cause
-from twinrun.shared.parity.trace import ForwardPass, TraceStep
+from twinrun.shared.parity.trace import EVALUATION_LOSS, ForwardPass, TraceStep
 
 Link = Callable[[np.ndarray], np.ndarray]
 """What is applied to a model's outputs before comparing them: a softmax, a sigmoid or nothing."""
 
 _LINKS: list[Link] = [lambda x: softmax(x, axis=-1), lambda x: log_softmax(x, axis=-1), expit]
-_NOT_IN_THE_FORWARD_PASS = (
-    *("epsilon", "momentum", "variance", "padding_idx", "trained biases"),
-    *("own dropout", "recurrent dropout"),
-)
-_SETTING_FIXES = {
-    "padding": "Keras's `same` puts any extra at the bottom and right. Do so with F.pad or "
-    "nn.ZeroPad2d, and give the convolution padding=0.",
-    "masks zero": "Keras skips the padding tokens. Drop mask_zero, or mask them in PyTorch too.",
-}
+_LINK_OPERATIONS = ("softmax", "log_softmax", "sigmoid")
 
 
 class Forward:
@@ -42,25 +35,24 @@ class Forward:
 
     def __init__(self, sides: Sides, step: TraceStep, passes: Pair[ForwardPass]) -> None:
         self._sides = sides
-        self._step = step.number
+        self._step = step
         self._passes = passes
         self._expected, self._actual = passes.map(lambda each: each.values)
-        # The config's loss for a regression takes no logits; a user's or a cross-entropy may.
-        losses = {info.recipe.sources["loss"] for info in sides.infos}
-        sigmoids = {model.output.ends_in("sigmoid") for model in sides.models}
-        self._may_give_logits = step.classifies or (len(sigmoids) > 1 and "config" not in losses)
-        self._links = self._closest_links("output")
+        self._links = {name: self._closest_links(name, name) for name in sides.outputs}
+        self._masks_padding = any(x.settings.get("masks zero") for x in sides.reference.layers)
         self.not_compared: list[str] = []
-        self.output = self._model_output("forward", "output")
+        self.outputs = [self._model_output("forward", name, name) for name in sides.outputs]
         self.layers = list(self._layers())
-        self.measures = [*self.layers, self.output]
+        self.measures = [*self.layers, *self.outputs]
+        self._diagnosis = ForwardDiagnosis(
+            sides,
+            Pair(self._expected, self._actual),
+            self._tolerance,
+            self.not_compared,
+            may_give_logits=any(map(self._may_give_logits, sides.outputs)),
+        )
 
     def compare(self, evidence: Evidence, *, bad_batch: bool) -> bool:
-        def diagnose() -> list[Finding]:
-            return (
-                [] if bad_batch else _causes_from_settings(self._sides) + self.causes(self.measures)
-            )
-
         if self.not_compared:
             words = (
                 "The outputs of {layers} have another form on each side, so they were compared "
@@ -69,42 +61,59 @@ class Forward:
             evidence.note(Finding("not_compared", words, layers=self.not_compared))
         if functions := self._passes.candidate.overflows:
             evidence.doubts.append(overflow(functions, "on these batches"))
-        return evidence.add(self.measures, diagnose, downstream=bad_batch)
+        return evidence.add(self.measures, list if bad_batch else self._every_cause, downstream=bad_batch)
 
     def compare_evaluation(self, evidence: Evidence, *, downstream: bool) -> None:
-        if self.output.differs:  # Outputs that differ say nothing of how they are linked.
-            self._links = self._closest_links("evaluation")
-        measure = self._model_output("evaluation", "evaluation")
+        measures = []
+        for output in self.outputs:
+            name = output.tensor.replace("output", "evaluation")
+            if output.differs:  # Outputs that differ say nothing of how they are linked.
+                self._links[output.tensor] = self._closest_links(output.tensor, name)
+            measures.append(self._model_output("evaluation", output.tensor, name))
+        if not self.outputs and "loss" not in evidence.excused:
+            # Keras's L2 penalty may be the other side's weight decay, which is in no loss.
+            offset = self._passes.reference.total - self._passes.candidate.total
+            losses = Pair(self._expected[EVALUATION_LOSS], self._actual[EVALUATION_LOSS] + offset)
+            measures.append(self._measure("evaluation", "model", EVALUATION_LOSS, losses))
         causes = dropout.evaluation_causes(self._sides)
-        evidence.add([measure], lambda: causes, downstream=downstream)
+        evidence.add(measures, lambda: causes, downstream=downstream)
 
-    def comparable(self, expected: np.ndarray, actual: np.ndarray) -> Pair[np.ndarray]:
-        """Outputs of the two models, both as probabilities if one side gives those."""
-        return Pair(self._links.reference(expected), self._links.candidate(actual))
+    def comparable(self, output: str, expected: np.ndarray, actual: np.ndarray) -> Pair[np.ndarray]:
+        """An output of the two models, both as probabilities if one side gives those."""
+        return self._linked(output, self._links[output], Pair(expected, actual))
 
     def causes(self, measures: list[Measure]) -> list[Finding]:
         """The causes of the first difference among `measures`. Later ones may follow from it."""
         first = first_differing(measures)
         assert first
-        reference, candidate = self._sides.models.map(lambda model: model.layer(first.layer))
-        if not (reference and candidate):
-            flows = self._sides.models.map(lambda model: model.output)
-            flows = flows.map(_without_link) if self._may_give_logits else flows
-            return self._between_layers("the output", flows, "output")
-        name = f"{first.layer}/{first.tensor.replace('output', 'input')}"
-        if name in self._actual and self._input_agrees(name):
-            causes = self._inside_layer(first.layer)
-            padded_before = self._actual[name].size != self._expected[name].size
-            return [c for c in causes if c.kind != "padding" or not padded_before] or causes
-        found = self._between_layers(first.layer, Pair(reference.input, candidate.input), name)
-        return found or (self._inside_layer(first.layer) if name not in self._actual else [])
+        return self._diagnosis.at(first)
+
+    def _every_cause(self) -> list[Finding]:
+        """The first difference's causes, and those of each that remains once it is undone."""
+        declared = _causes_from_settings(self._sides)
+        first = first_differing(self.measures)
+        assert first
+        found = self._diagnosis.at(first) or [self._diagnosis.unknown(first)] * (not declared)
+        if values := self._passes.candidate.from_reference:
+            passes = Pair(self._passes.reference, replace(self._passes.candidate, values=values))
+            later = Forward(self._sides, self._step, passes)
+            found += later._own_causes(first, may_be_unknown=not (declared or self._masks_padding))
+        return declared + grouped(found)
+
+    def _own_causes(self, first: Measure, *, may_be_unknown: bool) -> Iterator[Finding]:
+        """For passes in which the candidate's layers go on from the reference's outputs."""
+        diagnosis = self._diagnosis
+        for measure in (each for each in self.measures if each.differs and each.name != first.name):
+            followed = set(diagnosis.sources_of(measure)).isdisjoint(self.not_compared)
+            layer = self._sides.reference.layer(measure.layer)
+            if (followed or diagnosis.input_agrees(measure)) and not (layer and layer.shared):
+                yield from diagnosis.at(measure) or [diagnosis.unknown(measure)] * may_be_unknown
 
     def _layers(self) -> Iterator[Measure]:
         # At masked positions a layer's output is never used, and each side leaves its own there.
         # A layer that is called several times may get its inputs in any order.
-        layers = self._sides.reference.layers
-        masks_padding = any(layer.settings.get("masks zero") for layer in layers)
-        for layer in layers:
+        ends = self.outputs or [loss.measure(self._sides, self._step, self._passes)]
+        for layer in self._sides.reference.layers:
             names = [name for name in self._actual if name.startswith(f"{layer.name}/output")]
             compared = False
             for name in (name for name in names if name in self._expected):
@@ -112,9 +121,10 @@ class Forward:
                 if values.reference.size != values.candidate.size:
                     continue  # As when one side crops, or picks a last time step, afterwards.
                 measure = self._measure("forward", layer.name, name, values)
-                harmless = measure.differs and not self.output.differs
-                if harmless and (masks_padding or len(names) > 1 or self._is_reordered(name)):
-                    continue
+                if measure.differs and not first_differing(ends):
+                    reordered = distance(*values.map(np.sort)) <= measure.tolerance
+                    if self._masks_padding or len(names) > 1 or reordered:
+                        continue
                 compared = True
                 yield measure
             if not compared and layer.kind != "weight":
@@ -123,86 +133,43 @@ class Forward:
     def _measure(self, stage: Stage, layer: str, name: str, values: Pair[np.ndarray]) -> Measure:
         expected, actual = values
         size = magnitude(expected)
-        tensor = name.rpartition("/")[2].replace("evaluation", "output")
+        tensor = name.rpartition("/")[2].replace(EVALUATION_LOSS, "loss").replace("evaluation", "output")
         apart = distance(expected, actual) if expected.size == actual.size else 1 + size
-        return Measure(self._step, stage, layer, tensor, apart, self._tolerance(name), size)
+        return Measure(self._step.number, stage, layer, tensor, apart, self._tolerance(name), size)
 
     def _tolerance(self, name: str) -> float:
         noise = self._passes.reference.noise[name]
         return self._sides.rounding.tolerance(noise, magnitude(self._expected[name]))
 
-    def _rows(self, name: str) -> Pair[np.ndarray]:
-        return Pair(self._expected[name], self._actual[name]).map(lambda x: x.reshape(len(x), -1))
+    def _model_output(self, stage: Stage, output: str, name: str) -> Measure:
+        values = self.comparable(output, self._expected[name], self._actual[name])
+        return self._measure(stage, "model", name, values)
 
-    def _model_output(self, stage: Stage, name: str) -> Measure:
-        return self._measure(stage, "model", name, self.comparable(*self._rows(name)))
+    def _may_give_logits(self, output: str) -> bool:
+        """The config's loss for a regression takes no logits; a user's or a cross-entropy may."""
+        flows = self._sides.models.map(lambda model: model.output_named(output).flow)
+        recipes = [info.recipe for info in self._sides.infos]
+        regression = any(r.sources["loss"] == "config" and "entropy" not in r.titles["loss"] for r in recipes)
+        endings = {flow.operations[-1] if flow.ends_in(*_LINK_OPERATIONS) else "" for flow in flows}
+        return self._step.classifies or (len(endings) > 1 and not regression)
 
-    def _closest_links(self, name: str) -> Pair[Link]:
+    def _linked(self, output: str, links: Pair[Link], values: Pair[np.ndarray]) -> Pair[np.ndarray]:
+        classes = (1, *self._sides.reference.output_named(output).shape)[-1]
+        if values.candidate.size % classes:
+            return values
+        linked = (link(x.reshape(-1, classes)).reshape(x.shape) for link, x in zip(links, values, strict=True))
+        return Pair(*linked)
+
+    def _closest_links(self, output: str, name: str) -> Pair[Link]:
         """One classifier may give probabilities and the other logits. The loss then decides."""
-        expected, actual = self._rows(name)
+        values = Pair(self._expected[name], self._actual[name])
         options: list[Pair[Link]] = [Pair(np.asarray, np.asarray)]
-        if expected.size != actual.size or not self._may_give_logits:
+        if values.reference.size != values.candidate.size or not self._may_give_logits(output):
             return options[0]
-        for link in [expit] if expected.shape[1] == 1 else _LINKS:
+        single = self._sides.reference.output_named(output).shape[-1:] in ((), (1,))
+        for link in [expit] if single else _LINKS:
             options += [Pair(np.asarray, link), Pair(link, np.asarray)]
-        return min(options, key=lambda pair: distance(pair[0](expected), pair[1](actual)))
-
-    def _agree(self, name: str, expected: np.ndarray, actual: np.ndarray) -> bool:
-        return expected.size == actual.size and distance(expected, actual) <= self._tolerance(name)
-
-    def _is_reordered(self, name: str) -> bool:
-        expected, actual = (np.sort(each.values[name], axis=None) for each in self._passes)
-        return self._agree(name, expected, actual)
-
-    def _input_agrees(self, name: str) -> bool:
-        """Whether a layer's input agrees, but for zeros that one side has added as padding."""
-        expected, actual = self._expected[name], self._actual[name]
-        if expected.size != actual.size:
-            expected, actual = expected[expected != 0], actual[actual != 0]
-        return self._agree(name, expected, actual)
-
-    def _inside_layer(self, layer: str) -> list[Finding]:
-        return [
-            Finding(
-                name.replace(" ", "_"),
-                "the setting '{setting}' of {layer} is {values}",
-                _SETTING_FIXES.get(name, "Give {layer} the same {setting} on both sides."),
-                setting=name,
-                layer=layer,
-                values=values,
-            )
-            for name, values in self._sides.differing_settings(layer).items()
-            if name not in _NOT_IN_THE_FORWARD_PASS
-        ]
-
-    def _between_layers(self, place: str, flows: Pair[Flow], name: str) -> list[Finding]:
-        """The cause of a difference that arises on the way to `place`, outside any weights."""
-        if flows.reference.sources != flows.candidate.sources:
-            sources = flows.map(lambda flow: " + ".join(flow.sources) or "the input")
-            words = "{place} is connected to {sources}"
-            fix = "Connect the layers alike; look for a missing or an extra residual connection."
-            return [Finding("connections", words, fix, place=place, sources=sources)]
-        if name in self._actual and (found := self._reordered_or_scaled(place, name)):
-            return [found]
-        if set(flows.reference.operations) != set(flows.candidate.operations):
-            return [_operations_cause(place, flows)]
-        return []
-
-    def _reordered_or_scaled(self, place: str, name: str) -> Finding | None:
-        expected, actual = self._expected[name], self._actual[name]
-        if expected.size != actual.size:
-            return None
-        if self._is_reordered(name):
-            words = "{place} gets the same values in another order, from a flatten or a reshape"
-            fix = (
-                "Keras reshapes in H, W, C order: reshape so, then permute to C, H, W. If Keras "
-                "moves axes too and the port mirrors it, name the module in model.keep_order."
-            )
-            return Finding("order", words, fix, place=place)
-        if (factor := best_factor(actual.ravel(), expected.ravel(), self._tolerance(name))) is None:
-            return None
-        words = "the input of {place} is scaled by {factor:.6g} in {candidate}"
-        return Finding("scale", words, "Scale it alike on both sides.", place=place, factor=factor)
+        return min(options, key=lambda links: distance(*self._linked(output, links, values)))
 
 
 def overflow(functions: list[str], when: str) -> Finding:
@@ -216,7 +183,8 @@ def epsilon_differences(sides: Sides) -> dict[tuple[str, ...], Finding]:
     alike: dict[tuple[str, Pair[float]], list[str]] = {}
     for layer in sides.reference.layers:
         if values := sides.differing_settings(layer.name).get("epsilon"):
-            alike.setdefault((layer.kind.title().replace("_", ""), values), []).append(layer.name)
+            kind = layer.settings.get("normalization") or layer.kind.title().replace("_", "")
+            alike.setdefault((kind, values), []).append(layer.name)
     return {
         tuple(layers): Finding(
             f"{kind.lower()}_epsilon",
@@ -236,24 +204,3 @@ def _causes_from_settings(sides: Sides) -> list[Finding]:
     reference, candidate = ({n for n in m.frozen if n.endswith(STATISTICS)} for m in sides.models)
     frozen = zip(sides.names, (reference - candidate, candidate - reference), strict=True)
     return causes + [frozen_cause(side) for side, only_there in frozen if only_there]
-
-
-def _without_link(flow: Flow) -> Flow:
-    """A classifier may leave its last softmax or sigmoid to the loss."""
-    linked = flow.ends_in("softmax", "log_softmax", "sigmoid")
-    return replace(flow, operations=flow.operations[:-1]) if linked else flow
-
-
-def _operations_cause(place: str, flows: Pair[Flow]) -> Finding:
-    common = set(flows.reference.operations) & set(flows.candidate.operations)
-    only = flows.map(lambda flow: [each for each in flow.operations if each not in common])
-    differing = only.reference + only.candidate
-    kind = "pooling" if any(map(is_pooling, differing)) else "activation"
-    words = "the {what} before {place} is {operations}"
-    fix = "Use the same {what} on both sides."
-    if any(each.endswith(COUNTS_PADDING) for each in differing):
-        kind = "pooling_padding"
-        words = "average pooling before {place} counts the padding on one side only: {operations}"
-        fix = "Pass count_include_pad=False."
-    operations = only.map(lambda each: ", ".join(each) or "absent")
-    return Finding(kind, words, fix, what=kind, place=place, operations=operations)

@@ -30,9 +30,10 @@ def compare(sides: Sides, evidence: Evidence, traces: Pair[Trace]) -> None:
     results = []
     # A known difference in dropout has an effect of its own.
     accepted = [each for each in dropout.doubts(sides) if each.kind in sides.accepted]
-    if "dropout" in probes.reference.outputs and not [*dropout.latent_causes(sides), *accepted]:
+    if "dropout" in probes.candidate.outputs and not [*dropout.latent_causes(sides), *accepted]:
         results.append(_dropout_effect(sides, step, forward, probes))
-    if probes.candidate.fitted_loss is not None and "loss" not in evidence.excused:
+    alike = not loss.counts_penalty_as_loss(traces.map(lambda trace: trace.steps[0].forward))
+    if probes.candidate.fitted_loss is not None and alike and "loss" not in evidence.excused:
         results.append(_late_loss(sides, step, probes))
     with np.errstate(all="ignore"):
         amplified = Forward(sides, step, probes.map(lambda each: each.amplified))
@@ -66,9 +67,9 @@ def _late_loss(sides: Sides, step: TraceStep, probes: Pair[Probes]) -> _Result:
     measure = Measure(
         1, "probe", "loss", "near the targets", distance(*losses), LOOSE_RTOL * size, size
     )
-    outputs = probes.map(lambda each: each.outputs["fitted"])
+    outputs = probes.map(lambda each: each.outputs["fitted output"])
     unnamed = Finding("loss", "the losses differ", "Use the same loss.")
-    (cause,) = loss.causes(sides, step.batch["targets"], outputs, losses) or [unnamed]
+    (cause,) = loss.causes(sides, step.batch, outputs, losses) or [unnamed]
     words = "once the outputs near their targets, {cause}"
     return [measure], [Finding(cause.kind, words, cause.fix, cause=cause)]
 
@@ -76,11 +77,11 @@ def _late_loss(sides: Sides, step: TraceStep, probes: Pair[Probes]) -> _Result:
 def _dropout_effect(
     sides: Sides, step: TraceStep, forward: Forward, probes: Pair[Probes]
 ) -> _Result:
-    on = forward.comparable(*probes.map(lambda each: each.outputs["dropout"]))
+    on = forward.comparable("output", *probes.map(lambda each: each.outputs["dropout"]))
     output = step.forward.values["output"].reshape(on.reference.shape[1:])
-    off = forward.comparable(output, on.candidate[0]).reference
+    off = forward.comparable("output", output, on.candidate[0]).reference
     effects = on.map(lambda outputs: float(np.sqrt(np.mean((outputs - off) ** 2))))
-    tolerance = forward.output.tolerance * max(1, magnitude(on.reference) / (magnitude(off) or 1))
+    tolerance = forward.outputs[0].tolerance * max(1, magnitude(on.reference) / (magnitude(off) or 1))
     apart = distance(*on)
     if not dropout.has_the_same_masks(sides):
         apart = distance(*effects)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from twinrun.shared.model.description import Flow
+from twinrun.shared.model.pairing import sharing_difference
 from twinrun.shared.parity.causes import dropout
 from twinrun.shared.parity.evidence import Evidence
 from twinrun.shared.parity.findings import Finding
@@ -20,6 +21,19 @@ def compare(
     found = [(at, cause) for at, cause in found + of_optimizer if evidence.take_accepted([cause])]
     measures = (Measure(step, "settings", layer, cause.kind, 1, 0, 1) for layer, cause in found)
     evidence.add(measures, lambda: [cause for _, cause in found])
+
+
+def compare_sharing(sides: Sides, evidence: Evidence) -> None:
+    if cause := sharing_cause(sides):
+        evidence.add([Measure(1, "settings", "model", cause.kind, 1, 0, 1)], [cause].copy)
+
+
+def sharing_cause(sides: Sides) -> Finding | None:
+    if not (found := sharing_difference(dict(zip(sides.names, sides.models, strict=True)))):
+        return None
+    words = "the weights of {layers:verbatim} are tied or shared in {side} only"
+    fix = "Use one tensor in both places on both sides, as in head.weight = embedding.weight."
+    return Finding("tied_weights", words, fix, layers=found.layers, side=found.side)
 
 
 def precision_cause(sides: Sides) -> Finding | None:
@@ -52,7 +66,10 @@ def _relu_caps(sides: Sides) -> Iterator[tuple[str, Finding]]:
         return max((each for each in flow.operations if each.startswith("relu")), default="")
 
     flows = {a.name: Pair(a.input, b.input) for a, b in sides.layers}
-    for place, pair in (flows | {"model": sides.models.map(lambda model: model.output)}).items():
+    for name in sides.outputs:
+        place = name.replace("output", "model")
+        flows[place] = Pair(*(model.output_named(name).flow for model in sides.models))
+    for place, pair in flows.items():
         relus = pair.map(relu)
         if all(relus) and relus.reference != relus.candidate:
             words = "the activation before {place} is {relus}"

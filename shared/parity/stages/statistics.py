@@ -28,12 +28,16 @@ def frozen_cause(side: str) -> Finding:
     )
 
 
-def bessel_terms(model: Description, forward: ForwardPass, share: float) -> Tensors:
+def bessel_terms(model: Description, forward: ForwardPass, share: float, samples: int) -> Tensors:
     """By layer, one worker's part of what an unbiased variance has beyond the biased one."""
     terms = {}
     for layer in model.layers:
         if layer.kind == "batch_norm":
-            rows = forward.values[f"{layer.name}/input"].reshape(-1, *layer.shapes["moving_mean"])
+            (channels,) = layer.shapes["moving_mean"]
+            values = forward.values[f"{layer.name}/input"]
+            if model.channels_first:
+                values = values.reshape(samples, channels, -1).swapaxes(1, 2)
+            rows = values.reshape(-1, channels)
             terms[layer.name] = share * rows.var(axis=0) / max(len(rows) - 1, 1)
     return terms
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from twinrun.shared.data.dataset import Dataset
+from twinrun.shared.data.arrays import members
+from twinrun.shared.data.dataset import Dataset, class_numbers
 from twinrun.shared.train.plan import Plan
 
 
@@ -16,7 +17,7 @@ def samples_of_steps(plan: Plan, data: Dataset, steps: int) -> list[np.ndarray]:
     if min(map(len, batches)) == plan.global_batch and plan.config.train.batch_size > 2:
         batches[-1] = batches[-1][:-1]
     samples = np.concatenate(batches)
-    kinds = data.train.targets if data.classes else np.arange(len(data.train))
+    kinds = _labels(data) if data.classes else np.arange(len(data.train))
     _, firsts = np.unique(kinds[samples], return_index=True)
     missing = needed[~np.isin(kinds[needed], kinds[samples])]
     kept = firsts[np.isin(kinds[samples[firsts]], kinds[needed])]
@@ -24,10 +25,14 @@ def samples_of_steps(plan: Plan, data: Dataset, steps: int) -> list[np.ndarray]:
     return np.split(samples, np.cumsum([len(batch) for batch in batches[:-1]]))
 
 
+def _labels(data: Dataset) -> np.ndarray:
+    return class_numbers(members(data.train.targets)[0])
+
+
 def _needed_samples(data: Dataset) -> np.ndarray:
-    """One of each class, or those with the lowest and the highest target."""
-    targets = data.train.targets
+    """One of each class, or those with each target's and weight's lowest and highest value."""
     if data.classes:
-        return np.unique(targets, return_index=True)[1]
-    per_sample = targets[0].size
-    return np.unique([targets.argmin() // per_sample, targets.argmax() // per_sample])
+        return np.unique(_labels(data), return_index=True)[1]
+    arrays = members(data.train.targets) + members(data.train.weights)
+    ends = [find(each) // each[0].size for each in arrays for find in (np.argmin, np.argmax)]
+    return np.unique(np.array(ends, np.int64))

@@ -7,7 +7,10 @@ ends. The dropout that the steps leave out is switched on. And nearby weights sh
 import numpy as np
 from scipy.special import expit, log_softmax, softmax
 
-from twinrun.shared.model.description import Description, Tensors
+from twinrun.shared.data.arrays import members
+from twinrun.shared.data.dataset import TargetKind
+from twinrun.shared.model.description import Description, Output, Tensors
+from twinrun.shared.model.losses import with_targets
 from twinrun.shared.parity.measures import Measure, distance
 from twinrun.shared.parity.observer import Observer
 from twinrun.shared.parity.tolerances import perturbed
@@ -27,7 +30,7 @@ def amplified(model: Description, weights: Tensors) -> Tensors:
     """Weights that make every activation large, the outputs included."""
     changed = dict(weights)
     for layer in model.layers:
-        outer = not layer.input.sources or layer.name in model.output.sources
+        outer = not layer.input.sources or any(layer.name in each.flow.sources for each in model.outputs)
         gain = _OUTER_GAIN if outer else _INNER_GAIN
         gains = {"gamma": _INNER_GAIN, "kernel": gain, "embeddings": gain}
         for role in gains.keys() & layer.shapes.keys():
@@ -35,42 +38,52 @@ def amplified(model: Description, weights: Tensors) -> Tensors:
     return changed
 
 
-def nearly_fitted(model: Description, outputs: np.ndarray, batch: Batch) -> np.ndarray:
-    """Outputs as they are late in training, in the form that `outputs` have.
+def nearly_fitted(model: Description, outputs: Tensors, batch: Batch) -> Tensors:
+    """Outputs as they are late in training, in the form that `outputs` have."""
+    targets = members(batch.arrays.examples.targets)
+    fitted = dict(outputs)
+    for output, index in with_targets(model.outputs, batch.data):
+        kind = batch.data.target_kinds[index]
+        fitted[output.name] = _fitted(output, outputs[output.name], targets[index], kind)
+    return fitted
 
-    A regression's are a little off their targets. A classifier's are confident, and mostly right.
-    """
-    outputs = outputs.reshape(len(outputs), -1)
-    targets = batch.targets
-    if not batch.data.classes:
-        targets = targets.reshape(outputs.shape)
-        return 0.9 * targets + 0.09 * np.roll(targets, 1, axis=0) + 0.01 * outputs
-    binary = outputs.shape[1] == 1
-    wrong = np.arange(len(targets)) % 4 == 3
-    answers = ((targets + wrong) % max(outputs.shape[1], 2))[:, None]
+
+def _fitted(output: Output, values: np.ndarray, targets: np.ndarray, kind: TargetKind) -> np.ndarray:
+    """A regression's are a little off their targets. A classifier's are confident, mostly right."""
+    classes = (1, *output.shape)[-1]
+    binary = values.size == targets.size and kind != "distribution"
+    if binary and (kind == "values" or targets.max() > 1):
+        targets = targets.reshape(values.shape)
+        fitted = 0.9 * targets + 0.09 * np.roll(targets, 1, axis=0) + 0.01 * values
+        return np.asarray(fitted, values.dtype)
+    if values.size not in (targets.size, targets.size * classes):
+        return values
+    rows = values.reshape(-1, 1 if binary else classes)
+    labels = targets.reshape(len(rows), -1)
+    labels = labels.argmax(axis=1) if labels.shape[1] > 1 else labels[:, 0]
+    wrong = np.arange(len(rows)) % 4 == 3
+    answers = ((labels + wrong) % max(rows.shape[1], 2))[:, None]
     margin = np.where(wrong, _WRONG_MARGIN, _RIGHT_MARGIN)[:, None]
-    sure = 2 * answers - 1 if binary else answers == np.arange(outputs.shape[1])
-    logits = margin * sure + rng.uniform(rng.stream(0, "fitted"), outputs.shape)
-    if model.output.ends_in("sigmoid"):
+    sure = 2 * answers - 1 if binary else answers == np.arange(classes)
+    logits = margin * sure + rng.uniform(rng.stream(0, "fitted"), rows.shape)
+    if output.flow.ends_in("sigmoid"):
         logits = expit(logits)
-    elif not binary and outputs.min() >= 0 and np.allclose(outputs.sum(axis=1), 1):
+    elif not binary and rows.min() >= 0 and np.allclose(rows.sum(axis=1), 1):
         logits = softmax(logits, axis=1)
-    elif not binary and outputs.max() <= 0 and np.allclose(np.exp(outputs).sum(axis=1), 1):
+    elif not binary and rows.max() <= 0 and np.allclose(np.exp(rows).sum(axis=1), 1):
         logits = log_softmax(logits, axis=1)
-    return np.asarray(logits, outputs.dtype)
+    return np.asarray(logits, values.dtype).reshape(values.shape)
 
 
 def dropout_passes(observer: Observer, model: Description, batch: Batch) -> np.ndarray:
-    """The outputs of several passes in which only the dropout that is switched off varies."""
+    """The first output of several passes in which only the dropout that is switched off varies."""
     passes = []
     for number in range(_DROPOUT_PASSES):
         masks = [
-            rng.keep_mask(batch.config.seed, -number, site.name, site.rate, batch.rows, site.size)
-            if site.fusable
-            else mask
-            for site, mask in zip(model.dropouts, batch.masks, strict=True)
+            rng.keep_mask(batch.config.seed, -number, site, batch.rows) if site.fusable else mask
+            for site, mask in zip(model.dropouts, batch.arrays.masks, strict=True)
         ]
-        passes.append(observer.with_all_dropout(batch.inputs, masks).reshape(len(batch.rows), -1))
+        passes.append(observer.with_all_dropout(batch.arrays._replace(masks=masks))["output"])
     return np.array(passes)
 
 
@@ -87,7 +100,7 @@ def kink_jumps(
 
     def gradients_at(amount: float, direction: int) -> Tensors:
         observer.set_weights(perturbed(weights, amount, "kink", direction))
-        return observer.observe(batch, gradients=True).gradients
+        return observer.observe(batch.arrays, gradients=True).gradients
 
     here = gradients_at(0, 0)
     jumps = dict.fromkeys(here, 0.0)

@@ -45,17 +45,17 @@ class Recording(Tracer):
         noise = self._rounding.noise(values, values_moved)
         noise |= self.max_over_workers({n: noise[n] for n in noise if n.endswith(STATISTICS)})
         saved = self.files.local(f"{step}-forward", values)
-        self._forward = ForwardPass(values=saved, loss=seen.loss, noise=noise)
+        self._forward = ForwardPass(values=saved, loss=seen.loss, penalty=seen.penalty, terms=seen.terms, noise=noise)
         self._optimizer = self.optimizer_settings(step)
         self._local_gradients = seen.gradients
         self._perturbed_gradients = seen_moved.gradients
         if step == 1:
-            self.probes = self._probe(weights, seen.output, several_passes)
+            self.probes = self._probe(weights, seen.outputs, several_passes)
             self.observer.set_weights(weights)
         return batch
 
     def end(self, batch: Batch, metrics: PendingMetrics) -> bool:
-        terms = self.group.gather(bessel_terms(self.description, self._forward, batch.share))
+        terms = self.group.gather(bessel_terms(self.description, self._forward, batch.share, len(batch.rows)))
         summed = {layer: np.sum([each[layer] for each in terms], axis=0) for layer in terms[0]}
         step = self.trace_step(
             batch,
@@ -81,17 +81,17 @@ class Recording(Tracer):
     def _observe(self, weights: Tensors, gradients: bool) -> tuple[Observation, Tensors]:
         """A pass from these weights, and all its tensors whose noise is measured."""
         self.observer.set_weights(weights)
-        evaluation = self.observer.predict(self.eval_inputs)
-        seen = self.observer.observe(self._batch, gradients=gradients)
+        evaluation = self.observer.predict(self.eval_batch)
+        seen = self.observer.observe(self._batch.arrays, gradients=gradients)
         after = self.observer.weights()
         statistics = {name: after[name] for name in after if name.endswith(STATISTICS)}
-        ends = {"loss": np.array([seen.loss]), "evaluation": evaluation}
-        return seen, seen.tensors | statistics | ends
+        ends = {"loss": np.array([seen.loss]), "penalty": np.array([seen.penalty])}
+        return seen, seen.tensors | evaluation.tensors | statistics | ends
 
-    def _probe(self, weights: Tensors, outputs: np.ndarray, gradients: bool) -> Probes:
+    def _probe(self, weights: Tensors, outputs: Tensors, gradients: bool) -> Probes:
         def values_at(weights: Tensors) -> Tensors:
             self.observer.set_weights(weights)
-            return self.observer.observe(batch, gradients=gradients).tensors
+            return self.observer.observe(batch.arrays, gradients=gradients).tensors
 
         batch = self._batch
         large = probing.amplified(self.description, weights)
@@ -99,10 +99,11 @@ class Recording(Tracer):
             values = values_at(large)
             moved = values_at(perturbed(large, self._rounding.perturbation))
             noise = self._rounding.noise(values, moved)
-        probed = {"fitted": probing.nearly_fitted(self.description, outputs, batch)}
-        fitted_loss = self.observer.loss_of(probed["fitted"], batch.targets)
-        if self.description.fused_dropout:
-            self.observer.set_weights(weights)
+        self.observer.set_weights(weights)
+        fitted = probing.nearly_fitted(self.description, outputs, batch)
+        probed = {f"fitted {name}": each for name, each in fitted.items()}
+        fitted_loss = self.observer.loss_of(fitted, batch.arrays) if fitted else np.nan
+        if self.description.fused_dropout and outputs:
             probed["dropout"] = probing.dropout_passes(self.observer, self.description, batch)
         return Probes(
             amplified=ForwardPass(values=self.files.local("amplified", values), noise=noise),

@@ -12,18 +12,20 @@ import numpy as np
 
 from twinrun.shared.distributed.group import Group
 from twinrun.shared.distributed.job import Job
+from twinrun.shared.model.description import Tensors
 from twinrun.shared.model.gradients import StepGradients
-from twinrun.shared.model.pairing import require_paired
+from twinrun.shared.model.pairing import require_paired, sharing_difference
 from twinrun.shared.parity.comparator import compare
+from twinrun.shared.parity.evidence import Evidence
 from twinrun.shared.parity.measures import first_differing
-from twinrun.shared.parity.observer import Checkable, Restartable
+from twinrun.shared.parity.observer import CanFollowReference, Checkable, Restartable
 from twinrun.shared.parity.sides import Pair, Sides
-from twinrun.shared.parity.stages import loss
+from twinrun.shared.parity.stages import loss, settings
 from twinrun.shared.parity.stages.forward import Forward, epsilon_differences
 from twinrun.shared.parity.stages.gradients import Gradients
 from twinrun.shared.parity.tolerances import LOOSE_RTOL
 from twinrun.shared.parity.trace import ForwardPass, Probes, Trace
-from twinrun.shared.parity.tracing import dropout_sites, probing
+from twinrun.shared.parity.tracing import probing
 from twinrun.shared.parity.tracing.soak import soak
 from twinrun.shared.parity.tracing.tracer import CheckReply, Tracer
 from twinrun.shared.parity.verdict import judge
@@ -41,12 +43,17 @@ class Replay(Tracer):
         self.intercept: Intercept | None = self._on_gradients
         self._reference = reference = load_record(Trace, self.reference_path)
         name = spec.config.framework
-        require_paired({reference.framework: reference.info.description, name: self.description})
-        self.description = dropout_sites.aligned(reference.info.description, self.description)
-        info = replace(replica.info(), description=self.description)
+        models = {reference.framework: reference.info.description, name: self.description}
+        self._shares_otherwise = bool(sharing_difference(models))
+        if self._shares_otherwise:  # No step could start from the same weights.
+            self.steps = range(0)
+        else:
+            require_paired(models)
+            self._initial, _ = self.files.replicated("initial", self.observer.weights())
+            self.observer.set_weights(dict(reference.steps[0].before))
+        info = replica.info()
         names = Pair(reference.framework, name)
         self._sides = sides = Sides(names, Pair(reference.info, info), spec.config)
-        self._initial, _ = self.files.replicated("initial", self.observer.weights())
         for layers, cause in epsilon_differences(sides).items():
             # An accepted epsilon would change all that follows, so it is undone for the check.
             for layer in layers if cause.kind in sides.accepted else ():
@@ -57,25 +64,33 @@ class Replay(Tracer):
         batch = self.batch(step)
         weights = dict(expected.before)
         self.observer.set_weights(weights)
-        evaluation = self.observer.predict(self.eval_inputs)
-        seen = self.observer.observe(batch, gradients=False)
+        evaluation = self.observer.predict(self.eval_batch)
+        seen = self.observer.observe(batch.arrays, gradients=False)
         self.observer.set_weights(weights)
-        values = self.files.local(f"{step}-forward", seen.tensors | {"evaluation": evaluation})
+        values = self.files.local(f"{step}-forward", seen.tensors | evaluation.tensors)
         overflows = sorted({name for each in self.group.gather(seen.overflows) for name in each})
-        self._forward = ForwardPass(values=values, loss=seen.loss, overflows=overflows)
-        passes = Forward(self._sides, expected, Pair(expected.forward, self._forward))
+        self._forward = ForwardPass(
+            values=values, loss=seen.loss, penalty=seen.penalty, terms=seen.terms, overflows=overflows
+        )
+        both = Pair(expected.forward, self._forward)
+        passes = Forward(self._sides, expected, both)
         self._layers = passes.layers
         # After a forward pass that differs, further experiments would only show it again.
         forward_differs = self._any_worker(first_differing(passes.measures))
-        losses = Pair(expected.forward.loss, seen.loss)
-        loss_differs = loss.measure(self._sides, expected, "loss", losses).differs
+        loss_differs = loss.measure(self._sides, expected, both).differs
         self._pass_agrees = not (self._any_worker(loss_differs) or forward_differs)
+        if forward_differs and isinstance(self.observer, CanFollowReference):
+            followed = self.observer.observe_from(batch.arrays, expected.forward.values)
+            self.observer.set_weights(weights)
+            saved = self.files.local(f"{step}-from-reference", followed.tensors)
+            self._forward = replace(self._forward, from_reference=saved)
         if step == 1 and not forward_differs:
-            self.probes = self._probe(batch, seen.output, passes)
+            self.probes = self._probe(batch, seen.outputs, passes)
         return batch
 
     def end(self, batch: Batch, metrics: PendingMetrics) -> bool:
-        shards = self.group.gather(hashlib.sha256(batch.inputs.tobytes()).digest())
+        contents = b"".join(each.tobytes() for each in batch.arrays.examples.arrays)
+        shards = self.group.gather(hashlib.sha256(contents).digest())
         step = self.trace_step(
             batch,
             metrics,
@@ -95,6 +110,10 @@ class Replay(Tracer):
 
     def finish(self) -> CheckReply:
         sides = self._sides
+        if self._shares_otherwise:
+            evidence = Evidence(sides.accepted)
+            settings.compare_sharing(sides, evidence)
+            return self.reply(sides.infos.candidate, judge(sides, [evidence]))
         candidate = self.trace(sides.infos.candidate, self._initial)
         evidence, matched = compare(self._reference, candidate, sides.config, self._any_worker)
         if matched and isinstance(self.replica, Restartable):
@@ -109,30 +128,32 @@ class Replay(Tracer):
         self.extend_timeout()  # The comparator calls this at each step.
         return any(self.group.gather(bool(condition)))
 
-    def _probe(self, batch: Batch, outputs: np.ndarray, passes: Forward) -> Probes:
+    def _probe(self, batch: Batch, outputs: Tensors, passes: Forward) -> Probes:
         weights = dict(self._expected.before)
         expected = self._reference.probes
         assert expected
         probed = {}
-        if "dropout" in expected.outputs:
+        names = self._sides.outputs
+        if "dropout" in expected.outputs and "output" in names:
             probed["dropout"] = probing.dropout_passes(self.observer, self.description, batch)
-        fitted = expected.outputs["fitted"]
-        if self._expected.classifies:
-            fitted = probing.nearly_fitted(self.description, outputs, batch)
-        alike = passes.comparable(expected.outputs["fitted"], fitted)
-        fitted_loss = None
-        if expected.fitted_loss is not None and np.allclose(
-            *alike, rtol=LOOSE_RTOL, atol=LOOSE_RTOL
-        ):
-            fitted_loss = self.observer.loss_of(fitted, batch.targets)
+        fitted = probing.nearly_fitted(self.description, outputs, batch)
+
+        def is_alike(name: str) -> bool:
+            values = passes.comparable(name, expected.outputs[f"fitted {name}"], fitted[name])
+            return np.allclose(*values, rtol=LOOSE_RTOL, atol=LOOSE_RTOL)
+
+        fitted_loss = np.nan
+        paired = len(names) == len(outputs) == len(self._sides.reference.outputs)
+        if expected.fitted_loss is not None and paired and all(map(is_alike, names)):
+            fitted_loss = self.observer.loss_of(fitted, batch.arrays)
         self.observer.set_weights(probing.amplified(self._sides.reference, weights))
-        large = self.observer.observe(batch, gradients=False)
+        large = self.observer.observe(batch.arrays, gradients=False)
         self.observer.set_weights(weights)
         values = self.files.local("amplified", large.tensors)
         return Probes(
             amplified=ForwardPass(values=values, overflows=large.overflows),
-            outputs=self.files.local("probes", probed | {"fitted": fitted}),
-            fitted_loss=fitted_loss,
+            outputs=self.files.local("probes", probed | {f"fitted {n}": v for n, v in fitted.items()}),
+            fitted_loss=None if np.isnan(fitted_loss) else fitted_loss,
         )
 
     def _on_gradients(self, found: StepGradients) -> StepGradients:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from twinrun.shared.data.arrays import named
 from twinrun.shared.distributed.group import Group, equal_on_all_workers
 from twinrun.shared.distributed.job import Job
 from twinrun.shared.distributed.watchdog import Watchdog
@@ -18,7 +19,7 @@ from twinrun.shared.parity.observer import Checkable, HasGradientHooks
 from twinrun.shared.parity.trace import BackwardPass, Probes, TensorFile, Trace, TraceStep, Update
 from twinrun.shared.parity.tracing.batches import samples_of_steps
 from twinrun.shared.parity.verdict import Verdict
-from twinrun.shared.train.plan import Batch
+from twinrun.shared.train.plan import Batch, evaluation_batch
 from twinrun.shared.train.replica import ReplicaSpec
 from twinrun.shared.train.run_folder import save_tensors
 from twinrun.shared.train.step import PendingMetrics
@@ -94,7 +95,7 @@ class Tracer:
         self._samples = samples_of_steps(self.plan, spec.data, steps)
         self.steps = range(1, len(self._samples) + 1)
         rows = np.arange(min(_EVAL_SAMPLES, len(spec.data.eval)))
-        self.eval_inputs = spec.data.take(spec.data.eval, rows, spec.config.dtype).inputs
+        self.eval_batch = evaluation_batch(spec.config, spec.data, spec.data.eval, rows, self.description)
         self.traced: list[TraceStep] = []
         self.probes: Probes | None = None
 
@@ -102,7 +103,7 @@ class Tracer:
         self.extend_timeout()
         sites = [replace(s, size=0) if s.fusable else s for s in self.description.dropouts]
         samples = self._samples[step - 1]
-        return self.plan.batch_of(samples, step, self.group.rank, self.spec.data, sites)
+        return self.plan.batch(step, self.group.rank, self.spec.data, sites, self.replica.divisor, samples)
 
     def extend_timeout(self) -> None:
         Watchdog(self.spec.config.layout.timeout_seconds).allow_set_up()
@@ -142,7 +143,11 @@ class Tracer:
         step = batch.step
         weights, equal = self.files.replicated(f"{step}-weights", self.observer.weights())
         state, _ = self.files.replicated(f"{step}-state", self.observer.optimizer_state())
-        arrays = {"inputs": batch.inputs, "targets": batch.targets}
+        arrays = {
+            f"{part} {key}".strip(): array
+            for part, nested in batch.arrays.examples._asdict().items()
+            for key, array in named(nested).items()
+        }
         step_metrics = metrics()
         return TraceStep(
             number=step,
