@@ -1,26 +1,23 @@
 """Converting, splitting and scaling a data set once, into the cache, for every worker to map."""
 
-import hashlib
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
 from twinrun.shared.config.schema import DataConfig
+from twinrun.shared.data import cache
 from twinrun.shared.data.catalog import named_source
-from twinrun.shared.data.dataset import Dataset, InputKind, Scaling, Split, TargetKind
+from twinrun.shared.data.dataset import Dataset, InputKind, Scaling, Split
 from twinrun.shared.data.formats import Source, source_at
 from twinrun.shared.data.inputs import convert_inputs
-from twinrun.shared.data.targets import convert_targets
+from twinrun.shared.data.splits import samples_hash, split_in_two, unseen_class_notes
+from twinrun.shared.data.targets import convert_targets, no_targets
 from twinrun.shared.data.values import blocks
 from twinrun.shared.errors import InputError
-from twinrun.shared.files import cache_folder
 
 _CLOCK_TICK_SECONDS = 0.02
-_SPLIT_SEED = 0
-"""Not the run's seed: every seed of a comparison must be evaluated on the same samples."""
 
 
 def prepare(config: DataConfig, *, torch_python: str = sys.executable) -> Path:
@@ -43,82 +40,39 @@ def prepare(config: DataConfig, *, torch_python: str = sys.executable) -> Path:
 
 
 def _prepared(source: Source, config: DataConfig) -> Path:
-    folder = cache_folder("data") / _key(source, config)
-    if not _is_complete(folder):
-        with FileLock(folder.with_suffix(".lock")):
-            if not _is_complete(folder):
-                # File times are coarse. After this wait, any further edit changes the key.
-                time.sleep(_CLOCK_TICK_SECONDS)
-                assemble(source, config).save(folder)
-    return folder
+    def make() -> Dataset:
+        # File times are coarse. After this wait, any further edit changes the key.
+        time.sleep(_CLOCK_TICK_SECONDS)
+        return assemble(source, config)
 
-
-def _key(source: Source, config: DataConfig) -> str:
-    """The cache key: a hash of the config, the data files' metadata and this package's code."""
-    code = [module.read_bytes() for module in sorted(Path(__file__).parent.rglob("*.py"))]
     stats = {file.absolute(): file.stat() for file in source.files}
     # ctime catches an edit that kept the size and restored mtime.
     files = [(file, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file, s in stats.items()]
-    return hashlib.sha256(repr((config, code, files)).encode()).hexdigest()[:24]
-
-
-def _is_complete(folder: Path) -> bool:
-    """Whether every file is there in full. This is cheap, since the arrays are only mapped."""
-    try:
-        Dataset.open(folder)
-    except (FileNotFoundError, ValueError, TypeError, EOFError):
-        return False
-    return True
+    return cache.stored(cache.key_for(config, files), make)
 
 
 def assemble(source: Source, config: DataConfig) -> Dataset:
     samples = source.read(source.files, config)
     parts = samples.parts[:1] if config.holdout else samples.parts
     notes = [*source.notes, *samples.notes]
-    targets, classes = convert_targets([part.targets for part in parts], config, notes)
+    if raw_targets := [part.targets for part in parts if part.targets]:
+        targets = convert_targets(raw_targets, config, notes)
+    else:
+        targets = no_targets([part.inputs for part in parts], config, notes)
     raw_inputs = [part.inputs for part in parts]
     inputs, kind, divisor = convert_inputs(raw_inputs, samples.stored_as, config, notes)
-    splits = [Split(*pair) for pair in zip(inputs, targets, strict=True)]
+    splits = [Split(*pair) for pair in zip(inputs, targets.arrays, strict=True)]
     if len(splits) == 1:
-        splits = _split(splits[0], parts[0].inputs.source, config, notes)
+        splits = split_in_two(splits[0], parts[0].inputs.source, config, notes)
     train, evaluation = splits
-    if classes and len(unseen := np.setdiff1d(evaluation.targets, train.targets)):
-        notes.append(f"Class {unseen[0]} occurs in evaluation but not in training.")
+    if targets.classes:
+        notes += unseen_class_notes(train, evaluation)
 
     standardize = config.normalize == "standardize"
     offset, scale = _mean_and_std(train.inputs, kind) if standardize else (0.0, divisor)
-    digest = hashlib.sha256()
-    for array in (train.inputs, train.targets, evaluation.inputs, evaluation.targets):
-        digest.update(f"{array.dtype.str}{array.shape}".encode())
-        for block in blocks(array):
-            digest.update(block.tobytes())
-    kinds: list[TargetKind] = ["labels" if classes else "values"]
-    return Dataset(
-        train, evaluation, kind, classes, offset, scale, digest.hexdigest(), notes, kinds
-    )
-
-
-def _split(whole: Split, source: str, config: DataConfig, notes: list[str]) -> list[Split]:
-    count = config.holdout or max(1, round(len(whole) * config.eval_fraction))
-    if count >= len(whole):
-        key = "data.holdout" if config.holdout else "data.eval_fraction"
-        raise InputError(
-            f"{source} has {len(whole):,} samples, so evaluating on {count:,} leaves none to "
-            f"train on. Lower {key}, or add samples."
-        )
-    held_out = np.arange(len(whole)) < count
-    if not config.holdout:
-        # RandomState, because NumPy promises that its stream never changes.
-        np.random.RandomState(_SPLIT_SEED).shuffle(held_out)
-        notes.append(
-            f"The data has no evaluation split, so {count:,} of its {len(whole):,} samples were "
-            "drawn for one with a fixed seed; data.eval_fraction sets the share."
-        )
-    elif count > 1 and (whole.targets[:count] == whole.targets[0]).all():
-        notes.append(
-            "Every held-out sample has the same label; without data.holdout they are mixed."
-        )
-    return [Split(whole.inputs[rows], whole.targets[rows]) for rows in (~held_out, held_out)]
+    sha256 = samples_hash(train, evaluation)
+    kinds = [targets.kind] if targets.kind else []
+    return Dataset(train, evaluation, kind, targets.classes, offset, scale, sha256, notes, kinds)
 
 
 def _mean_and_std(inputs: np.ndarray, kind: InputKind) -> tuple[Scaling, Scaling]:

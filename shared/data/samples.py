@@ -46,23 +46,10 @@ class Part:
     """The inputs and targets of one split, before they are validated and converted."""
 
     inputs: Rows
-    targets: Rows
+    targets: Rows | None = None
 
     def __post_init__(self) -> None:
-        for rows in (self.inputs, self.targets):
-            if rows.values.ndim == 0 or rows.values.size == 0:
-                raise InputError(
-                    f"{rows.source} holds no samples (its shape is {rows.values.shape}). "
-                    "Save it again with one sample in each row."
-                )
-        samples = len(self.inputs.values)
-        labels = len(self.targets.values)
-        if samples != labels:
-            raise InputError(
-                f"{self.inputs.source} has {samples:,} rows but {self.targets.source} has "
-                f"{labels:,}, so row {min(samples, labels) + 1} has no partner. "
-                "Give each sample one label."
-            )
+        require_one_length([rows for rows in (self.inputs, self.targets) if rows])
 
 
 @dataclass(frozen=True)
@@ -76,12 +63,28 @@ class Samples:
     notes: list[str] = field(default_factory=list)
 
 
+def require_one_length(arrays: list[Rows], fix: str = "Give each sample one label.") -> None:
+    """Raises unless the arrays have samples, and as many each."""
+    for rows in arrays:
+        if rows.values.ndim == 0 or rows.values.size == 0:
+            raise InputError(
+                f"{rows.source} holds no samples (its shape is {rows.values.shape}). "
+                "Give it one sample in each row."
+            )
+        first, this = len(arrays[0].values), len(rows.values)
+        if first != this:
+            raise InputError(
+                f"{arrays[0].source} has {first:,} rows but {rows.source} has {this:,}, "
+                f"so row {min(first, this) + 1} has no partner. {fix}"
+            )
+
+
 def require_one_shape(parts: list[Rows]) -> None:
     first, last = parts[0], parts[-1]
     if first.values.shape[1:] != last.values.shape[1:]:
         raise InputError(
             f"A row of {first.source} has shape {first.values.shape[1:]}, but a row of "
-            f"{last.source} has {last.values.shape[1:]}. Save both in the same way."
+            f"{last.source} has {last.values.shape[1:]}. Make both in the same way."
         )
 
 

@@ -61,12 +61,13 @@ def find(folder: Path) -> list[Path]:
 
 def read(files: list[Path], config: DataConfig) -> Samples:
     arrays = [Rows(read_array(file), str(file)) for file in files]
-    parts = [Part(*pair) for pair in zip(arrays[::2], arrays[1::2], strict=True)]
-    for part in parts:
-        if part.targets.values.ndim > 2 or part.inputs.values.ndim < 2:
+    pairs = list(zip(arrays[::2], arrays[1::2], strict=True))
+    parts = [Part(*pair) for pair in pairs]
+    for images, labels in pairs:
+        if labels.values.ndim > 2 or images.values.ndim < 2:
             raise InputError(
-                f"{part.inputs.source} has shape {part.inputs.values.shape} and "
-                f"{part.targets.source} has {part.targets.values.shape}, which are not images "
+                f"{images.source} has shape {images.values.shape} and "
+                f"{labels.source} has {labels.values.shape}, which are not images "
                 "and their labels. Check that each file has its right name."
             )
     return Samples(parts)

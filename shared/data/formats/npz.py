@@ -1,5 +1,6 @@
 """NumPy archives, such as Keras's `mnist.npz`."""
 
+import re
 import tokenize
 import zipfile
 import zlib
@@ -20,6 +21,7 @@ _EVAL_KEYS = (
     ("x_valid", "y_valid"),
     ("val_images", "val_labels"),
 )
+_WEIGHT_KEY = re.compile(r"(w|sample_weights?)(_(train|test|val|valid))?")
 # What zipfile and NumPy's header parser raise on bytes that they cannot make sense of.
 _PARSE_ERRORS = (
     *(zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError),
@@ -43,17 +45,24 @@ def _read_archive(path: Path, archive: zipfile.ZipFile) -> Samples:
     members = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
     if len(members) < len(archive.namelist()):
         raise InputError(f"{path} has keys that differ only in case. Keep one of each.")
+    pairs: list[tuple[str, ...]]
     pairs = [next((pair for pair in _TRAIN_KEYS if members.keys() & pair), _TRAIN_KEYS[0])]
     pairs += [pair for pair in _EVAL_KEYS if members.keys() & pair][:1]
+    has_targets = any(target in members for _, target in (*_TRAIN_KEYS, *_EVAL_KEYS))
+    if pairs[0][0] in members and not has_targets:
+        pairs = [pair[:1] for pair in pairs]
     keys = [key for pair in pairs for key in pair]
     if missing := [key for key in keys if key not in members]:
         raise InputError(
             f"{path} lacks {' and '.join(missing)}; it has {quoted(members) or 'no arrays'}. "
             "Save it with numpy.savez(file, x_train=..., y_train=..., x_test=..., y_test=...)."
         )
-    parts = [Part(*(_read_member(path, archive, members[key]) for key in pair)) for pair in pairs]
+    parts = [Part(*[_read_member(path, archive, members[key]) for key in pair]) for pair in pairs]
     unused = [key for key in members if key not in keys]
-    return Samples(parts, notes=[f"Not used in {path.name}: {quoted(unused)}."] if unused else [])
+    note = f"Not used in {path.name}: {quoted(unused)}."
+    if any(map(_WEIGHT_KEY.fullmatch, unused)):
+        note += " To train with sample weights, return them from a data.load function."
+    return Samples(parts, notes=[note] if unused else [])
 
 
 def _read_member(path: Path, archive: zipfile.ZipFile, name: str) -> Rows:

@@ -125,13 +125,73 @@ def test_class_numbers_are_never_changed(load, npz, targets, keys, classes):
         CLASSES * 50,
         np.arange(ROWS) + 18,
         CLASSES % 2 * 2 - 1,
-        integers(2, 5),
-        np.eye(3)[CLASSES] * 0.7 + 0.1,
+        integers(2, 5) * 2 - 1,
+        integers(9, 5) - 4,
+        integers(256, 4, 4, 3),
     ],
-    ids=["sparse", "ages", "signs", "multi-label", "soft"],
+    ids=["sparse", "ages", "signs", "rows of signs", "negatives", "colour images"],
 )
 def test_targets_that_need_a_decision(refusal, npz, targets):
     assert "data.task=regression" in refusal(npz(x=floats(2), y=targets))
+
+
+@pytest.mark.parametrize(
+    ("targets", "kind", "note"),
+    [
+        (integers(50, 7), "labels", "each token or pixel"),
+        (np.where(integers(4, 7) == 0, -100, integers(50, 7)), "labels", "each token or pixel"),
+        (integers(3, 6, 6, dtype=np.uint8), "labels", "each token or pixel"),
+        (integers(3, 6, 6, 1, dtype=np.float32), "labels", "each token or pixel"),
+        (integers(2, 5), "binary", "multi-hot"),
+        (np.eye(3)[CLASSES] + np.outer(np.arange(ROWS) % 6 == 0, [0, 1, 0]), "binary", "multi-hot"),
+        (integers(2, 6, 6, 1, dtype=np.float32), "binary", "masks"),
+        (integers(2, 6, 6, dtype=bool), "binary", "masks"),
+        (np.eye(3)[CLASSES] * 0.7 + 0.1, "distribution", "probabilities"),
+        (np.eye(3)[integers(3, 6, 6)], "distribution", "probabilities"),
+    ],
+)
+def test_targets_with_several_values_arrive_unchanged(load, npz, targets, kind, note):
+    dataset = load(npz(x=floats(2), y=targets), holdout=3)
+    assert (dataset.target_kinds, dataset.classes) == ([kind], None)
+    expected = targets[3:].astype(np.int64 if kind == "labels" else np.float64)
+    np.testing.assert_array_equal(trained_on(dataset)[1], expected, strict=True)
+    assert note in dataset.notes[0]
+
+
+@pytest.mark.parametrize("row", [[0, 0, 0], [1, 1, 0], [0, 2, 0], [0.5, 0.5, 0]])
+def test_a_few_rows_that_are_not_one_hot_are_damage(refusal, npz, row):
+    targets = np.eye(3)[CLASSES]
+    targets[[7, 30]] = row
+    assert "row 8 (index 7): the label" in refusal(npz(x=floats(2), y=targets))
+
+
+def test_data_classes_holds_for_tokens_and_soft_labels(refusal, npz):
+    assert "0..39" in refusal(npz(x=floats(2), y=integers(50, 7)), classes=40)
+    assert "3 classes, not 4" in refusal(npz(x=floats(2), y=np.full((ROWS, 3), 1 / 3)), classes=4)
+
+
+def test_an_npz_without_y_has_no_target(load, refusal, npz):
+    dataset = load(npz(x=floats(2)), holdout=3)
+    assert (trained_on(dataset)[1], dataset.target_kinds, dataset.classes) == (None, [], None)
+    assert "no targets" in dataset.notes[0]
+    assert len(load(npz(x_train=floats(2), x_test=floats(2)[:5])).eval) == 5
+    assert "lacks y_train" in refusal(npz(x_train=floats(2), y=CLASSES))
+    assert "no labels" in refusal(npz(x=floats(2)), classes=3)
+
+
+@pytest.mark.parametrize("key", ["sample_weight", "w", "sample_weight_train", "w_test"])
+def test_weights_in_an_npz_point_to_data_load(load, npz, key):
+    dataset = load(npz(x=floats(2), y=CLASSES, **{key: np.ones(ROWS)}))
+    assert dataset.train.weights is None
+    assert f"'{key}'" in dataset.notes[0]
+    assert "data.load" in dataset.notes[0]
+
+
+def test_a_column_of_text_points_to_data_load(refusal, tmp_path):
+    (tmp_path / "t.csv").write_text("survived,sex,age\n0,male,22\n1,female,38\n")
+    message = refusal(tmp_path / "t.csv", label="survived")
+    assert "column 'sex'" in message
+    assert "data.load=" in message
 
 
 def test_a_drawn_split_is_fixed_disjoint_and_announced(load, npz):

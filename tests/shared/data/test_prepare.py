@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from twinrun.shared.config.schema import DataConfig
+from twinrun.shared.data import cache as caching
 from twinrun.shared.data import prepare as preparation
 from twinrun.shared.data.dataset import Dataset
 from twinrun.shared.data.prepare import prepare
@@ -46,7 +47,7 @@ def test_an_edit_that_keeps_size_and_date_is_noticed(load, tmp_path):
 @pytest.mark.parametrize("module", ["inputs.py", "formats/npz.py", "formats/csv/cells.py"])
 def test_a_change_to_any_reader_prepares_the_data_again(npz, digits, tmp_path, monkeypatch, module):
     code = shutil.copytree(Path(preparation.__file__).parent, tmp_path / "code")
-    monkeypatch.setattr(preparation, "__file__", str(code / "prepare.py"))
+    monkeypatch.setattr(caching, "__file__", str(code / "cache.py"))
     config = DataConfig(path=str(npz(**digits)))
     before = prepare(config)
     assert prepare(config) == before
@@ -55,7 +56,7 @@ def test_a_change_to_any_reader_prepares_the_data_again(npz, digits, tmp_path, m
     assert prepare(config) != before
 
 
-@pytest.mark.parametrize("name", ["train_inputs.npy", "dataset.json"])
+@pytest.mark.parametrize("name", ["train_inputs_0.npy", "dataset.json"])
 @pytest.mark.parametrize("spoil", [os.unlink, lambda file: os.truncate(file, 100)])
 def test_a_spoiled_cache_is_prepared_again(npz, digits, assert_is_digits, name, spoil):
     config = DataConfig(path=str(npz(**digits)))

@@ -126,8 +126,9 @@ class NumberReader:
             place = f"{self._path}, row {line}, column {columns[column]}: {quoted([cell])}"
             if number_in(cell) is None and not is_missing(cell):
                 raise InputError(
-                    f"{place} is not a plain number. Mend the cell, encode or remove the column, "
-                    "or name it in data.label if it is the label."
+                    f"{place} is not a plain number. Mend the cell, or name the column in "
+                    "data.label if it is the label. For columns of text, set "
+                    "data.load=file.py:function to a function that reads and encodes the table."
                 )
             raise InputError(f"{place} is missing, NaN or infinite. Fill it in or drop the row.")
         for mark in ".,":
