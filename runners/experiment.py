@@ -99,7 +99,8 @@ class Experiment:
         for framework in frameworks:
             warnings += launcher.validate_layout(config.on(framework, device=device))
         with console.status.status("Preparing the data, and downloading it if need be"):
-            folder = prepare(config.data, torch_python=requirements.interpreter(config, "torch"))
+            python = requirements.interpreter(config, "torch")
+            folder = prepare(config.data, torch_python=python, tf_python=config.python.tf)
             data = Dataset.open(folder)
             launcher.verify_hosts(config, frameworks, data.sha256)
         for framework in frameworks:  # Raises if the layout leaves no step.

@@ -119,6 +119,11 @@ def _what_to_pass(key: str) -> str:
     if found := _FACTORY_KEYS.fullmatch(key):
         example = f"{found[1]}={{'{found[3] or 'tf'}': 'file.py:function'}}"
         return f"Name a function that builds it: {example}."
+    if key.lower() == "data.load":
+        return "Name the function: data={'load': 'file.py:function'}."
     if key.lower() in ("data", "data.path", "data.x", "data.y"):
-        return "Save arrays with numpy.savez('data.npz', x=x, y=y); pass data={'path': 'data.npz'}."
+        return (
+            "Save arrays with numpy.savez('data.npz', x=x, y=y); pass data={'path': 'data.npz'}, "
+            "or name a function that returns them: data={'load': 'file.py:function'}."
+        )
     return "Pass text, a path, a number, a bool, None, or a list or dict of those."

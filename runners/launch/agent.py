@@ -17,6 +17,7 @@ from runners.launch.host_info import Gpu, HostInfo, local_host_info, visible_gpu
 from runners.launch.processes import Process, child_process, describe_exit, scratch_folder
 from twinrun.shared.config.schema import Config, Framework, uses_horovod
 from twinrun.shared.data.dataset import Dataset
+from twinrun.shared.data.loaded.running import already_loaded
 from twinrun.shared.data.prepare import prepare
 from twinrun.shared.distributed import watchdog
 from twinrun.shared.distributed.job import Job, Outcome
@@ -68,11 +69,26 @@ class Agent:
     def host_info(self) -> HostInfo:
         return local_host_info()
 
-    def fingerprint(self, config: Config, frameworks: list[Framework]) -> dict[str, str]:
-        """Prepares the data here. Returns the versions and hashes that all hosts must share."""
+    def fingerprint(
+        self,
+        config: Config,
+        frameworks: list[Framework],
+        data_hash: str | None = None,
+        working_folder: Path | None = None,
+    ) -> dict[str, str]:
+        """Prepares the data here. Returns the versions and hashes that all hosts must share.
+
+        A `data.load` function runs in the launcher's `working_folder`, if this host has it. It does
+        not run if the cache has the launcher's `data_hash`, so a host's agents run it only once.
+        """
         found = requirements.fingerprint(config, frameworks)
-        python = requirements.interpreter(config, "torch")
-        self._local_data = prepare(config.data, torch_python=python)
+        cached = already_loaded(config.data, data_hash) if data_hash else None
+        self._local_data = cached or prepare(
+            config.data,
+            torch_python=requirements.interpreter(config, "torch"),
+            tf_python=config.python.tf,
+            working_folder=working_folder if working_folder and working_folder.is_dir() else None,
+        )
         return found | {"the data's hash": Dataset.open(self._local_data).sha256}
 
     def reserve_port(self, address: str) -> int:

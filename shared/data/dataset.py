@@ -19,7 +19,7 @@ Scaling = float | list[float]
 
 
 class Examples(NamedTuple):
-    """Some samples as a model and its loss get them. Each field is `Arrays`, or tensors so nested."""
+    """Some samples as a model and its loss get them. Each field is `Arrays`, or such tensors."""
 
     inputs: Any
     targets: Any

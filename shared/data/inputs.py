@@ -32,8 +32,10 @@ def convert_inputs(
     parts = [replace(rows, values=_reshaped(rows, shape)) for rows in parts]
     require_one_shape(parts)
     stats = ValueStats.of(*(rows.values for rows in parts))
-    kind = config.inputs
-    if kind == "auto":
+    kind: InputKind
+    if config.inputs != "auto":
+        kind = config.inputs
+    else:
         kind = "image" if is_nhwc else _infer_kind(parts[0], stats, stored_as, config, notes)
 
     arrays = [rows.values for rows in parts]

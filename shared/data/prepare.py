@@ -12,6 +12,7 @@ from twinrun.shared.data.catalog import named_source
 from twinrun.shared.data.dataset import Dataset, InputKind, Scaling, Split
 from twinrun.shared.data.formats import Source, source_at
 from twinrun.shared.data.inputs import convert_inputs
+from twinrun.shared.data.loaded.running import run_loader
 from twinrun.shared.data.splits import samples_hash, split_in_two, unseen_class_notes
 from twinrun.shared.data.targets import convert_targets, no_targets
 from twinrun.shared.data.values import blocks
@@ -20,9 +21,21 @@ from twinrun.shared.errors import InputError
 _CLOCK_TICK_SECONDS = 0.02
 
 
-def prepare(config: DataConfig, *, torch_python: str = sys.executable) -> Path:
-    """Returns the cache folder for `Dataset.open`. `torch_python` runs any download."""
+def prepare(
+    config: DataConfig,
+    *,
+    torch_python: str = sys.executable,
+    tf_python: str | None = None,
+    working_folder: Path | None = None,
+) -> Path:
+    """Returns the cache folder for `Dataset.open`. `torch_python` runs any download.
+
+    Every call runs a `data.load` function: in `working_folder`, and in either interpreter.
+    """
     try:
+        if config.load is not None:
+            pythons = [tf_python or sys.executable, torch_python, sys.executable]
+            return run_loader(config, pythons, working_folder)
         if config.path is not None:
             return _prepared(source_at(config.path), config)
         if config.name is not None:
@@ -36,7 +49,10 @@ def prepare(config: DataConfig, *, torch_python: str = sys.executable) -> Path:
         raise InputError(
             f"{config.path or config.name} does not fit in memory. Use a part of it."
         ) from error
-    raise InputError("No data is named. Set data.path to a file or folder, or data.name=mnist.")
+    raise InputError(
+        "No data is named. Set data.path to a file or folder, data.load=file.py:function, "
+        "or data.name=mnist."
+    )
 
 
 def _prepared(source: Source, config: DataConfig) -> Path:

@@ -1,0 +1,1 @@
+"""`data.load`: a function of the user's that returns `fit`'s arguments."""
