@@ -32,7 +32,7 @@ def _require(owner: object, path: str) -> Any:
 
 _FOREACH = (
     *("add", "add_", "sub_", "mul_", "div_", "addcmul", "addcmul_", "addcdiv_"),
-    *("maximum_", "sqrt", "sqrt_", "rsqrt_", "copy_"),
+    *("maximum_", "sqrt", "sqrt_", "rsqrt_", "copy_", "abs", "mul", "lerp_"),
 )
 foreach = SimpleNamespace(**{name: _require(torch, f"_foreach_{name}") for name in _FOREACH})
 fused_adam_ = _require(torch, "_fused_adam_")

@@ -39,11 +39,24 @@ def values_to_clip(gradient: Tensor) -> Tensor:
 def average_squares(averages: list[Tensor], gradients: list[Tensor], rho: float) -> None:
     """Updates moving averages of squares. The gradients are all dense or all sparse."""
     foreach.mul_(averages, rho)
+    add_squares(averages, gradients, 1 - rho)
+
+
+def add_squares(sums: list[Tensor], gradients: list[Tensor], factor: float = 1.0) -> None:
+    """Adds the squares of gradients that are all dense or all sparse."""
     if gradients[0].is_sparse:
         squares = [_with_values(each, sparse_values(each).square()) for each in gradients]
-        foreach.add_(averages, squares, alpha=1 - rho)
+        foreach.add_(sums, squares, alpha=factor)
     else:
-        foreach.addcmul_(averages, gradients, gradients, 1 - rho)
+        foreach.addcmul_(sums, gradients, gradients, factor)
+
+
+def magnitudes(gradients: list[Tensor], parameters: list[Tensor]) -> list[Tensor]:
+    """Dense absolute values of gradients that are all dense or all sparse."""
+    if not gradients[0].is_sparse:
+        return list(foreach.abs(gradients))
+    rows = (_with_values(each, sparse_values(each).abs()) for each in gradients)
+    return list(map(to_dense, rows, parameters))
 
 
 def products(factors: list[Tensor], gradients: list[Tensor]) -> list[Tensor]:

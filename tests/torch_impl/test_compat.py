@@ -37,7 +37,7 @@ class Calls(TorchFunctionMode):
 @pytest.mark.parametrize("name", vars(compat.foreach))
 def test_a_foreach_operation_equals_the_tensors_own(name):
     plain = name.rstrip("_")
-    count = 0 if "sqrt" in name else 2 if name.startswith("addc") else 1
+    count = 0 if plain.endswith(("sqrt", "abs")) else 2 if name.startswith(("addc", "lerp")) else 1
     operands = [torch.tensor([2.0, 16.0])] * count
     tensor = torch.tensor([4.0, 9.0])
     expected = getattr(tensor.clone(), name if plain == "copy" else plain)(*operands)

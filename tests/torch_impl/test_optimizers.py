@@ -25,6 +25,9 @@ FORMULAS = {
     "amsgrad": ("Adam", {"amsgrad": True, "beta_2": 0.6}),
     "adamw": ("AdamW", {}),
     "adamw-amsgrad": ("AdamW", {"amsgrad": True, "beta_2": 0.6}),
+    "adamax": ("Adamax", {"beta_2": 0.6}),
+    "nadam": ("Nadam", {}),
+    "adagrad": ("Adagrad", {}),
     "adadelta": ("Adadelta", {"epsilon": 1e-3}),
     "rmsprop": ("RMSprop", {}),
     "rmsprop-momentum": ("RMSprop", {"momentum": 0.8}),
@@ -37,6 +40,9 @@ COMMON = {
     "global_clipnorm": {"global_clipnorm": 0.3},
     "clipvalue": {"clipvalue": 0.03},
 }
+AVERAGED = {"use_ema": True, "ema_momentum": 0.7}
+OVERWRITTEN = AVERAGED | {"ema_overwrite_frequency": 2}
+ACCUMULATED = {"gradient_accumulation_steps": 2}
 L2 = 2**-5
 """Exact in float32, through which Keras passes it."""
 
@@ -64,10 +70,17 @@ CASES = {
     "sgd-l2-global_clipnorm": case("sgd", COMMON["global_clipnorm"], l2=L2),
     "adam-twice": case("adam", use="twice"),
     "adam-tied": case("adam", use="tied"),
+    "adam-averaged": case("adam", AVERAGED),
+    "momentum-overwritten": case("momentum", AVERAGED | {"ema_overwrite_frequency": 3}),
+    "adamw-accumulated": case("adamw", ACCUMULATED | COMMON["clipnorm"], l2=L2),
+    "nadam-everything": case("nadam", ACCUMULATED | OVERWRITTEN | COMMON["global_clipnorm"]),
 }
 DENSE = {
     f"{name}-dense": CASES[name] | {"use": "dense"}
-    for name in ("adam-clipnorm", "amsgrad", "adadelta-clipvalue", "centered-momentum")
+    for name in (
+        *("adam-clipnorm", "amsgrad", "adadelta-clipvalue", "centered-momentum"),
+        *("adamax", "adagrad", "nadam-everything"),
+    )
 }
 """Keras multiplies one-hot rows by the tables here, so its gradients are dense too.
 In every case the head's gradient is dense."""
@@ -122,6 +135,8 @@ def train(model, optimizer, steps=slice(None), set_to_none=True):
         optimizer.zero_grad(set_to_none=set_to_none)
         nn.functional.mse_loss(model(x), y).backward()
         optimizer.step()
+    if steps.stop is None:
+        optimizer.finalize_variable_values()
     return {name.split(".")[0]: each.detach().numpy() for name, each in model.named_parameters()}
 
 
@@ -191,7 +206,7 @@ def test_a_batch_of_padding_alone_is_a_gradient_of_zeros(name):
 
 @pytest.mark.parametrize("sparse", [False, True])
 def test_tensors_updated_in_chunks_train_as_in_fit(error, monkeypatch, sparse):
-    monkeypatch.setattr(optimizers, "_CHUNK_VALUES", 1)
+    monkeypatch.setattr(optimizers.formulas, "_CHUNK_VALUES", 1)
     name = "centered-momentum" if sparse else "centered-momentum-dense"
     assert error(name, train(*build(**CASES["centered-momentum"], sparse=sparse))) < TOLERANCE
 
@@ -201,6 +216,8 @@ def test_tensors_updated_in_chunks_train_as_in_fit(error, monkeypatch, sparse):
     [
         ("amsgrad", {"step", "momentum", "velocity", "max_velocity"}),
         ("centered", {"velocity", "average_gradient"}),
+        ("adamax", {"step", "momentum", "norm"}),
+        ("nadam-everything", {"step", "momentum", "velocity", "average", "gradient_accumulator"}),
     ],
 )
 def test_the_slots_have_their_neutral_names(name, slots):
@@ -217,8 +234,38 @@ def test_a_state_dict_from_before_a_setting_resumes(error, name, setting):
     train(model, optimizer, slice(2))
     saved = copy.deepcopy(optimizer.state_dict())
     for group in saved["param_groups"]:
-        del group[setting]
+        for key in (setting, "iterations", *OVERWRITTEN, *ACCUMULATED):
+            del group[key]
     resumed, optimizer = build(**CASES[name], sparse=True)
     resumed.load_state_dict(model.state_dict())
     optimizer.load_state_dict(saved)
     assert error(name, train(resumed, optimizer, slice(2, None))) < TOLERANCE
+
+
+@pytest.mark.parametrize("stop", [1, 2, 3])
+def test_a_state_dict_holds_the_average_and_the_accumulated_gradients(error, stop):
+    model, optimizer = build(**CASES["nadam-everything"], sparse=True)
+    train(model, optimizer, slice(stop))
+    resumed, fresh = build(**CASES["nadam-everything"], sparse=True)
+    resumed.load_state_dict(model.state_dict())
+    fresh.load_state_dict(optimizer.state_dict())
+    assert error("nadam-everything", train(resumed, fresh, slice(stop, None))) < TOLERANCE
+
+
+def test_a_weight_is_still_averaged_in_a_step_without_its_gradient():
+    weight = nn.Parameter(torch.zeros(1))
+    optimizer = optimizers.SGD([weight], 1.0, use_ema=True, ema_momentum=0.5)
+    for gradient in (torch.ones(1), torch.ones(1), None):
+        weight.grad = gradient
+        optimizer.step()
+    optimizer.finalize_variable_values()
+    assert weight.item() == -1.75
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"gradient_accumulation_steps": 1}, {"ema_momentum": 1.5}, {"ema_overwrite_frequency": 0.5}],
+)
+def test_what_keras_refuses_is_refused(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        build(**case("sgd", AVERAGED | options), sparse=False)
