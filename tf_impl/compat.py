@@ -23,6 +23,18 @@ _SLOTS = [
     (keras.optimizers.Adadelta, "accumulated_grad", "_accumulated_grads", None),
     (keras.optimizers.Adadelta, "accumulated_delta", "_accumulated_delta_vars", None),
     (keras.optimizers.SGD, "momentum", "momentums", "momentum"),
+    (keras.optimizers.Adamax, "momentum", "_m", None),
+    (keras.optimizers.Adamax, "norm", "_u", None),
+    (keras.optimizers.Nadam, "momentum", "_momentums", None),
+    (keras.optimizers.Nadam, "velocity", "_velocities", None),
+    (keras.optimizers.Adagrad, "accumulator", "_accumulators", None),
+    (keras.Optimizer, "average", "_model_variables_moving_average", "use_ema"),
+    (
+        keras.Optimizer,
+        "gradient_accumulator",
+        "_accumulated_gradients",
+        "gradient_accumulation_steps",
+    ),
 ]
 
 
@@ -75,7 +87,7 @@ def cast_with_logits(outputs: tf.Tensor, dtype: str) -> tf.Tensor:
 
 
 def slots(optimizer: keras.Optimizer, variable: keras.Variable) -> dict[str, keras.Variable]:
-    """The optimizer's state for a variable, by neutral name. Empty for an unknown optimizer."""
+    """The optimizer's state for a variable, as far as it has neutral names."""
     return {
         slot: _get(optimizer, attribute)[_get(optimizer, "_get_variable_index")(variable)]
         for kind, slot, attribute, setting in _SLOTS

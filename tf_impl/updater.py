@@ -1,6 +1,7 @@
 """An optimizer with the variables that it updates, and their state in the neutral form."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import keras
@@ -12,6 +13,7 @@ from tf_impl.inspect.catalog import Weights
 from tf_impl.inspect.optimizers import kind_of, unwrapped
 from twinrun.shared.model.description import Tensors
 from twinrun.shared.model.gradients import SparseRows, StepGradients
+from twinrun.shared.model.optimizer import AVERAGE, nadam_momenta
 from twinrun.shared.model.state import TrainingState
 from twinrun.shared.train.checkpoints import require_same_optimizer
 
@@ -35,7 +37,8 @@ class Updater:
         self._follows_plan = follows_plan
         self.trained = {name: v for name, (v, _) in weights.items() if v.trainable}
         self._unconnected: set[str] = set()
-        self.kind = kind_of(optimizer) or f"Keras's {type(optimizer).__name__}"
+        self._native_kind = f"Keras's {type(optimizer).__name__}"
+        self.kind = kind_of(optimizer) or self._native_kind
         self.slots: Weights = {
             f"{name}/{slot}": (value, weights[name][1])
             for name, variable in self.trained.items()
@@ -43,9 +46,10 @@ class Updater:
         }
         known = [compat.step_counter(optimizer), compat.rate_source(optimizer)]
         known += [variable for variable, _ in self.slots.values()]
+        self._numbered = {f"{prefix}/optimizer/{i}": v for i, v in enumerate(optimizer.variables)}
         self.native: Weights = {
-            f"{prefix}/optimizer/{index}": (variable, variable.shape)
-            for index, variable in enumerate(optimizer.variables)
+            name: (variable, variable.shape)
+            for name, variable in self._numbered.items()
             if not any(variable is each for each in known)
         }
 
@@ -91,6 +95,33 @@ class Updater:
         pairs = zip(gradients, self.trained.items(), strict=True)
         optimizer.apply_gradients([(g, v) for g, (n, v) in pairs if n not in self._unconnected])
 
+    def finalize(self) -> None:
+        """With `use_ema`, replaces the weights with their averages, as `fit` does at its end."""
+        optimizer = unwrapped(self.optimizer)
+        # The averages are zero until the first step.
+        if optimizer.use_ema and int(compat.step_counter(optimizer).numpy()):
+            for variable in self.trained.values():
+                variable.assign(compat.slots(optimizer, variable)[AVERAGE])
+
+    def completed(self, state: TrainingState) -> TrainingState:
+        """Adds to a checkpoint's state what this optimizer needs and can work out from it."""
+        # An older checkpoint holds some slots, or all, under their variables' numbers.
+        saved = {id(v): state.native[n] for n, v in self._numbered.items() if n in state.native}
+        slots = {name: saved[id(v)] for name, (v, _) in self.slots.items() if id(v) in saved}
+        kind = self.kind if state.optimizer_kind == self._native_kind else state.optimizer_kind
+        derived = {}
+        if type(self.optimizer) is keras.optimizers.Nadam:
+            # Its one variable that is no slot is the product of its momenta so far.
+            updates = state.step // (self.optimizer.gradient_accumulation_steps or 1)
+            product = np.array(nadam_momenta(self.optimizer.beta_1, updates).prod())
+            derived = dict.fromkeys(self.native, product)
+        return replace(
+            state,
+            optimizer=slots | state.optimizer,
+            optimizer_kind=kind,
+            native=derived | state.native,
+        )
+
 
 def assign(pairs: Iterable[tuple[keras.Variable, Any]]) -> None:
     for variable, value in pairs:
@@ -110,6 +141,8 @@ def state_of(updaters: list[Updater], step: int, read: Read) -> TrainingState:
 
 def assignments(updaters: list[Updater], state: TrainingState) -> list[tuple[keras.Variable, Any]]:
     """Pairs each variable with the value that restores `state`."""
+    for updater in updaters:
+        state = updater.completed(state)
     weights, slots, native = _variables(updaters)
     complete = native.keys() <= state.native.keys()
     require_same_optimizer(state, updaters[0].kind, set(slots) if complete else None)

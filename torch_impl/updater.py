@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch_impl.inspect.catalog import Selector, Weight, Weights
 from torch_impl.inspect.optimizers import kind_of, slots
 from torch_impl.optimizers import KerasOptimizer
 from twinrun.shared.model.description import Tensors
+from twinrun.shared.model.optimizer import AVERAGE, nadam_momenta
 from twinrun.shared.model.recipe import SCHEDULER_EXHAUSTED, schedule_length
 from twinrun.shared.model.state import TrainingState
 from twinrun.shared.train.checkpoints import require_same_optimizer
@@ -28,7 +30,8 @@ class Updater:
         self, optimizer: Optimizer, weights: Weights, scheduler: Any = None, every: int = 1
     ) -> None:
         self.optimizer = optimizer
-        self.kind = kind_of(optimizer) or f"PyTorch's {type(optimizer).__name__}"
+        self._native_kind = f"PyTorch's {type(optimizer).__name__}"
+        self.kind = kind_of(optimizer) or self._native_kind
         self._weights = weights
         self._scheduler = scheduler
         self._every = every
@@ -46,6 +49,11 @@ class Updater:
         self.optimizer.step()
         self._advance_schedule(step)
         return self._last_rates[0]
+
+    def finalize(self) -> None:
+        """With `use_ema`, replaces the weights with their averages, as `fit` does at its end."""
+        if isinstance(self.optimizer, KerasOptimizer):
+            self.optimizer.finalize_variable_values()
 
     def neutral_state(self) -> Tensors:
         return {
@@ -70,14 +78,15 @@ class Updater:
             self._advance_schedule(step)
         if planned_rate is not None:
             self._last_rates = [planned_rate] * len(self.optimizer.param_groups)
-        require_same_optimizer(state, self.kind, {name for name, *_ in self._slots()})
+        # An older checkpoint of Adamax, NAdam or Adagrad holds all their state natively.
+        all_native = state.optimizer_kind == self._native_kind
+        kind, neutral = (self._native_kind, []) if all_native else (self.kind, [*self._slots()])
+        require_same_optimizer(state, kind, {name for name, *_ in neutral})
         for name, weight in self._weights.items():
             weight.write(state.weights[name])
-        for name, weight, select, scale in self._slots():
+        for name, weight, select, scale in neutral:
             weight.write(state.optimizer[name] / (scale or 1), select)
-        for held in self.optimizer.state.values():
-            if "step" in held:
-                assign(held, "step", np.array(state.step))
+        self._set_counters(state.step)
         for name, holder, key in self._native():
             if name in state.native:
                 assign(holder, key, state.native[name])
@@ -119,7 +128,22 @@ class Updater:
         if self._scheduler and finished_step % self._every == 0:
             self._scheduler.step()
 
-    def _slots(self) -> Iterator[tuple[str, Weight, Selector, float]]:
+    def _set_counters(self, step: int) -> None:
+        """Sets the state that follows from the number of steps taken."""
+        optimizer = self.optimizer
+        if isinstance(optimizer, KerasOptimizer):
+            optimizer.set_iterations(step)
+            return
+        for group in optimizer.param_groups:
+            counters = {"step": np.array(step)}
+            if isinstance(optimizer, torch.optim.NAdam):
+                momenta = nadam_momenta(float(group["betas"][0]), step, group["momentum_decay"])
+                counters["mu_product"] = np.array(momenta.prod())
+            for held in (optimizer.state.get(each, {}) for each in group["params"]):
+                for key in counters.keys() & held.keys():
+                    assign(held, key, counters[key])
+
+    def _slots(self) -> Iterator[tuple[str, Weight, Selector | None, float]]:
         """Yields each slot's neutral name, weight, selector and factor to Keras's scale."""
 
         def selector(key: str) -> Selector:
@@ -134,11 +158,30 @@ class Updater:
             if weight.trained and all(tensor in rates for tensor in weight.trained):
                 first = weight.trained[0]
                 for slot, key, scale in slots(self.optimizer, first, rates[first]):
-                    yield f"{name}/{slot}", weight, selector(key), scale
+                    if slot == AVERAGE:
+                        yield f"{name}/{slot}", self._average_of(weight), None, scale
+                    else:
+                        yield f"{name}/{slot}", weight, selector(key), scale
+
+    def _average_of(self, weight: Weight) -> Weight:
+        """The terms of a sum share their other slots, but each has an average of its own."""
+        terms = weight.tensors
+        if weight.join == "sum":  # A write goes to the first, which must be a trained one.
+            terms = tuple(sorted(terms, key=lambda term: not term.requires_grad))
+        held = (self.optimizer.state.get(term, {}).get(AVERAGE) for term in terms)
+        averages = (
+            t.detach().clone() if a is None else a for t, a in zip(terms, held, strict=True)
+        )
+        return replace(weight, tensors=tuple(averages))
 
     def _native(self) -> Iterator[tuple[str, dict[str, Any], str]]:
         """Yields the state with no exact neutral form: its checkpoint name, dictionary and key."""
         if isinstance(self.optimizer, KerasOptimizer):
+            for name, weight in self._weights.items():
+                is_sum = weight.join == "sum" and len(weight.tensors) > 1
+                for index, term in enumerate(weight.tensors if is_sum else ()):
+                    if AVERAGE in (held := self.optimizer.state.get(term, {})):
+                        yield f"torch/optimizer/{name}/{index}/{AVERAGE}", held, AVERAGE
             return
         for number, group in enumerate(self.optimizer.param_groups):
             holders = [group, *(self.optimizer.state.get(each, {}) for each in group["params"])]

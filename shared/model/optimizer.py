@@ -3,8 +3,16 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
+
 Style = Literal["keras", "torch"]
 CLIPS = ("clipnorm", "global_clipnorm", "clipvalue")
+AVERAGING = ("use_ema", "ema_momentum", "ema_overwrite_frequency")
+"""The options for averaging the weights. An optimizer that keeps no average declares none."""
+AVERAGE = "average"
+"""The slot that holds a weight's running average."""
+ACCUMULATOR = "gradient_accumulator"
+"""The slot that holds the sum of a weight's gradients since its last update."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,9 +33,20 @@ class OptimizerSettings:
     def squares_each_row(self) -> bool:
         """Whether a repeated row of a sparse gradient updates unlike the sum of its repeats."""
         linear = self.kind == "sgd" and not any(map(self.options.get, CLIPS))
-        return self.follows == "keras" and self.decoupled and not linear
+        summed = self.steps_per_update > 1
+        return self.follows == "keras" and self.decoupled and not (linear or summed)
+
+    @property
+    def steps_per_update(self) -> int:
+        """How many steps' gradients it accumulates for one update."""
+        return int(self.options.get("gradient_accumulation_steps") or 1)
 
     @property
     def coupled_decay(self) -> float:
         """The weight decay that it adds to the gradient."""
         return 0.0 if self.decoupled else self.options.get("weight_decay") or 0.0
+
+
+def nadam_momenta(beta_1: float, updates: int, momentum_decay: float = 1.0) -> np.ndarray:
+    """Nadam's momentum at each of its first updates. Its state includes their product."""
+    return np.asarray(beta_1 * (1 - 0.5 * 0.96 ** (momentum_decay * np.arange(1, updates + 1))))

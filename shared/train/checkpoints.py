@@ -100,8 +100,8 @@ def require_same_optimizer(state: TrainingState, kind: str, slots: set[str] | No
         detail = f": only one has {unmatched[0]}" if unmatched else ""
         raise InputError(
             f"The checkpoint's {state.optimizer_kind} state cannot be handed to this {kind} "
-            f"optimizer{detail}. Both must be the same one of Adam, AdamW, Adadelta, RMSprop "
-            "and SGD."
+            f"optimizer{detail}. Both must be the same one of Adam, AdamW, Adamax, Nadam, "
+            "Adadelta, Adagrad, RMSprop and SGD, and average and accumulate alike."
         )
 
 

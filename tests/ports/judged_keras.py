@@ -51,8 +51,8 @@ def huber():
     return compiled(loss=losses.Huber(delta=0.3), outputs=1)
 
 
-def nadam():
-    return compiled(optimizers.Nadam())
+def lion():
+    return compiled(optimizers.Lion())
 
 
 def custom_loss():

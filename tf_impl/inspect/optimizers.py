@@ -5,15 +5,21 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from keras.optimizers import SGD, Adadelta, Adam, AdamW, RMSprop
+from keras.optimizers import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, Nadam, RMSprop
 
 from tf_impl import compat
 from tf_impl.compat import compiled
-from twinrun.shared.model.optimizer import CLIPS, OptimizerSettings
+from twinrun.shared.model.optimizer import AVERAGING, CLIPS, OptimizerSettings
 from twinrun.shared.model.recipe import OptimizerSpec, schedule_length
 
-OPTIMIZERS = {each.__name__.lower(): each for each in (Adam, AdamW, Adadelta, RMSprop, SGD)}
-_SETTINGS = ("beta_1", "beta_2", "rho", "epsilon", "momentum", "nesterov", "amsgrad", "centered")
+OPTIMIZERS = {
+    each.__name__.lower(): each
+    for each in (Adam, AdamW, Adamax, Nadam, Adadelta, Adagrad, RMSprop, SGD)
+}
+_SETTINGS = (
+    *("beta_1", "beta_2", "rho", "epsilon", "momentum", "nesterov", "amsgrad", "centered"),
+    *("initial_accumulator_value", "gradient_accumulation_steps", *CLIPS),
+)
 
 
 def unwrapped(optimizer: keras.Optimizer) -> keras.Optimizer:
@@ -31,7 +37,6 @@ def settings(optimizer: keras.Optimizer, variable: keras.Variable) -> OptimizerS
     optimizer = unwrapped(optimizer)
     decays = optimizer.weight_decay and compat.decays(optimizer, variable)
     options = _options(optimizer)
-    options["gradient_accumulation_steps"] = optimizer.gradient_accumulation_steps
     options["weight_decay"] = optimizer.weight_decay if decays else 0.0
     kind = kind_of(optimizer) or type(optimizer).__name__.lower()
     rate = float(keras.ops.convert_to_numpy(optimizer.learning_rate))
@@ -39,7 +44,10 @@ def settings(optimizer: keras.Optimizer, variable: keras.Variable) -> OptimizerS
 
 
 def planned_rates(optimizer: keras.Optimizer, steps: int) -> np.ndarray:
-    """The learning rate of each step. A schedule is followed to its end, even past `steps`."""
+    """The learning rate of each step. A schedule is followed to its end, even past `steps`.
+
+    A schedule counts every step, also those in which the optimizer only accumulates.
+    """
     optimizer = unwrapped(optimizer)
     schedule = compat.rate_source(optimizer)
     if not isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule):
@@ -56,7 +64,7 @@ def spec_of(
     """What PyTorch needs to repeat the optimizer. None if `torch_impl.optimizers` lacks it."""
     optimizer = unwrapped(optimizer)
     name = next((name for name, known in OPTIMIZERS.items() if type(optimizer) is known), None)
-    if not name or optimizer.gradient_accumulation_steps:
+    if not name:
         return None
     last_change = np.flatnonzero(np.diff(rates)).max(initial=-1)
     return OptimizerSpec(
@@ -68,4 +76,5 @@ def spec_of(
 
 
 def _options(optimizer: keras.Optimizer) -> dict[str, Any]:
-    return {key: getattr(optimizer, key) for key in _SETTINGS + CLIPS if hasattr(optimizer, key)}
+    keys = _SETTINGS + (AVERAGING if optimizer.use_ema else ())
+    return {key: getattr(optimizer, key) for key in keys if hasattr(optimizer, key)}

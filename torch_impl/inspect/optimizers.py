@@ -9,11 +9,14 @@ from torch.optim import Optimizer
 
 from torch_impl import optimizers
 from torch_impl.optimizers import KerasOptimizer
-from twinrun.shared.model.optimizer import OptimizerSettings
+from twinrun.shared.model.optimizer import AVERAGING, OptimizerSettings
 
 OPTIMIZERS: dict[str, tuple[Any, Any]] = {
     "adamw": (optimizers.AdamW, torch.optim.AdamW),
     "adam": (optimizers.Adam, torch.optim.Adam),
+    "adamax": (optimizers.Adamax, torch.optim.Adamax),
+    "nadam": (optimizers.Nadam, torch.optim.NAdam),
+    "adagrad": (optimizers.Adagrad, torch.optim.Adagrad),
     "adadelta": (optimizers.Adadelta, torch.optim.Adadelta),
     "rmsprop": (optimizers.RMSprop, torch.optim.RMSprop),
     "sgd": (optimizers.SGD, torch.optim.SGD),
@@ -21,6 +24,9 @@ OPTIMIZERS: dict[str, tuple[Any, Any]] = {
 """For each name, the class that follows Keras and PyTorch's native one."""
 _SLOTS = {
     "adam": {"exp_avg": "momentum", "exp_avg_sq": "velocity", "max_exp_avg_sq": "max_velocity"},
+    "adamax": {"exp_avg": "momentum", "exp_inf": "norm"},
+    "nadam": {"exp_avg": "momentum", "exp_avg_sq": "velocity"},
+    "adagrad": {"sum": "accumulator"},
     "adadelta": {"square_avg": "accumulated_grad", "acc_delta": "accumulated_delta"},
     "rmsprop": {"square_avg": "velocity", "grad_avg": "average_gradient"},
 }
@@ -47,14 +53,17 @@ def slots(optimizer: Optimizer, parameter: Tensor, rate: float) -> Iterator[tupl
 
 
 def settings(optimizer: Optimizer, group: dict[str, Any]) -> OptimizerSettings:
+    follows_keras = isinstance(optimizer, KerasOptimizer)
+    # Another class's average could not be compared, whatever its settings are called.
+    averages = follows_keras and group.get("use_ema")
+    left_out = "kind", "lr", "decoupled", "iterations", *(() if averages else AVERAGING)
     options: dict[str, bool | int | float | None] = {
         _KERAS_NAMES.get(name, name): value
         for name, value in group.items()
-        if isinstance(value, bool | int | float) and name not in ("kind", "lr", "decoupled")
+        if isinstance(value, bool | int | float) and name not in left_out
     }
     if "betas" in group:
         options["beta_1"], options["beta_2"] = map(float, group["betas"][:2])
-    follows_keras = isinstance(optimizer, KerasOptimizer)
     if follows_keras and group["l2"]:
         options["weight_decay"] = 2 * group["l2"]
     return OptimizerSettings(

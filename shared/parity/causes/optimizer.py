@@ -1,6 +1,7 @@
 """The difference between two optimizer formulas, in words."""
 
-from twinrun.shared.parity.causes.optimizer_formulas import Formula
+from twinrun.shared.model.optimizer import AVERAGING
+from twinrun.shared.parity.causes.optimizer_formulas import EPSILON_PLACES, Formula
 from twinrun.shared.parity.findings import Finding
 from twinrun.shared.parity.measures import split_name
 from twinrun.shared.parity.sides import Pair, Sides
@@ -11,10 +12,9 @@ _ACCEPTABLE_FIELDS = {
     "sgd_momentum": ("momentum_style",),
     "lstm_bias": ("trained_biases",),
 }
-_TITLES = {"adam": "Adam", "adadelta": "Adadelta", "rmsprop": "RMSprop", "sgd": "SGD"}
-_EPSILON_PLACES = {
-    "adam": {"keras": "before the bias correction", "torch": "after the bias correction"},
-    "rmsprop": {"keras": "inside the root", "torch": "outside the root"},
+_TITLES = {
+    title.lower(): title
+    for title in ("Adam", "Adamax", "Nadam", "Adadelta", "Adagrad", "RMSprop", "SGD")
 }
 _CLIPS = {"clipnorm": "each tensor's norm", "global_clipnorm": "the global norm of all tensors"}
 
@@ -31,6 +31,8 @@ def formula_causes(formulas: Pair[Formula], layer: str) -> list[Finding]:
         fix = "Use the same optimizer."
         return [Finding("optimizer", "the optimizer is {titles}", fix, titles=titles)]
     differing = reference.differences(candidate)
+    if "use_ema" in differing:  # Then one side lacks the settings that go with it.
+        differing = [name for name in differing if name not in AVERAGING[1:]]
     return [_cause(name, formulas, titles.reference, layer) for name in differing]
 
 
@@ -41,7 +43,7 @@ def _cause(field: str, formulas: Pair[Formula], title: str, layer: str) -> Findi
     fix = "Set {setting} to {values.reference}."
     exact = "Use torch_impl.optimizers.{optimizer}, which has Keras's formula and defaults."
     if kind == "optimizer_epsilon" and len({each.epsilon_style for each in formulas}) > 1:
-        places = _EPSILON_PLACES[formulas.reference.kind]
+        places = EPSILON_PLACES[formulas.reference.kind]
         values = formulas.map(lambda f: f"{f.epsilon:g}, added {places[f.epsilon_style]},")
         words = "{optimizer}'s epsilon is {values}"
         fix = exact
@@ -49,6 +51,9 @@ def _cause(field: str, formulas: Pair[Formula], title: str, layer: str) -> Findi
         values = values.map({"keras": "inside", "torch": "outside"}.get)
         words = "{optimizer}'s momentum has the rate {values}, which shows once the rate changes"
         fix = exact
+    elif field == "momentum_decay":
+        words = "{optimizer}'s momentum warms up with a momentum_decay of {values}"
+        fix = f"Keras's is fixed at 1, so give torch.optim.NAdam momentum_decay=1. {exact}"
     elif field in ("weight_decay", "decoupled"):
         kind = "weight_decay"
         values = formulas.map(_decay)
@@ -64,7 +69,10 @@ def _cause(field: str, formulas: Pair[Formula], title: str, layer: str) -> Findi
         fix = "Keras's clipnorm clips each tensor; clip_grad_norm_ is Keras's global_clipnorm."
     elif field == "gradient_accumulation_steps":
         words = "{setting} is {values}"
-        fix = "Take it out, and give train.backward_passes for both sides."
+        fix = (
+            "Use the same on both sides; the optimizers in torch_impl.optimizers take it. Or take "
+            "it out, and give train.backward_passes."
+        )
     elif field == "trained_biases":
         words = "the LSTM's second bias ({layer}) is trained too, so their sum learns twice as fast"
         fix = (

@@ -9,16 +9,33 @@ from typing import Any
 import numpy as np
 
 from twinrun.shared.model.description import Tensors
-from twinrun.shared.model.optimizer import CLIPS, OptimizerSettings
+from twinrun.shared.model.optimizer import (
+    ACCUMULATOR,
+    AVERAGE,
+    CLIPS,
+    OptimizerSettings,
+    nadam_momenta,
+)
 
 Clip = tuple[str, float]
 
+_USUAL_IN_ADAM = {"beta_1": (0.9,), "beta_2": (0.999, 0.99), "epsilon": (1e-7, 1e-8)}
 _USUAL_VALUES: dict[str, dict[str, tuple[Any, ...]]] = {
-    "adam": {"beta_1": (0.9,), "beta_2": (0.999, 0.99), "epsilon": (1e-7, 1e-8)},
+    "adam": {**_USUAL_IN_ADAM},
+    "adamax": {**_USUAL_IN_ADAM},
+    "nadam": {**_USUAL_IN_ADAM, "momentum_decay": (1.0, 0.004)},
+    "adagrad": {"initial_accumulator_value": (0.1, 0.0), "epsilon": (1e-7, 1e-10)},
     "adadelta": {"rho": (0.95, 0.9), "epsilon": (1e-7, 1e-6)},
     "rmsprop": {"rho": (0.9, 0.99), "epsilon": (1e-7, 1e-8), "momentum": (0.0, 0.9)},
     "sgd": {"momentum": (0.0, 0.9), "nesterov": (False, True)},
 }
+EPSILON_PLACES = {
+    "adam": {"keras": "before the bias correction", "torch": "after the bias correction"},
+    "adamax": {"keras": "after the maximum", "torch": "to the gradient inside the maximum"},
+    "adagrad": {"keras": "inside the root", "torch": "outside the root"},
+    "rmsprop": {"keras": "inside the root", "torch": "outside the root"},
+}
+"""Where each style adds epsilon, in the formulas in which the styles differ."""
 _USUAL_LIMITS = (1.0, 0.5, 5.0)
 _SUBSAMPLE_SIZE = 512
 
@@ -33,10 +50,15 @@ class Formula:
     rho: float = 0.0
     epsilon: float = 0.0
     epsilon_style: str = "keras"
-    """Where Adam and RMSprop add epsilon."""
+    """Where epsilon is added: see `EPSILON_PLACES`."""
     momentum: float = 0.0
     momentum_style: str = "keras"
     """Whether the rate is inside the momentum, as in Keras."""
+    momentum_decay: float = 1.0
+    """How fast Nadam's momentum warms up. Only PyTorch lets it be set."""
+    initial_accumulator_value: float = 0.0
+    lr_decay: float = 0.0
+    """PyTorch's Adagrad lowers its own rate by this."""
     nesterov: bool = False
     amsgrad: bool = False
     centered: bool = False
@@ -44,6 +66,9 @@ class Formula:
     decoupled: bool = True
     clip: Clip | None = None
     gradient_accumulation_steps: int | None = None
+    use_ema: bool = False
+    ema_momentum: float = 0.0
+    ema_overwrite_frequency: int | None = None
     trained_biases: int = 1
     """How many trained tensors add up to this one: an LSTM's bias in PyTorch has two."""
 
@@ -78,10 +103,12 @@ class Formula:
         """The same formula, with one spelling for the choices that have no effect."""
         return replace(
             self,
-            epsilon_style=self.epsilon_style if self.kind in ("adam", "rmsprop") else "keras",
+            epsilon_style=self.epsilon_style if self.kind in EPSILON_PLACES else "keras",
             momentum_style=self.momentum_style if self.momentum else "keras",
             nesterov=self.nesterov and bool(self.momentum),
             decoupled=self.decoupled or not self.weight_decay or self.is_plain_sgd,
+            gradient_accumulation_steps=self.gradient_accumulation_steps or None,
+            ema_overwrite_frequency=self.ema_overwrite_frequency or None,
         )
 
     def differences(self, other: "Formula") -> list[str]:
@@ -114,7 +141,10 @@ class Formula:
 
 @dataclass(frozen=True)
 class StepInput:
-    """A weight and its gradient before an update, with the norms that clipping needs."""
+    """A weight and its gradient before an update, with the norms that clipping needs.
+
+    Under accumulation those are the norms of the mean gradient since the last update.
+    """
 
     weight: np.ndarray
     gradient: np.ndarray
@@ -133,22 +163,60 @@ class Simulation:
     def __init__(self, formula: Formula) -> None:
         self._formula = formula
         self._steps = 0
+        self._updates = 0
+        """Fewer than the steps, if gradients are accumulated."""
         self._held: Tensors = {}
         self._rate = 0.0
+        self._overwrote = False
 
     @property
     def slots(self) -> Tensors:
         """The optimizer's state, in Keras's scale."""
         formula = self._formula
-        if formula.momentum_style == "keras":
+        if formula.momentum_style == "keras" or "momentum" not in self._held:
             return self._held
         sign = -1 if formula.kind == "sgd" else 1
         return self._held | {"momentum": self._held["momentum"] * sign * self._rate}
 
     def update(self, given: StepInput, rate: float) -> np.ndarray:
+        """Takes one step, and returns the change in the weight."""
+        earlier_updates = self._updates
+        self._steps += 1
+        gradient = self._accumulated(given.gradient)
+        change = np.zeros(given.weight.shape)
+        if gradient is not None:
+            change = self._apply(replace(given, gradient=gradient), rate)
+        formula = self._formula
+        if not formula.use_ema:
+            return change
+        keep = formula.ema_momentum if earlier_updates else 0.0
+        average = self._accumulate(AVERAGE, keep, (1 - keep) * (given.weight + change))
+        frequency = formula.ema_overwrite_frequency
+        self._overwrote = bool(frequency and (earlier_updates + 1) % frequency == 0)
+        return average - given.weight if self._overwrote else change
+
+    def adopt_rounding(self, weight: np.ndarray) -> None:
+        """If the last step overwrote the weight, takes the real result as the average.
+
+        The real average is rounded at each step, and over many would drift away from this one.
+        """
+        if self._overwrote:
+            self._held[AVERAGE] = weight.astype(np.float64)
+
+    def _accumulated(self, gradient: np.ndarray) -> np.ndarray | None:
+        """The mean gradient since the last update, or None if the next is not yet due."""
+        if not (steps := self._formula.gradient_accumulation_steps):
+            return gradient
+        total = self._accumulate(ACCUMULATOR, 1.0, gradient)
+        if self._steps % steps:
+            return None
+        self._held[ACCUMULATOR] = np.zeros_like(total)
+        return total / steps
+
+    def _apply(self, given: StepInput, rate: float) -> np.ndarray:
         formula = self._formula
         gradient = self._clipped(given)
-        self._steps += 1
+        self._updates += 1
         self._rate = rate
         decay = formula.weight_decay * given.weight
         if not formula.decoupled:
@@ -186,10 +254,41 @@ class Simulation:
         if formula.amsgrad:
             square = np.maximum(self._held.get("max_velocity", 0.0), square)
             self._held["max_velocity"] = square
-        root = math.sqrt(1 - formula.beta_2**self._steps)
+        root = math.sqrt(1 - formula.beta_2**self._updates)
         epsilon = formula.epsilon * (root if formula.epsilon_style == "torch" else 1)
-        corrected = rate * root / (1 - formula.beta_1**self._steps)
+        corrected = rate * root / (1 - formula.beta_1**self._updates)
         return np.asarray(-corrected * mean / (np.sqrt(square) + epsilon))
+
+    def _adamax(self, gradient: np.ndarray, rate: float) -> np.ndarray:
+        formula = self._formula
+        epsilon = formula.epsilon
+        inside, outside = (0.0, epsilon) if formula.epsilon_style == "keras" else (epsilon, 0.0)
+        mean = self._accumulate("momentum", formula.beta_1, (1 - formula.beta_1) * gradient)
+        norm = np.maximum(formula.beta_2 * self._held.get("norm", 0.0), np.abs(gradient) + inside)
+        self._held["norm"] = norm
+        return np.asarray(-rate / (1 - formula.beta_1**self._updates) * mean / (norm + outside))
+
+    def _nadam(self, gradient: np.ndarray, rate: float) -> np.ndarray:
+        formula = self._formula
+        mean = self._accumulate("momentum", formula.beta_1, (1 - formula.beta_1) * gradient)
+        square = self._accumulate("velocity", formula.beta_2, (1 - formula.beta_2) * gradient**2)
+        momenta = nadam_momenta(formula.beta_1, self._updates + 1, formula.momentum_decay)
+        ahead = momenta[-1] * mean / (1 - momenta.prod())
+        ahead += (1 - momenta[-2]) * gradient / (1 - momenta[:-1].prod())
+        root = np.sqrt(square / (1 - formula.beta_2**self._updates))
+        return np.asarray(-rate * ahead / (root + formula.epsilon))
+
+    def _adagrad(self, gradient: np.ndarray, rate: float) -> np.ndarray:
+        formula = self._formula
+        initial = formula.initial_accumulator_value if self._updates == 1 else 0.0
+        square = self._accumulate("accumulator", 1.0, initial + gradient**2)
+        rate /= 1 + (self._updates - 1) * formula.lr_decay
+        return np.asarray(-rate * gradient / self._root(square))
+
+    def _root(self, square: np.ndarray) -> np.ndarray:
+        epsilon = self._formula.epsilon
+        inside = self._formula.epsilon_style == "keras"
+        return np.asarray(np.sqrt(square + epsilon) if inside else np.sqrt(square) + epsilon)
 
     def _adadelta(self, gradient: np.ndarray, rate: float) -> np.ndarray:
         rho = self._formula.rho
@@ -206,10 +305,7 @@ class Simulation:
         square = self._accumulate("velocity", rho, (1 - rho) * gradient**2)
         if formula.centered:
             square = square - self._accumulate("average_gradient", rho, (1 - rho) * gradient) ** 2
-        if formula.epsilon_style == "keras":
-            scaled = gradient / np.sqrt(square + formula.epsilon)
-        else:
-            scaled = gradient / (np.sqrt(square) + formula.epsilon)
+        scaled = gradient / self._root(square)
         if not formula.momentum:
             return np.asarray(-rate * scaled)
         inside, outside = (rate, 1.0) if formula.momentum_style == "keras" else (1.0, rate)

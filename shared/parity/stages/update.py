@@ -6,11 +6,13 @@ Both optimizers get the reference's gradients, so whatever differs here is the o
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 import numpy as np
 
+from twinrun.shared.config.schema import Framework, side_of
 from twinrun.shared.model.description import STATISTICS, Tensors
-from twinrun.shared.model.optimizer import OptimizerSettings
+from twinrun.shared.model.optimizer import ACCUMULATOR, AVERAGE, AVERAGING, OptimizerSettings
 from twinrun.shared.parity.causes.optimizer import accepted_fields, formula_causes, sparse_cause
 from twinrun.shared.parity.causes.optimizer_formulas import (
     Formula,
@@ -39,8 +41,12 @@ _TORCH_CLIP_EPSILON = 1e-6
 _LATENT_FIELDS = (
     *(("weight_decay", "decoupled"), ("amsgrad",), ("clip",), ("centered",), ("nesterov",)),
     *(("epsilon", "epsilon_style"), ("beta_1",), ("beta_2",), ("rho",), ("momentum",)),
+    *(("momentum_decay",), ("initial_accumulator_value",), ("lr_decay",)),
+    *(("gradient_accumulation_steps",), AVERAGING),
 )
 """The fields of a `Formula` that can differ without a few steps showing it."""
+_OF_ANY_OPTIMIZER = ("weight_decay", "amsgrad", "gradient_accumulation_steps", "use_ema")
+"""The fields that mean the same in an optimizer whose formula twinrun does not know."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +102,7 @@ class Updates:
         self._histories: dict[str, _History] = {}
         self._accepted: list[Finding] = []
         self._changed_by_hooks: set[str] = set()
+        self._accumulated: Tensors = {}
         # Ordered sets of tensors' names.
         self._differing: dict[str, None] = {}
         self._summed_by_candidate: dict[str, None] = {}
@@ -107,7 +114,7 @@ class Updates:
         self._changed_by_hooks.update(candidate.changed_by_hooks)
         given = gradients.for_optimizer()
         self._sparse = list(given.sparse)
-        norms = {name: float(np.linalg.norm(value)) for name, value in given.dense.items()}
+        norms = {name: self._norm_to_clip(name, value) for name, value in given.dense.items()}
         global_norm = math.hypot(*norms.values())
         for name in (name for name in candidate.update.weights if not name.endswith(STATISTICS)):
             before = reference.before[name]
@@ -130,6 +137,7 @@ class Updates:
         differs = evidence.add(self._measures, lambda: self._causes(schedules) + sparse)
         evidence.accepted += self._accepted
         evidence.take_accepted(sparse)
+        evidence.doubts += self._accumulation_doubts()
         return differs
 
     def matched_formulas(self) -> dict[str, Formula]:
@@ -172,14 +180,50 @@ class Updates:
             for name, history in self._histories.items():
                 reference, candidate = history.formulas
                 formula = reference.with_fields_of(candidate, fields)
-                applies = reference.known or fields[0] in ("weight_decay", "amsgrad")
+                applies = reference.known or fields[0] in _OF_ANY_OPTIMIZER
                 idle = fields[0] == "weight_decay" and not history.steps[-1].given.weight.any()
                 if applies and not idle and formula.differences(reference):
                     changed[name] = Pair(reference, formula)
             if not any(self._would_show(name, formulas) for name, formulas in changed.items()):
                 for name, formulas in changed.items():
                     layer, _ = split_name(name)
-                    yield from ((layer, cause) for cause in formula_causes(formulas, layer))
+                    yield from ((layer, cause) for cause in self._name(formulas, layer))
+
+    def _norm_to_clip(self, name: str, gradient: np.ndarray) -> float:
+        """The norm of the gradient, or of the mean that the reference has accumulated with it."""
+        step = self._steps.reference
+        steps = step.optimizer[name].steps_per_update if name in step.optimizer else 1
+        total = gradient + self._accumulated.pop(name) if name in self._accumulated else gradient
+        if step.number % steps:
+            self._accumulated[name] = total
+        return float(np.linalg.norm(total)) / steps
+
+    def _accumulation_doubts(self) -> list[Finding]:
+        """The last gradients are the ones that set off clipping, so their effect must be seen."""
+        reference, candidate = self._steps
+        steps = max((each.steps_per_update for each in reference.optimizer.values()), default=1)
+        sums_seen = any(split_name(slot)[1] == ACCUMULATOR for slot in candidate.update.state)
+        if reference.number % steps == 0 or (sums_seen and reference.number > steps):
+            return []
+        words = "The check ends between two updates, which come every {steps} steps."
+        fix = "Set train.max_steps to a multiple of {steps}."
+        return [Finding("accumulation", words, fix, steps=steps)]
+
+    def _fields_left_to_the_loop(self) -> tuple[str, ...]:
+        """A port whose optimizer keeps no average may keep one in its loop. That is a doubt."""
+        sides = (side_of(cast(Framework, name)) for name in self._sides.names)
+        averages = (
+            any(each.options.get("use_ema") for each in step.optimizer.values())
+            for step in self._steps
+        )
+        by_side = dict(zip(sides, averages, strict=True))
+        return AVERAGING if by_side == {"tf": True, "torch": False} else ()
+
+    def _name(self, formulas: Pair[Formula], layer: str) -> list[Finding]:
+        """Names the differences between two formulas, but for those left to the port's loop."""
+        reference, candidate = formulas
+        candidate = candidate.with_fields_of(reference, self._fields_left_to_the_loop())
+        return formula_causes(Pair(reference, candidate), layer)
 
     def _would_show(self, name: str, formulas: Pair[Formula]) -> bool:
         if not formulas.reference.known:
@@ -201,6 +245,8 @@ class Updates:
             measures = [self._measure("update", name, Pair(expected, actual), before)]
             for slot, value in state.items():
                 values = Pair(option.state[slot] + shifts.get(slot, 0), value)
+                if split_name(slot)[1] == AVERAGE:  # The weight's size would swamp what it moved.
+                    values = Pair(values.reference - before, value - before)
                 measures.append(self._measure("state", slot, values, before))
             return measures
 
@@ -256,17 +302,18 @@ class Updates:
         history = self._histories.setdefault(name, _History(formulas))
         history.formulas = formulas
         if reference.known and reference.kind == candidate.kind:
-            accepted = accepted_fields(self._sides)
+            accepted = [*accepted_fields(self._sides), *self._fields_left_to_the_loop()]
             history.expected = expected = reference.with_fields_of(candidate, accepted).normalized()
             if reference.differences(expected) and not history.simulations:
                 history.simulations = Simulation(reference), Simulation(expected)
-                self._accepted += formula_causes(Pair(reference, expected), split_name(name)[0])
+                self._accepted += self._name(Pair(reference, expected), split_name(name)[0])
         if not history.simulations:
             return {}
         plain, changed = history.simulations
         rate = self._steps.reference.optimizer[name].lr
         update = changed.update(given, rate) - plain.update(given, rate)
-        slots = {f"{name}/{slot}": changed.slots[slot] - plain.slots[slot] for slot in plain.slots}
+        in_both = plain.slots.keys() & changed.slots.keys()
+        slots = {f"{name}/{slot}": changed.slots[slot] - plain.slots[slot] for slot in in_both}
         return slots | {name: update}
 
     def _measure(
@@ -277,7 +324,7 @@ class Updates:
         rounding = self._sides.rounding
         size = magnitude(values.reference)
         noise = size * _sensitivity(step.optimizer[tensor]) if tensor in step.optimizer else 0.0
-        if stage == "update":  # It is the difference of two rounded weights.
+        if stage == "update" or split_name(name)[1] == AVERAGE:  # Two rounded weights' difference.
             noise += rounding.resolution * magnitude(before)
         tolerance = rounding.tolerance(noise, size)
         if decay := self._l2_as_decay.get(tensor):  # Taken out of the gradient, and put back.
@@ -313,7 +360,7 @@ class Updates:
             differ = candidate.kind != reference.kind
             return formula_causes(history.formulas, layer) if differ else []
         one, other = map(history.fitted_formula, (0, 1))
-        return formula_causes(Pair(one, other), layer) if one and other else []
+        return self._name(Pair(one, other), layer) if one and other else []
 
     def _clipnorm_groups_differ(self, name: str) -> bool:
         """Whether both sides clip each tensor by its norm, in a layer that they split unalike."""

@@ -63,7 +63,9 @@ def soak(
             expected = simulation.update(given, rate)
             size = largest[name] = max(largest[name], magnitude(expected))
             rounding = NOISE_FACTOR * sides.rounding.resolution * magnitude(weight)
-            apart = distance(expected, subsample(weights[name]) - weight)
+            after = subsample(weights[name])
+            simulation.adopt_rounding(after)
+            apart = distance(expected, after - weight)
             tolerance = LOOSE_RTOL * size + rounding
             layer, role = split_name(name)
             measure = Measure(matched.last_step, "probe", layer, role, apart, tolerance, size)

@@ -128,7 +128,7 @@ def test_the_configs_recipe_sets_aside_all_that_is_declared(judge):
 
 
 def test_an_optimizer_without_a_match(judge):
-    assert_inconclusive(judge("nadam", "mlp"), "optimizer (Nadam)", "optimizer.torch")
+    assert_inconclusive(judge("lion", "mlp"), "optimizer (Lion)", "optimizer.torch")
 
 
 def test_a_loss_without_a_match_until_the_port_gives_its_own(judge):
