@@ -89,7 +89,9 @@ def compiled_loss(model: keras.Model) -> tuple[Any, Any]:
 def loss_terms(loss: keras.Loss) -> list[tuple[tuple[Any, ...], keras.Loss, float]]:
     """Each term of a `CompileLoss` that has been called: its output's path, loss and weight."""
     terms = _get(loss, "_flat_losses") or ()
-    return [(path, each, 1.0 if weight is None else float(weight)) for path, each, weight, _ in terms]
+    return [
+        (path, each, 1.0 if weight is None else float(weight)) for path, each, weight, _ in terms
+    ]
 
 
 @contextmanager

@@ -39,7 +39,9 @@ def specified_loss(terms: list[LossSpec], description: Description, spec: Replic
 
     def loss(targets: Any, outputs: Any, weights: Any) -> tf.Tensor:
         total = tf.zeros((), spec.config.dtype)
-        for term, (output, _) in zip(terms, with_targets(description.outputs, spec.data), strict=True):
+        for term, (output, _) in zip(
+            terms, with_targets(description.outputs, spec.data), strict=True
+        ):
             key = keys[term.target]
             prediction = output_tensors(outputs, description)[term.output]
             values = _formula(term, output, named(targets)[key], prediction)
@@ -55,7 +57,10 @@ def specified_loss(terms: list[LossSpec], description: Description, spec: Replic
 
 
 def _formula(term: LossSpec, output: Output, targets: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-    options = {"from_logits": not _gives_probabilities(output), "label_smoothing": term.label_smoothing}
+    options = {
+        "from_logits": not _gives_probabilities(output),
+        "label_smoothing": term.label_smoothing,
+    }
     if term.name == "cross_entropy" and targets.dtype.is_integer:
         labels = tf.reshape(targets, tf.shape(outputs)[:-1])
         targets = tf.one_hot(labels, outputs.shape[-1], dtype=outputs.dtype)
@@ -63,7 +68,7 @@ def _formula(term: LossSpec, output: Output, targets: tf.Tensor, outputs: tf.Ten
     if term.name == "cross_entropy":
         return keras.losses.categorical_crossentropy(targets, outputs, **options)
     if term.name == "binary_cross_entropy":
-        axis = -1 if outputs.shape.rank > 1 else []
+        axis: Any = -1 if outputs.shape.rank > 1 else []
         return keras.losses.binary_crossentropy(targets, outputs, axis=axis, **options)
     return (tf.square if term.name == "squared_error" else tf.abs)(outputs - targets)
 
@@ -71,7 +76,9 @@ def _formula(term: LossSpec, output: Output, targets: tf.Tensor, outputs: tf.Ten
 class UserLoss:
     """A loss as `compile` takes it: one for all outputs or one for each, with `loss_weights`."""
 
-    def __init__(self, spec: ReplicaSpec, traced: TracedModel, loss: Any, weights: Any = None) -> None:
+    def __init__(
+        self, spec: ReplicaSpec, traced: TracedModel, loss: Any, weights: Any = None
+    ) -> None:
         self._spec = spec
         self._description = description = traced.description
         self._one_hot = False
@@ -83,7 +90,9 @@ class UserLoss:
         outputs = traced.constant_outputs(len(rows), spec.config.dtype)
         self._whole = len(description.outputs) > 1 and _takes_all(loss, targets, outputs)
         self._function = loss
-        with first_use("The Keras loss", spec.config.precision, "It is called as loss(y_true, y_pred)."):
+        with first_use(
+            "The Keras loss", spec.config.precision, "It is called as loss(y_true, y_pred)."
+        ):
             try:
                 self(targets, outputs, sample_weights)
             except (ValueError, tf.errors.InvalidArgumentError):
@@ -91,13 +100,16 @@ class UserLoss:
                     raise
                 self._one_hot = True  # A file's one-hot labels were read as class numbers.
                 self(targets, outputs, sample_weights)
-        self._compiled.metrics.clear()  # A compiled step would keep their sums in variables.
+        # It keeps a mean of each term, in variables that the workers would have to share.
+        self._compiled.metrics[:] = [None] * len(self._compiled.metrics)
 
     def __call__(self, targets: Any, outputs: Any, weights: Any) -> tf.Tensor:
         if self._one_hot:
             targets = tf.one_hot(targets, self._description.output_shape[-1])
         if self._whole:
-            value = tf.reduce_mean(self._function(targets, outputs, *[weights] * (weights is not None)))
+            value = tf.reduce_mean(
+                self._function(targets, outputs, *[weights] * (weights is not None))
+            )
         else:
             value = tf.reduce_sum(self._compiled(targets, outputs, weights))
         return tf.cast(value, self._spec.config.dtype)

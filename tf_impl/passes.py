@@ -170,13 +170,17 @@ class _RecordingOptimizer:
         return loss  # `Updater.apply` scales the gradients.
 
     def __getattr__(self, name: str) -> Any:
-        raise UnsupportedStepError(f"it uses self.optimizer.{name}, which changes as training goes on")
+        raise UnsupportedStepError(
+            f"it uses self.optimizer.{name}, which changes as training goes on"
+        )
 
     def gradient(self, target: tf.Tensor, sources: dict[str, tf.Variable]) -> dict[str, Any]:
         given = self.gradients or {}
         found = {name: given.get(compat.handle_of(variable)) for name, variable in sources.items()}
         return {
-            name: None if each is None else tf.math.scalar_mul(tf.cast(self._share, each.dtype), each)
+            name: None
+            if each is None
+            else tf.math.scalar_mul(tf.cast(self._share, each.dtype), each)
             for name, each in found.items()
         }
 

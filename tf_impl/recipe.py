@@ -17,8 +17,8 @@ from tf_impl.passes import Loss, overrides
 from twinrun.shared.data.arrays import mapped, members
 from twinrun.shared.errors import InputError
 from twinrun.shared.model.advice import refuse_horovod_wrapper
-from twinrun.shared.model.losses import config_losses, require_fit
 from twinrun.shared.model.factories import is_saved_model
+from twinrun.shared.model.losses import config_losses, require_fit
 from twinrun.shared.model.optimizer import CLIPS
 from twinrun.shared.model.recipe import OVERRIDE_ADVICE, Part, Recipe, Unexecuted
 from twinrun.shared.train.replica import ReplicaSpec
@@ -38,7 +38,9 @@ class RecipeBuilder:
         self.recipe = Recipe()
         self._saved_optimizer, self._saved_loss, self._loss_weights = _compiled_with(spec, model)
         for name in (name for name in _BYPASSED if overrides(model, name)):
-            self.recipe.skip(self._config, f"the Keras model's {name}", ["loss", "optimizer"], OVERRIDE_ADVICE)
+            self.recipe.skip(
+                self._config, f"the Keras model's {name}", ["loss", "optimizer"], OVERRIDE_ADVICE
+            )
         self.optimizer = self._optimizer(self._saved_optimizer)
         rate = compat.rate_source(unwrapped(self.optimizer))
         if callable(rate) and not isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
@@ -75,10 +77,16 @@ class RecipeBuilder:
             recipe.chose("loss", "factory", "loss.tf")
             return UserLoss(spec, traced, spec.factories.call("loss.tf", factory))
         compiled_without = saved is None and self._saved_optimizer is not None
-        if spec.data.train.targets is None or (compiled_without and (overridden or traced.penalized)):
+        if spec.data.train.targets is None or (
+            compiled_without and (overridden or traced.penalized)
+        ):
             if not (overridden or traced.penalized):
-                raise InputError("The data has no target, and the Keras model no add_loss. Give a y.")
-            if spec.data.train.targets is None or recipe.takes_own(self._config, "tf", "loss", _ADD_LOSS):
+                raise InputError(
+                    "The data has no target, and the Keras model no add_loss. Give a y."
+                )
+            if spec.data.train.targets is None or recipe.takes_own(
+                self._config, "tf", "loss", _ADD_LOSS
+            ):
                 recipe.chose("loss", "model", "add_loss")
                 recipe.loss_specs = []
                 return None
@@ -185,4 +193,8 @@ def _deserialized(loss: Any) -> Any:
     def function(each: Any) -> Any:
         return None if each is None else keras.losses.get(each)
 
-    return function(loss) if isinstance(loss, dict) and "class_name" in loss else mapped(function, loss)
+    return (
+        function(loss)
+        if isinstance(loss, dict) and "class_name" in loss
+        else mapped(function, loss)
+    )

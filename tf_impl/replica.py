@@ -131,6 +131,9 @@ class KerasReplica:
     def evaluate(self, batch: HostBatch) -> EvalMetrics:
         return EvalMetrics(*map(float, self._evaluate(*batch)))
 
+    def finalize(self) -> None:
+        self.updater.finalize()
+
     def export(self, folder: Path) -> None:
         savers = {"model.keras": self.model.save, "model.weights.h5": self.model.save_weights}
         for name, save in savers.items():

@@ -1,6 +1,6 @@
 """Takes a Keras model through its first call, and chooses the pass with which it trains."""
 
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 
 import keras
@@ -8,7 +8,13 @@ import tensorflow as tf
 
 from tf_impl.inspect import catalog
 from tf_impl.inspect.describe import TracedModel, trace
-from tf_impl.passes import ComputeLossPass, StockPass, TrainStepPass, UnsupportedStepError, overrides
+from tf_impl.passes import (
+    ComputeLossPass,
+    StockPass,
+    TrainStepPass,
+    UnsupportedStepError,
+    overrides,
+)
 from tf_impl.recipe import RecipeBuilder
 from twinrun.shared.data.arrays import mapped
 from twinrun.shared.data.dataset import Examples
@@ -55,7 +61,7 @@ def choose_pass(
         with _first_use(spec):
             traced = traced_with(stock)
         # An override need not use the compiled loss at all. If it does, it fails below.
-        with suppress(InputError) if runs_override else suppress():
+        with suppress(InputError) if runs_override else nullcontext():
             stock = replace(stock, loss=builder.loss(traced, overridden=runs_override))
     advice = "model.recipe=own runs it."
     if runs_override:
@@ -84,5 +90,9 @@ def choose_pass(
     return stock, traced
 
 
-def _first_use(spec: ReplicaSpec, what: str = "The Keras model's first call") -> AbstractContextManager[None]:
-    return first_use(what, spec.config.precision, inputs_hint(spec.probe().inputs, spec.config.data))
+def _first_use(
+    spec: ReplicaSpec, what: str = "The Keras model's first call"
+) -> AbstractContextManager[None]:
+    return first_use(
+        what, spec.config.precision, inputs_hint(spec.probe().inputs, spec.config.data)
+    )

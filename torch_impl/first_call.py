@@ -37,10 +37,14 @@ def choose_call(spec: ReplicaSpec, hooked: HookedModel, sample: Examples) -> str
     """Sets the layout and any step of `hooked`. Returns advice if a `training_step` is not run."""
     config = spec.config
     model = hooked.model
-    layouts = input_layouts(model, spec.data, config.model, bool(spec.guide and spec.guide.channels_first))
+    layouts = input_layouts(
+        model, spec.data, config.model, bool(spec.guide and spec.guide.channels_first)
+    )
     advice = _why_not_run(spec, hooked)
     if defines(model, "training_step") and not advice:
-        steps = ((each, step) for each in layouts for step in training_steps(sample, spec.data, each))
+        steps = (
+            (each, step) for each in layouts for step in training_steps(sample, spec.data, each)
+        )
         try:
             _choose(spec, hooked, sample, steps)
         except InputError as error:
@@ -48,7 +52,11 @@ def choose_call(spec: ReplicaSpec, hooked: HookedModel, sample: Examples) -> str
                 raise
             cause = error.__cause__ or error
             words = users_traceback(cause).splitlines()[-1][:300]
-            words = f"It failed ({words})." if not isinstance(cause, UnsupportedStepError) else f"twinrun cannot run it, since {cause}."
+            words = (
+                f"It failed ({words})."
+                if not isinstance(cause, UnsupportedStepError)
+                else f"twinrun cannot run it, since {cause}."
+            )
             advice = f"{words} {OVERRIDE_ADVICE}"
         else:
             return ""
@@ -69,7 +77,9 @@ def _why_not_run(spec: ReplicaSpec, hooked: HookedModel) -> str:
     return ""
 
 
-def _choose(spec: ReplicaSpec, hooked: HookedModel, sample: Examples, calls: Iterable[_Call]) -> None:
+def _choose(
+    spec: ReplicaSpec, hooked: HookedModel, sample: Examples, calls: Iterable[_Call]
+) -> None:
     """Takes the first call that runs. If none does, raises the error of the likeliest."""
     running = []
     first = None

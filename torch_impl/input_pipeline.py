@@ -42,7 +42,9 @@ class DeviceDataset:
         self._data = data = spec.data
         dtype = getattr(torch, spec.config.dtype)
         self._arrays = [torch.tensor(each, device=device) for each in data.train.arrays]
-        self._dtypes = [getattr(torch, n) for n in data.dtypes(data.train, spec.config.dtype).arrays]
+        self._dtypes = [
+            getattr(torch, n) for n in data.dtypes(data.train, spec.config.dtype).arrays
+        ]
         self._offset = torch.tensor(data.offset, dtype=dtype, device=device)
         self._scale = torch.tensor(data.scale, dtype=dtype, device=device)
         self._windows = [

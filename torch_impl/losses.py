@@ -42,7 +42,11 @@ def specified_loss(terms: list[LossSpec], traced: TracedModel) -> Loss:
             )
             for term in terms
         ]
-        return sum(found[1:], found[0]) if found else examples.arrays[0].new_zeros((), dtype=torch.get_default_dtype())
+        return (
+            sum(found[1:], found[0])
+            if found
+            else examples.arrays[0].new_zeros((), dtype=torch.get_default_dtype())
+        )
 
     return loss
 
@@ -52,8 +56,8 @@ def _term(
 ) -> Tensor:
     values = _formula(term, output, outputs, targets, "mean" if weights is None else "none")
     if weights is not None:
-        ignores = term.ignore_class is not None
-        count = (targets != term.ignore_class).sum().clamp(min=1) if ignores else values.numel()
+        ignored = term.ignore_class
+        count = values.numel() if ignored is None else (targets != ignored).sum().clamp(min=1)
         weights = weights.reshape(len(weights), -1, 1)
         values = (values.reshape(*weights.shape[:2], -1) * weights).sum() / count
     return values if term.weight == 1 else term.weight * values
@@ -106,7 +110,9 @@ class UserLoss:
         outputs = dict.fromkeys(range(len(members(sample.targets))))
         outputs |= {index: each for each, index in with_targets(traced.returned_outputs, data)}
         # A loss may move the target's axes itself. It is lowest where output and target are aligned.
-        drawn = mapped(partial(_drawn_like, torch.Generator().manual_seed(0)), traced.sample_outputs)
+        drawn = mapped(
+            partial(_drawn_like, torch.Generator().manual_seed(0)), traced.sample_outputs
+        )
         perfect = []
         options = []
         for index, target in enumerate(members(sample.targets)):
@@ -146,11 +152,15 @@ class UserLoss:
 
 def _positional_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     try:
-        signature = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
+        signature = inspect.signature(
+            function.forward if isinstance(function, nn.Module) else function
+        )
     except (TypeError, ValueError):
         return []
     every = signature.parameters.values()
-    return [each for each in every if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    return [
+        each for each in every if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+    ]
 
 
 def _drawn_like(generator: torch.Generator, value: Any) -> Any:
@@ -210,5 +220,7 @@ class DeclaredDivisors(TorchFunctionMode):
         if func in (functional.cross_entropy, functional.nll_loss):
             given = inspect.signature(func).bind(*args, **kwargs or {}).arguments
             weights = () if given.get("weight") is None else tuple(given["weight"].tolist())
-            self.found.append(Divisor(ignored=given.get("ignore_index", -100), class_weights=weights))
+            self.found.append(
+                Divisor(ignored=given.get("ignore_index", -100), class_weights=weights)
+            )
         return func(*args, **kwargs or {})

@@ -48,7 +48,9 @@ class Objective(nn.Module):
         self._threshold = 0.5 if traced.description.output.ends_in("sigmoid") else 0.0
         self._zero = torch.zeros((), device=device)
 
-    def forward(self, examples: Examples, masks: list[Tensor]) -> tuple[Tensor, Tensor | None, Tensor]:
+    def forward(
+        self, examples: Examples, masks: list[Tensor]
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
         """Returns the loss, any penalty, and their `metrics`."""
         found = self.compute(examples, masks)
         return found.loss, found.penalty, self.metrics(found, examples)
@@ -73,7 +75,9 @@ class Objective(nn.Module):
         if loss is not None:
             return Computed(returned, _full_precision(loss), None)
         penalty = getattr(self.model, "penalty", None)
-        return Computed(returned, self.loss(returned, examples), penalty() if callable(penalty) else None)
+        return Computed(
+            returned, self.loss(returned, examples), penalty() if callable(penalty) else None
+        )
 
     def metrics(self, found: Computed, examples: Examples) -> Tensor:
         """A vector of the loss, the penalty and the number of correct answers."""

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torch_impl.inspect.weights import Selector, Weight, Weights
 from torch_impl.inspect.optimizers import kind_of, slots
+from torch_impl.inspect.weights import Selector, Weight, Weights
 from torch_impl.optimizers import KerasOptimizer
 from twinrun.shared.model.description import Tensors
 from twinrun.shared.model.optimizer import AVERAGE, nadam_momenta

@@ -62,7 +62,9 @@ class Criteria:
         self._reference = next(iter(runs))
         self._evals = {label: [run.result.eval for run in each] for label, each in runs.items()}
         self._samples = self._evals[self._reference][0].samples
-        self._targets = next(iter(members(data.eval.select(slice(self._samples)).targets)), np.empty(0))
+        self._targets = next(
+            iter(members(data.eval.select(slice(self._samples)).targets)), np.empty(0)
+        )
         accuracies = all(each.accuracy is not None for e in self._evals.values() for each in e)
         self._metric = "accuracy" if accuracies else "loss"
         default = _ACCURACY_MARGIN_POINTS if accuracies else _LOSS_MARGIN_PERCENT

@@ -63,7 +63,9 @@ def run_preflight(experiment: Experiment, folder: Path) -> Preflight:
     if any(map(is_asynchronous, experiment.frameworks)) and squared:
         words = "Parameter servers sum an embedding's gradient first, which Keras's fit does not"
         evidence.doubt_unless_accepted([Finding("sparse_updates", words)])
-    failures = [_sentence(wording.cause(each)) for found in evidence.causes.values() for each in found]
+    failures = [
+        _sentence(wording.cause(each)) for found in evidence.causes.values() for each in found
+    ]
     framework = experiment.frameworks[-1]
     tests = [
         Criterion(test="inspection", framework=framework, verdict=verdict, words=words)

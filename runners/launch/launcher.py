@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from statistics import fmean
 from typing import Generic, TypeVar
 
@@ -126,7 +127,9 @@ class Launcher:
         assert self._verified
         config, frameworks, local = self._verified
         for agent in (agent for agent in self._agents if not self._shares_files(agent)):
-            remote = agent.call(Agent.fingerprint, config, frameworks)
+            remote = agent.call(
+                Agent.fingerprint, config, frameworks, local["the data's hash"], Path.cwd()
+            )
             if key := next((key for key in local if remote.get(key) != local[key]), None):
                 raise InputError(
                     f"Host {agent.name} differs from this one in {key}: {remote.get(key)} "

@@ -39,7 +39,9 @@ def _matched_outputs(expected: list[Output], outputs: list[Output]) -> list[Outp
             if (index := next(free, None)) is not None:
                 names[index] = wanted.name
     spare = (output_name(index) for index in range(len(expected), len(expected) + len(outputs)))
-    return [replace(each, name=names.get(index) or next(spare)) for index, each in enumerate(outputs)]
+    return [
+        replace(each, name=names.get(index) or next(spare)) for index, each in enumerate(outputs)
+    ]
 
 
 def _matched_weights(expected: list[Layer], layers: list[Layer]) -> list[Layer]:
@@ -110,7 +112,9 @@ def _match_by_size(reference: list[DropoutSite], sites: list[DropoutSite]) -> li
             same = (other.rate, other.size) == (site.rate, site.size)
             return same and bool(other.broadcast) and not site.input.sources
 
-        if all(site.name != each.name for each in reference) and (other := next(filter(alike, free), None)):
+        if all(site.name != each.name for each in reference) and (
+            other := next(filter(alike, free), None)
+        ):
             free.remove(other)
             site = other if site.draws == other.draws else replace(site, name=other.name)
         matched.append(site)

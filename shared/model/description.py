@@ -247,7 +247,9 @@ def _draw_name(site: DropoutSite, counts: Counter[str], when: str = "") -> str:
     return f"{kind} {counts[kind]}"
 
 
-def _in_neutral_order(layers: list[Layer], outputs: list[Output], chosen: dict[str, str]) -> list[Layer]:
+def _in_neutral_order(
+    layers: list[Layer], outputs: list[Output], chosen: dict[str, str]
+) -> list[Layer]:
     """Sorts layers by depth, then by shapes, inputs, consumers and outputs, last by code order."""
     levels: list[list[Layer]] = []
     placed: set[str] = set()
@@ -263,7 +265,9 @@ def _in_neutral_order(layers: list[Layer], outputs: list[Output], chosen: dict[s
         summary = sorted(repr((x.signature, downstream[x.own_name])) for x in fed)
         downstream[layer.own_name] = hashlib.sha256(repr(summary).encode()).hexdigest()
         reached = [i for i, output in enumerate(outputs) if layer.own_name in output.flow.sources]
-        first_output[layer.own_name] = min([*reached, *(first_output[x.own_name] for x in fed), len(outputs)])
+        first_output[layer.own_name] = min(
+            [*reached, *(first_output[x.own_name] for x in fed), len(outputs)]
+        )
 
     ordered: dict[str, Layer] = {}
     for level in levels:

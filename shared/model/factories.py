@@ -191,4 +191,6 @@ def inputs_hint(inputs: Any, config: DataConfig) -> str:
         f"{f'{name}: ' if name else ''}{each.dtype} of shape {tuple(each.shape)}"
         for name, each in named(inputs).items()
     )
-    return f"It was given {', '.join(given)}; data.{'load' if config.load else 'shape'} changes that."
+    return (
+        f"It was given {', '.join(given)}; data.{'load' if config.load else 'shape'} changes that."
+    )

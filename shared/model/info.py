@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from twinrun.shared.model.description import Description
 from twinrun.shared.model.recipe import Recipe
 
-
 LISTED_OPERATIONS = 10
 
 

@@ -29,7 +29,9 @@ def classifies(outputs: list[Output], data: Dataset) -> bool:
         return False
     shape = outputs[0].shape
     size = math.prod(shape)
-    return size == max(shape, default=1) and (size >= data.classes or (size, data.classes) == (1, 2))
+    return size == max(shape, default=1) and (
+        size >= data.classes or (size, data.classes) == (1, 2)
+    )
 
 
 def require_fit(config: Config, data: Dataset, outputs: list[Output]) -> None:
@@ -99,6 +101,10 @@ def _formula(
 
 def regresses(outputs: list[Output], data: Dataset) -> bool:
     """Whether the first output gives the data's only target, so that there is a squared error."""
-    if not outputs or data.target_kinds != ["values"] or not isinstance(data.train.targets, np.ndarray):
+    if (
+        not outputs
+        or data.target_kinds != ["values"]
+        or not isinstance(data.train.targets, np.ndarray)
+    ):
         return False
     return math.prod(outputs[0].shape) == data.train.targets[0].size

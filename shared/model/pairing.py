@@ -93,7 +93,11 @@ def table(models: dict[str, Description], around: str | None = None) -> str:
 def _without_biases(model: Description) -> Description:
     """Named anew, since biases count in the order of parallel layers. Own names are the old ones."""
     layers = [
-        replace(layer, own_name=layer.name, shapes={r: s for r, s in layer.shapes.items() if not _is_bias(r)})
+        replace(
+            layer,
+            own_name=layer.name,
+            shapes={r: s for r, s in layer.shapes.items() if not _is_bias(r)},
+        )
         for layer in model.layers
     ]
     return with_neutral_names(replace(model, layers=layers, dropouts=[], fused_dropout={}), {})
@@ -103,18 +107,26 @@ def _is_bias(role: str) -> bool:
     return role.endswith("bias") or role == "beta"
 
 
-def _declared_differences(models: dict[str, Description], bare: dict[str, Description]) -> Iterator[str]:
+def _declared_differences(
+    models: dict[str, Description], bare: dict[str, Description]
+) -> Iterator[str]:
     """A line for each way in which paired layers differ, with the layers that share it."""
     found = defaultdict(list)
     for name in (layer.name for layer in next(iter(bare.values())).layers):
         old_names = {side: layer.own_name for side in bare if (layer := bare[side].layer(name))}
         a, b = (layer for side in bare if (layer := models[side].layer(old_names[side])))
         values = {role: (a.shapes.get(role), b.shapes.get(role)) for role in a.shapes | b.shapes}
-        values |= {n: (a.settings[n], b.settings[n]) for n in _LISTED_SETTINGS if n in a.settings and n in b.settings}
+        values |= {
+            n: (a.settings[n], b.settings[n])
+            for n in _LISTED_SETTINGS
+            if n in a.settings and n in b.settings
+        }
         for what, pair in values.items():
             shown = [_shown(each, None in pair) for each in pair]
             if shown[0] != shown[1]:
-                sides = " and ".join(f"{value} in {side}" for value, side in zip(shown, models, strict=True))
+                sides = " and ".join(
+                    f"{value} in {side}" for value, side in zip(shown, models, strict=True)
+                )
                 found[f"{a.kind} {what}: {sides}"].append(f"{a.own_name} / {b.own_name}")
     for difference, layers in found.items():
         yield f"{difference}\n      {_listed(layers)}"

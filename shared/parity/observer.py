@@ -47,7 +47,9 @@ class Prediction:
 
     @property
     def tensors(self) -> Tensors:
-        renamed = {name.replace("output", "evaluation"): each for name, each in self.outputs.items()}
+        renamed = {
+            name.replace("output", "evaluation"): each for name, each in self.outputs.items()
+        }
         return renamed | {EVALUATION_LOSS: np.array([[self.loss]])}
 
 

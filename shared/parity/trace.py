@@ -31,6 +31,8 @@ class TensorFile(Mapping[str, np.ndarray]):
         return cls(path, tuple(safe_open(path, "numpy").keys()))
 
     def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self.names:
+            raise KeyError(name)
         return np.asarray(safe_open(self.path, "numpy").get_tensor(name))
 
     def __contains__(self, name: object) -> bool:

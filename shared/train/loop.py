@@ -34,7 +34,9 @@ class TrainingLoop:
 
     def batch(self, step: int) -> Batch:
         dropouts = self._replica.description.dropouts
-        return self._spec.plan.batch(step, self._rank, self._spec.data, dropouts, self._replica.divisor)
+        return self._spec.plan.batch(
+            step, self._rank, self._spec.data, dropouts, self._replica.divisor
+        )
 
     def begin(self, step: int) -> Batch:
         recorder = self._recorder

@@ -38,7 +38,9 @@ def mask_pool(seed: int, site: DropoutSite) -> np.ndarray:
     Slicing is cheap, and a GPU can cut the same masks from its copy of the pool. A uniform draw
     reaches the rate just where a mask keeps a value, so stochastic depth can be written either way.
     """
-    words = stream(seed, "dropout", site.name).random_raw(math.ceil((_MASK_WINDOWS + site.size) / 4))
+    words = stream(seed, "dropout", site.name).random_raw(
+        math.ceil((_MASK_WINDOWS + site.size) / 4)
+    )
     levels = words.view(np.uint16)
     if site.draws == "mask":
         return levels >= round(site.rate * _MASK_LEVELS)

@@ -24,7 +24,11 @@ _POOLINGS = {
 }
 _CELLS = {layers.LSTMCell: "lstm", layers.GRUCell: "gru", layers.SimpleRNNCell: "rnn"}
 _PLAIN_OPERATIONS = {
-    "mean": (layers.GlobalAveragePooling1D, layers.GlobalAveragePooling2D, layers.GlobalAveragePooling3D),
+    "mean": (
+        layers.GlobalAveragePooling1D,
+        layers.GlobalAveragePooling2D,
+        layers.GlobalAveragePooling3D,
+    ),
     "max": (layers.GlobalMaxPooling1D, layers.GlobalMaxPooling2D, layers.GlobalMaxPooling3D),
     "softmax": layers.Softmax,
     "elu": layers.ELU,
@@ -171,7 +175,9 @@ def _padding(layer: keras.Layer, input_shape: tuple[int, ...], spans: list[int])
     padding = []
     lengths = input_shape[2 if layer.data_format == "channels_first" else 1 :]
     for length, span, stride in zip(lengths, spans, layer.strides, strict=False):
-        total = max((math.ceil((length or stride) / stride) - 1) * stride + span - (length or stride), 0)
+        total = max(
+            (math.ceil((length or stride) / stride) - 1) * stride + span - (length or stride), 0
+        )
         sides = {"same": [total // 2, total - total // 2], "causal": [span - 1, 0]}
         padding.append(sides.get(layer.padding, [0, 0]))
     return padding

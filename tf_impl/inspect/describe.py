@@ -120,7 +120,7 @@ class _TracedPass:
             with self.hooks.active(), self.log.active():
                 if type(passes) is StockPass:
                     self.outputs = passes.outputs(examples.inputs, training=training)
-                    self.loss = []
+                    self.loss: list[tf.Tensor] = []
                 else:
                     found = passes.run(examples, training=training)
                     self.outputs = found.outputs
@@ -154,9 +154,13 @@ def trace(
     first_output = flows.of(ends[0])
     flows.of(*ends)  # To find every use of a weight outside its layer.
     unused = _add_loose_weights(model, seen.graph, flows, parts, layers)
-    in_evaluation = [each for each, _, _ in _TracedPass(passes, sample, {}, training=False).sampler.sites]
+    in_evaluation = [
+        each for each, _, _ in _TracedPass(passes, sample, {}, training=False).sampler.sites
+    ]
     upstream = upstream_of([*ends, *seen.penalties], SHAPE_OPS)
-    used_outside = {n for n, part in parts.items() if part.kind != "weight" and _handles(part) & flows.read}
+    used_outside = {
+        n for n, part in parts.items() if part.kind != "weight" and _handles(part) & flows.read
+    }
     spatial = [c.layer for c in seen.hooks.calls if hasattr(c.layer, "data_format")]
     flattens = [f for _, f in catalog.named_layers(model) if isinstance(f, keras.layers.Flatten)]
     channels_first = any(layer.data_format == "channels_first" for layer in spatial[:1])
@@ -168,7 +172,9 @@ def trace(
         dropouts=[
             site
             if site.in_attention
-            else replace(site, input=flows.of(x), discarded=y.graph is seen.graph and y.op not in upstream)
+            else replace(
+                site, input=flows.of(x), discarded=y.graph is seen.graph and y.op not in upstream
+            )
             for site, x, y in seen.sampler.sites
         ],
         output=first_output,
@@ -176,10 +182,13 @@ def trace(
         outputs=described,
         evaluation_draws=[site for site in in_evaluation if site.draws != "mask"],
         channels_first=channels_first,
-        flattens_channels_last=not channels_first or any(f.data_format == "channels_first" for f in flattens),
+        flattens_channels_last=not channels_first
+        or any(f.data_format == "channels_first" for f in flattens),
         moves_input_axes=flows.transposes_input,
         naming=naming,
-        dropout_in_evaluation=[f"rate {site.rate:g}" for site in in_evaluation if site.draws == "mask"],
+        dropout_in_evaluation=[
+            f"rate {site.rate:g}" for site in in_evaluation if site.draws == "mask"
+        ],
         fused_dropout={
             path: parts[path].settings.get("own dropout", rate) if path in parts else rate
             for path, rate in seen.hooks.fused_dropout.items()
@@ -199,20 +208,28 @@ def trace(
     stopped = {id(handle) for handle, inner in seen.graph.captures if inner.op in cut_off}
     calls = [call for call in seen.hooks.calls if call.path in first_and_last]
     places = {names[first_and_last[call.path][0]]: call.inputs for call in reversed(calls)}
-    places |= {each.name: [tensor] for each, tensor in zip(described, outputs.values(), strict=True)}
+    places |= {
+        each.name: [tensor] for each, tensor in zip(described, outputs.values(), strict=True)
+    }
     made_by_layers = {tensor.ref() for call in calls for tensor in call.outputs}
     return TracedModel(
         description=description,
         weights=weights,
         layer_names={path: (names[a], names[b]) for path, (a, b) in first_and_last.items()},
         behind_stop_gradient=[
-            name for name, (v, _) in weights.items() if v.trainable and compat.handle_of(v) in stopped
+            name
+            for name, (v, _) in weights.items()
+            if v.trainable and compat.handle_of(v) in stopped
         ],
         masked=any(compat.mask_of(each) is not None for each in outputs.values()),
         penalized=bool(seen.penalties),
-        output_structure=mapped(lambda each: getattr(each, "shape", tf.TensorShape([])), seen.outputs),
+        output_structure=mapped(
+            lambda each: getattr(each, "shape", tf.TensorShape([])), seen.outputs
+        ),
         output_names=getattr(model, "output_names", None),
-        operations={name: seen.log.leading_to(each, made_by_layers) for name, each in places.items()},
+        operations={
+            name: seen.log.leading_to(each, made_by_layers) for name, each in places.items()
+        },
         dropout_switched_off=seen.log.dropout_switched_off,
     )
 

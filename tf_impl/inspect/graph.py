@@ -15,7 +15,16 @@ from twinrun.shared.model.info import LISTED_OPERATIONS
 
 SHAPE_OPS = ("Shape", "Size", "Rank", "ZerosLike", "OnesLike")  # They read no values.
 _NAMED_OPS = ("Relu", "Relu6", "Tanh", "Sigmoid", "Softmax", "LogSoftmax", "Mean", "Max")
-_UNLISTED_OPS = (*SHAPE_OPS, "Const", "Identity", "IdentityN", "Placeholder", "Cast", "Pack", "ReadVariableOp")
+_UNLISTED_OPS = (
+    *SHAPE_OPS,
+    "Const",
+    "Identity",
+    "IdentityN",
+    "Placeholder",
+    "Cast",
+    "Pack",
+    "ReadVariableOp",
+)
 
 
 class Flows:
@@ -142,15 +151,23 @@ class OperationLog:
                 waiting += call.inputs
             elif (op := tensor.op).type not in SHAPE_OPS:
                 if op.type not in _UNLISTED_OPS:
-                    frames = ((frame.filename, frame.lineno) for frame in reversed(list(op.traceback)))
+                    frames = (
+                        (frame.filename, frame.lineno) for frame in reversed(list(op.traceback))
+                    )
                     found.append(op.type + users_line(frames))
                 waiting += op.inputs
         return found[::-1]
 
     def _log(self, operation: Any, inputs: list[Any], outputs: list[Any]) -> None:
         kind = type(operation)
-        container = isinstance(operation, keras.Layer) and compat.sublayers(operation, recursive=False)
-        if kind.__module__.startswith("keras.") and kind is not keras.layers.Lambda and not container:
+        container = isinstance(operation, keras.Layer) and compat.sublayers(
+            operation, recursive=False
+        )
+        if (
+            kind.__module__.startswith("keras.")
+            and kind is not keras.layers.Lambda
+            and not container
+        ):
             words = kind.__name__ + (self._lines.get(id(operation)) or users_line())
             call = _Logged(words, list(filter(tf.is_symbolic_tensor, inputs)))
             for output in filter(tf.is_symbolic_tensor, outputs):

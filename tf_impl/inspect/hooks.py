@@ -93,7 +93,9 @@ class Hooks:
                     layer,
                     inputs=[value for value in given if tf.is_tensor(value)],
                     outputs=outputs,
-                    before_activation=None if isinstance(layer, keras.layers.TimeDistributed) else before,
+                    before_activation=None
+                    if isinstance(layer, keras.layers.TimeDistributed)
+                    else before,
                     training=bool(kwargs.get("training")),
                     masked=any(mask is not None and mask is not False for mask in masks),
                 )

@@ -120,6 +120,15 @@ class KerasObserver(HasAlternatives):
     def with_all_dropout(self, batch: HostBatch) -> Tensors:
         return _rows(self._with_all_dropout(*batch), batch)
 
+    def constrained(self, weights: Tensors) -> Tensors:
+        """What the constraints make of these weights, for the trained tensors that have one."""
+        found = {}
+        for name, variable in self.updater.trained.items():
+            if variable.constraint:
+                value = variable.constraint(tf.constant(weights[name].reshape(variable.shape)))
+                found[name] = np.asarray(value).reshape(weights[name].shape)
+        return found
+
     def alternatives(self, gradients: StepGradients, rate: float) -> Iterator[Update]:
         """Makes each update on the real variables and optimizer, then puts their values back."""
         updater = self.updater
@@ -158,9 +167,12 @@ class KerasObserver(HasAlternatives):
 
     def _recorded_pass(self, examples: Examples, masks: list[tf.Tensor], gradients: bool) -> Any:
         """Returns the activations, the outputs, the loss with its parts, and any gradients."""
-        hooks = Hooks(self._model, sampling.shared(masks, training=True), disable_fused_dropout=True)
+        hooks = Hooks(
+            self._model, sampling.shared(masks, training=True), disable_fused_dropout=True
+        )
         loss = self._passes.loss
-        with hooks.active(), loss.recording() if isinstance(loss, UserLoss) else nullcontext([]) as terms:
+        recording: Any = loss.recording() if isinstance(loss, UserLoss) else nullcontext([])
+        with hooks.active(), recording as terms:
             found = self._passes.run(examples, training=True)
         activations = {}
         call_counts = Counter[str]()

@@ -19,6 +19,7 @@ from tf_impl.step import seed_state, timed_allreduce, with_xla
 from tf_impl.strategies import process
 from twinrun.shared.distributed.job import Job
 from twinrun.shared.distributed.replica_threads import ReplicaThreads, ThreadGroup
+from twinrun.shared.errors import InputError
 from twinrun.shared.train.plan import Batch
 from twinrun.shared.train.replica import ReplicaSpec
 from twinrun.shared.train.step import Intercept, PendingMetrics, StepLoop, StepMetrics, take_steps
@@ -65,6 +66,11 @@ class _MirroredStepper:
         self._replica = replica
         self._config = replica.spec.config
         self._strategy = replica.model.distribute_strategy
+        if unwrapped(replica.updater.optimizer).gradient_accumulation_steps:
+            raise InputError(
+                "Keras's gradient_accumulation_steps does not run under MirroredStrategy. "
+                "Use framework=tf, or train.backward_passes in its place."
+            )
         # The gradients are summed here, and the optimizer would sum them a second time.
         compat.disable_gradient_allreduce(unwrapped(replica.updater.optimizer))
         dataset = self._strategy.distribute_datasets_from_function(lambda _: self._dataset(loops))

@@ -86,7 +86,11 @@ def input_layouts(
 def target_conversions(target: Tensor, classes: int | None) -> list[Conversion]:
     """What a PyTorch loss may want of a stored target, apart from another order of axes."""
     floats = torch.get_default_dtype()
-    found: list[Conversion] = [lambda y: y, lambda y: y.to(floats), lambda y: y.to(floats)[..., None]]
+    found: list[Conversion] = [
+        lambda y: y,
+        lambda y: y.to(floats),
+        lambda y: y.to(floats)[..., None],
+    ]
     if target.ndim > 1 and target.shape[-1] > 1:
         one_hot = bool(((target == 1).sum(-1) == 1).all() and (target.sum(-1) == 1).all())
         return found + [lambda y: y.argmax(-1)] * one_hot

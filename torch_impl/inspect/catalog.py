@@ -20,7 +20,6 @@ RECURRENT = (nn.LSTM, nn.GRU, nn.RNN)
 _INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 
 
-
 @dataclass(frozen=True)
 class Part:
     """The part of a module that is one Keras layer. An RNN has one per layer and direction."""
@@ -107,7 +106,7 @@ def _convolution(module: Any) -> Part:
     weights = {"kernel": Weight((module.weight,), window_first)} | _vectors(module, bias="bias")
     settings: dict[str, Any] = {"strides": list(module.stride), "dilation": list(module.dilation)}
     if isinstance(module, _TRANSPOSED):
-        ends = zip(module.padding, module.output_padding, strict=True)
+        ends: Any = zip(module.padding, module.output_padding, strict=True)
         settings["padding"] = [[padding, padding - extra] for padding, extra in ends]
         return Part("conv_transpose", weights, settings)
     settings["groups"] = module.groups

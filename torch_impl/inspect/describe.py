@@ -65,14 +65,18 @@ class TracedModel:
 
     def on(self, device: torch.device) -> "TracedModel":
         orders = {name: order.on(device) for name, order in self.output_orders.items()}
-        outputs = mapped(lambda t: t.to(device) if isinstance(t, Tensor) else t, self.sample_outputs)
+        outputs = mapped(
+            lambda t: t.to(device) if isinstance(t, Tensor) else t, self.sample_outputs
+        )
         return replace(self, output_orders=orders, sample_outputs=outputs)
 
     def in_keras_order(self, returned: Any) -> dict[str, Tensor]:
         """What the model returned, by neutral name and in Keras's shapes."""
         found = named(returned)
         return {
-            each.name: self.output_orders[each.name].permuted(found[each.own_name]).reshape(-1, *each.shape)
+            each.name: self.output_orders[each.name]
+            .permuted(found[each.own_name])
+            .reshape(-1, *each.shape)
             for each in self.returned_outputs
         }
 
@@ -119,11 +123,16 @@ def trace(
 
     samples = seen.samples
     noise = [site for site in in_evaluation if site.draws != "mask"]
-    orders = {key: Permutation.of(seen.tracker.keys_of(each), samples) for key, each in seen.outputs.items()}
+    orders = {
+        key: Permutation.of(seen.tracker.keys_of(each), samples)
+        for key, each in seen.outputs.items()
+    }
     unnamed = replace(
         _description(seen, orders, fixed_seed, guide),
         evaluation_draws=[_site(seen, site, False) for site in noise],
-        dropout_in_evaluation=[f"rate {site.rate:g}" for site in in_evaluation if site.draws == "mask"],
+        dropout_in_evaluation=[
+            f"rate {site.rate:g}" for site in in_evaluation if site.draws == "mask"
+        ],
     )
     description = with_neutral_names(unnamed, {path: name for name, path in config.pairs.items()})
     description = aligned(guide, description) if guide else description
@@ -131,7 +140,9 @@ def trace(
     if returned:
         outputs = sorted(returned, key=lambda each: (len(each.name), each.name))
         shape = tuple(seen.outputs[outputs[0].own_name].shape[1:])
-        description = replace(description, outputs=outputs, output=outputs[0].flow, output_shape=shape)
+        description = replace(
+            description, outputs=outputs, output=outputs[0].flow, output_shape=shape
+        )
     names = {layer.own_name: layer.name for layer in description.layers}
     weights = {
         f"{name}/{role}": weight
@@ -139,7 +150,9 @@ def trace(
         for role, weight in seen.layers.parts[path].weights.items()
     }
     trained = {name: weight for name, weight in weights.items() if weight.trained}
-    operations = {each.name: seen.tracker.history_of([seen.outputs[each.own_name]]) for each in returned}
+    operations = {
+        each.name: seen.tracker.history_of([seen.outputs[each.own_name]]) for each in returned
+    }
     for module, calls in seen.layers.hook_points.items():
         for points in calls:
             points |= {end: HookPoint(names[path], order) for end, (path, order) in points.items()}
@@ -179,7 +192,11 @@ def _description(
 
     return Description(
         layers=[
-            replace(layer, input=resolved(layer.input), applied_to=resolved(Flow(layer.applied_to)).sources)
+            replace(
+                layer,
+                input=resolved(layer.input),
+                applied_to=resolved(Flow(layer.applied_to)).sources,
+            )
             for layer in seen.layers.described.values()
         ],
         dropouts=[_site(seen, site, fixed_seed) for site in seen.tracker.sites],
@@ -209,7 +226,13 @@ def _site(seen: TracedPass, site: TrackedSite, fixed_seed: bool) -> DropoutSite:
     size, rest = divmod(math.prod(site.mask_shape), seen.samples)
     if site.draws != "mask":
         rest = rest or not any(length % seen.samples == 0 for length in site.mask_shape)
-        return DropoutSite(rate=0.0, size=0 if rest else size, input=Flow(), fixed_seed=fixed_seed, draws=site.draws)
+        return DropoutSite(
+            rate=0.0,
+            size=0 if rest else size,
+            input=Flow(),
+            fixed_seed=fixed_seed,
+            draws=site.draws,
+        )
     if rest and site.input and site.input.keys.shape == site.mask_shape:
         raise InputError("A PyTorch dropout acts on something other than a batch of samples.")
     keys = site.input.keys if site.input else keys_for(site.mask_shape)

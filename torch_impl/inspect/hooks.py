@@ -43,7 +43,9 @@ class HookedModel:
     def model_inputs(self, inputs: Any) -> Any:
         return self.layout.prepare(inputs, self.memory_format)
 
-    def run(self, inputs: Any, examples: Examples, outputs: Any = None) -> tuple[Any, Tensor | None]:
+    def run(
+        self, inputs: Any, examples: Examples, outputs: Any = None
+    ) -> tuple[Any, Tensor | None]:
         """Returns what `forward` gives for these `model_inputs`, and a `training_step`'s loss."""
         if self.step:
             return self.step(self.model, inputs, examples, outputs)

@@ -84,12 +84,16 @@ def graph_of(tensors: list[Tensor], stop_at: Container[Any] = ()) -> Iterator[An
 class TensorTracker(TorchFunctionMode):
     """Gives the result of each operation a `Provenance`, from those of its arguments."""
 
-    def __init__(self, samples: int, guide: Description | None = None, *, finds_pieces: bool = False) -> None:
+    def __init__(
+        self, samples: int, guide: Description | None = None, *, finds_pieces: bool = False
+    ) -> None:
         """With `finds_pieces`, each part that a `Linear`'s output is cut into is its own source."""
         super().__init__()
         self._samples = samples
         self._keras_channels_first = bool(guide and guide.channels_first)
-        self._flatten_transposes = bool(guide and guide.channels_first and guide.flattens_channels_last)
+        self._flatten_transposes = bool(
+            guide and guide.channels_first and guide.flattens_channels_last
+        )
         self._finds_pieces = finds_pieces
         self._provenance: dict[int, Provenance] = {}
         self._kept: list[Tensor] = []  # So that no id is reused.
@@ -109,7 +113,9 @@ class TensorTracker(TorchFunctionMode):
     def feature_map_keys(self, shape: Sequence[int]) -> Tensor:
         return keys_for(shape) if self._keras_channels_first else channels_first(shape)
 
-    def track(self, tensor: Tensor, flow: Flow, keys: Tensor, history: tuple[str, ...] = ()) -> None:
+    def track(
+        self, tensor: Tensor, flow: Flow, keys: Tensor, history: tuple[str, ...] = ()
+    ) -> None:
         self._provenance[id(tensor)] = Provenance(flow, keys, history)
         self._kept.append(tensor)
         self._by_node[tensor.grad_fn] = tensor
@@ -169,7 +175,9 @@ class TensorTracker(TorchFunctionMode):
         self._follow_weights_and_noise(given, tracked, outputs)
         if tracked:
             self._find_attention(name, tracked, outputs[0])
-            flow = reduce(Flow.then, operations_of(name.rstrip("_"), args, kwargs), self.flow_of(tracked))
+            flow = reduce(
+                Flow.then, operations_of(name.rstrip("_"), args, kwargs), self.flow_of(tracked)
+            )
             flow = flow.then(LAST_STEP if _takes_last_step(name, args) else None)
             history = (*self.history_of(tracked), name.strip("_") + users_line())
             moved = self._moved_keys(func, name, args, kwargs) if name in _MOVES else None
@@ -186,7 +194,7 @@ class TensorTracker(TorchFunctionMode):
         origins = [o for each in given for o in self._without_data.get(id(each), ())]
         origins += [each for each in given if isinstance(each, nn.Parameter)]
         if origins and not tracked:
-            self._without_data |= dict.fromkeys(map(id, outputs), list(dict.fromkeys(origins)))
+            self._without_data |= {id(each): list(dict.fromkeys(origins)) for each in outputs}
             self._kept += outputs
         for origin in origins if tracked else ():
             if isinstance(origin, Tensor):
@@ -206,7 +214,9 @@ class TensorTracker(TorchFunctionMode):
         start = columns[0]
         width = next((i for i, each in enumerate(columns) if each != start + i), len(columns))
         blocks = len(columns) // width
-        if columns != [b * features // blocks + start + i for b in range(blocks) for i in range(width)]:
+        if columns != [
+            b * features // blocks + start + i for b in range(blocks) for i in range(width)
+        ]:
             return None
         name = f"{layer}[{start}:{start + width}]"
         self.pieces[name] = Piece(layer, blocks, start, width)

@@ -116,7 +116,9 @@ class TorchObserver:
         if not self._hooked.step:
             return float(self._objective.loss(returned, examples))
         with self._hooked.evaluating():
-            return float(self._objective.compute(examples, [], training=False, outputs=returned).loss)
+            return float(
+                self._objective.compute(examples, [], training=False, outputs=returned).loss
+            )
 
     def defer_gradient_hooks(self, parameters: list[Tensor]) -> None:
         """Takes the parameters' gradient hooks out of the backward pass, for `hooked` to apply."""
@@ -172,9 +174,15 @@ class TorchObserver:
                     tensor = call.inputs[0] if end == "input" else call.outputs[0]
                     name = f"{point.layer}/{end}{suffix}"
                     values[name] = point.order.to_keras(tensor).numpy()
-                    if end == "output" and name in reference and reference[name].size == tensor.numel():
+                    if (
+                        end == "output"
+                        and name in reference
+                        and reference[name].size == tensor.numel()
+                    ):
                         expected = to_device(reference[name], device)
-                        replacement = torch.empty_like(tensor).copy_(point.order.from_keras(expected, tensor.shape))
+                        replacement = torch.empty_like(tensor).copy_(
+                            point.order.from_keras(expected, tensor.shape)
+                        )
             return replacement
 
         overflows = Float32OverflowDetector()
@@ -193,7 +201,10 @@ class TorchObserver:
 
     def _rows(self, found: Computed) -> Tensors:
         outputs = self._traced.in_keras_order(found.returned).items()
-        return {name: each.detach().reshape(len(each), -1).cpu().numpy().copy() for name, each in outputs}
+        return {
+            name: each.detach().reshape(len(each), -1).cpu().numpy().copy()
+            for name, each in outputs
+        }
 
     def _on_device(self, batch: HostBatch) -> DeviceBatch:
         return from_host(batch, self._objective.device)

@@ -58,8 +58,12 @@ def _operation(name: str, args: Any, kwargs: dict[str, Any]) -> str | None:
 
 
 def _pooling(name: str, args: Any, kwargs: dict[str, Any]) -> list[str]:
-    last = ("dilation", "ceil_mode") if name.startswith("max") else ("ceil_mode", "count_include_pad")
-    settings = dict(zip(("kernel_size", "stride", "padding", *last), args[1:], strict=False)) | kwargs
+    last = (
+        ("dilation", "ceil_mode") if name.startswith("max") else ("ceil_mode", "count_include_pad")
+    )
+    settings = (
+        dict(zip(("kernel_size", "stride", "padding", *last), args[1:], strict=False)) | kwargs
+    )
 
     def per_axis(value: Any) -> tuple[int, ...]:
         return (value,) * int(name[8]) if isinstance(value, int) else tuple(value)
@@ -68,7 +72,9 @@ def _pooling(name: str, args: Any, kwargs: dict[str, Any]) -> list[str]:
     stride = per_axis(settings.get("stride") or size)
     padding = per_axis(settings.get("padding", 0))
     sides = []
-    for length, span, step, before in zip(args[0].shape[-len(size) :], size, stride, padding, strict=False):
+    for length, span, step, before in zip(
+        args[0].shape[-len(size) :], size, stride, padding, strict=False
+    ):
         rounded = math.ceil if settings.get("ceil_mode") else math.floor
         windows = rounded((length + 2 * before - span) / step)
         sides.append((before, max(windows * step + span - length - before, 0)))

@@ -59,7 +59,10 @@ class Layers:
     def resolved(self, flow: Flow) -> Flow:
         if self.redirected.keys().isdisjoint(flow.sources):
             return flow
-        found = (self.resolved(self.redirected[s]) if s in self.redirected else Flow((s,)) for s in flow.sources)
+        found = (
+            self.resolved(self.redirected[s]) if s in self.redirected else Flow((s,))
+            for s in flow.sources
+        )
         merged = Flow.merge(list(found))
         return Flow(merged.sources, merged.operations + flow.operations)
 
@@ -128,14 +131,19 @@ def regroup(
     layers: Layers, guide: Description, pieces: dict[str, Piece], attentions: list[Attention]
 ) -> None:
     """Changes `layers` towards the guide's. `pieces` are sources of their flows until then."""
-    counts = [sum(x.kind == "attention" for x in each) for each in (layers.described.values(), guide.layers)]
+    counts = [
+        sum(x.kind == "attention" for x in each)
+        for each in (layers.described.values(), guide.layers)
+    ]
     joins = counts[0] < counts[1]
     roles = {source: role for each in attentions for role, source in enumerate(each.projections)}
     by_layer = defaultdict(list)
     for name in sorted(pieces, key=lambda name: (roles.get(name, 0), pieces[name].start)):
         by_layer[pieces[name].layer].append(name)
     for layer, names in by_layer.items():
-        if not _split(layers, guide, layer, {n: pieces[n] for n in names}, joins and names[0] in roles):
+        if not _split(
+            layers, guide, layer, {n: pieces[n] for n in names}, joins and names[0] in roles
+        ):
             layers.redirected |= dict.fromkeys(names, Flow((layer,)))
     if joins:
         _join_attention(layers, attentions)
@@ -156,8 +164,12 @@ def _split(
     layer = layers.described[name]
     inputs, outputs = layer.shapes["kernel"]
     widths = [piece.blocks * piece.width for piece in pieces.values()]
-    wanted = Counter[_Key](("dense", (inputs, width)) for width in widths) <= missing_from(layers, guide)
-    if sum(widths) != outputs or not (for_attention or (wanted and _surplus(layers, guide)[_key(layer)])):
+    wanted = Counter[_Key](("dense", (inputs, width)) for width in widths) <= missing_from(
+        layers, guide
+    )
+    if sum(widths) != outputs or not (
+        for_attention or (wanted and _surplus(layers, guide)[_key(layer)])
+    ):
         return False
     weights = layers.parts[name].weights
     parts = {
@@ -184,7 +196,7 @@ def _join_attention(layers: Layers, attentions: list[Attention]) -> None:
         kinds = {layers.parts[each].kind if each in layers.parts else "" for each in (*old, name)}
         if not heads or set(old) != sources or len(old) != len(sources) or kinds != {"dense"}:
             continue
-        weights = {}
+        weights: dict[str, Weight] = {}
         for index, projection in enumerate(_PROJECTIONS):
             joined = _joined([layers.parts[each.projections[index]] for each in heads])
             weights |= {f"{projection}_{role}": weight for role, weight in joined.items()}

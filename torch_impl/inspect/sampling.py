@@ -22,7 +22,9 @@ _MULTI_HEAD = inspect.signature(functional.multi_head_attention_forward)
 _DRAWS: dict[Any, tuple[Draws, tuple[str, ...]]] = {
     **dict.fromkeys((torch.randn, torch.randn_like), ("normal", ())),
     **dict.fromkeys((torch.rand, torch.rand_like), ("uniform", ())),
-    **dict.fromkeys((torch.bernoulli, Tensor.bernoulli, Tensor.bernoulli_), ("mask", ("input", "p"))),
+    **dict.fromkeys(
+        (torch.bernoulli, Tensor.bernoulli, Tensor.bernoulli_), ("mask", ("input", "p"))
+    ),
     torch.normal: ("normal", ("mean", "std")),
     Tensor.normal_: ("normal", ("input", "mean", "std")),
     Tensor.uniform_: ("uniform", ("input", "from", "to")),
@@ -143,7 +145,7 @@ class UnfusedAttention(TorchFunctionMode):
 
 
 def _dot_product_attention(given: dict[str, Any], rate: float) -> Tensor:
-    attend = functional.scaled_dot_product_attention
+    attend: Callable[..., Tensor] = functional.scaled_dot_product_attention
     value: Tensor = given["value"]
     identity = torch.eye(value.shape[-2], dtype=value.dtype, device=value.device)
     # `@ identity` changes no value. It makes the tracker forget the query's order of axes.
@@ -154,7 +156,11 @@ def _dot_product_attention(given: dict[str, Any], rate: float) -> Tensor:
 
 
 def _multi_head_attention(given: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
-    undropped = {"dropout_p": 0.0, "need_weights": True, "average_attn_weights": False}
+    undropped: dict[str, Any] = {
+        "dropout_p": 0.0,
+        "need_weights": True,
+        "average_attn_weights": False,
+    }
     output, weights = functional.multi_head_attention_forward(**given | undropped)
     assert weights is not None
     dropped = functional.dropout(weights, given["dropout_p"])

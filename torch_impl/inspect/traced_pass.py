@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_impl.compat import ContextFactory, disable_torch_function, on_checkpoint
+from torch_impl.compat import ContextFactory, disable_torch_function, on_checkpoint, tensors_in
 from torch_impl.inspect import catalog, regrouping
 from torch_impl.inspect.hooks import HookedModel, ModuleCall, forward_hooks, fuses_dropout
 from torch_impl.inspect.layout import Permutation, axes_of, keys_for, with_features
@@ -57,7 +57,9 @@ class TracedPass:
         inputs = hooked.model_inputs(sample.inputs)
         for index, each in enumerate(members(inputs)):
             moved = index in hooked.layout.channels_first
-            tracker.track(each, Flow(), (tracker.feature_map_keys if moved else keys_for)(each.shape))
+            tracker.track(
+                each, Flow(), (tracker.feature_map_keys if moved else keys_for)(each.shape)
+            )
         for name in embeddings:
             table = model.get_parameter(name)
             part = catalog.Part("embedding", {"embeddings": Weight((table,), torch.squeeze)})
@@ -71,7 +73,7 @@ class TracedPass:
         self.drops_attention = unfused.has_unfused
         self.outputs = {key: each for key, each in named(returned).items() if self._has_rows(each)}
         """The tensors with a row for each sample that the model returned, by key or position."""
-        self.ends: list[Tensor] = [*self.outputs.values(), *[loss] * (loss is not None)]
+        self.ends: list[Tensor] = tensors_in(self.outputs, loss)
         if not self.ends:
             raise InputError("The PyTorch model must give a tensor, or a tuple or dict of tensors.")
         for each in self.ends:
@@ -135,20 +137,26 @@ class TracedPass:
                 keys = keys_for(keys.shape)
             self.histories.setdefault(module, tracker.history_of(inputs))
             if isinstance(module, nn.MultiheadAttention):
-                self.layers.attention_inputs[path] = [tracker.flow_of([each]) for each in inputs[:3]]
+                self.layers.attention_inputs[path] = [
+                    tracker.flow_of([each]) for each in inputs[:3]
+                ]
                 if module.dropout and module.training and not fuses_dropout(module):
                     tracker.sites[-1].attention = path
             parts = catalog.parts_of(module, keys)
             for level in sorted({part.level for part in parts}):
                 names = {path + part.suffix: part for part in parts if part.level == level}
                 for name, part in names.items():
-                    self._add(name, replace(part, settings=part.settings | _how_called(call, keys)), flow)
+                    self._add(
+                        name, replace(part, settings=part.settings | _how_called(call, keys)), flow
+                    )
                 flow = Flow(tuple(names))
             for index, output in enumerate(outputs):
                 tracker.track(output, flow, self._output_keys(module, keys, output, index))
             if isinstance(module, nn.Linear):
                 tracker.may_be_cut(outputs[0], path)
-            points = {"input": HookPoint(path + parts[0].suffix, Permutation.of(keys, self.samples))}
+            points = {
+                "input": HookPoint(path + parts[0].suffix, Permutation.of(keys, self.samples))
+            }
             if len(flow.sources) == 1:
                 order = Permutation.of(tracker.keys_of(outputs[0]), self.samples)
                 points["output"] = HookPoint(flow.sources[0], order)
@@ -168,7 +176,9 @@ class TracedPass:
     def _output_keys(self, module: Any, keys: Tensor, output: Tensor, index: int) -> Tensor:
         if isinstance(module, catalog.RECURRENT):
             samples_first = index == 0 and (module.batch_first or _runs_along_batch(module, keys))
-            return keys_for(output.shape, (1, 0, 2) if output.ndim == 3 and not samples_first else None)
+            return keys_for(
+                output.shape, (1, 0, 2) if output.ndim == 3 and not samples_first else None
+            )
         if isinstance(module, catalog.CONVOLUTIONS):
             return self.tracker.feature_map_keys(output.shape)
         if isinstance(module, nn.Embedding):
@@ -188,5 +198,7 @@ def _how_called(call: ModuleCall, keys: Tensor) -> dict[str, Any]:
     """The settings of a sequence layer that only its call shows."""
     if not isinstance(call.module, nn.RNNBase | nn.MultiheadAttention):
         return {}
-    misread = {"batch_first": call.module.batch_first} if _runs_along_batch(call.module, keys) else {}
+    misread = (
+        {"batch_first": call.module.batch_first} if _runs_along_batch(call.module, keys) else {}
+    )
     return {"masked": call.masked} | misread

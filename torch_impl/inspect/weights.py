@@ -106,5 +106,3 @@ class JoinedWeight(Weight):
 
 
 Weights = dict[str, Weight]
-
-

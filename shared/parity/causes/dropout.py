@@ -173,8 +173,12 @@ def _switched_off(sides: Sides, side_with_dropout: str) -> Finding | None:
                 "{layers:verbatim} does not drop in {side}: in Keras 3, training=False in the call "
                 "of an earlier layer, such as a frozen base, stays in force for the later ones"
             )
-            fix = "Leave that argument out: trainable=False freezes BatchNorm too. Or match the port."
-            return Finding("dropout_switched_off", words, fix, layers=info.dropout_switched_off, side=side)
+            fix = (
+                "Leave that argument out: trainable=False freezes BatchNorm too. Or match the port."
+            )
+            return Finding(
+                "dropout_switched_off", words, fix, layers=info.dropout_switched_off, side=side
+            )
     return None
 
 

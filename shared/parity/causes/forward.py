@@ -81,7 +81,9 @@ class ForwardDiagnosis:
             fix = "Its input agrees, so compare the code of the layer, and any mask that it gets."
             return Finding("unknown", words, fix, layer=measure.layer)
         place = measure.tensor if measure.layer == "model" else measure.layer
-        ran = self.sides.infos.map(lambda info: ", ".join(info.operations.get(place, ())) or "nothing")
+        ran = self.sides.infos.map(
+            lambda info: ", ".join(info.operations.get(place, ())) or "nothing"
+        )
         fix = (
             "The sides agree up to {sources}. From there, each ran:\n"
             "    {reference}: {ran.reference:verbatim}\n    {candidate}: {ran.candidate:verbatim}"
@@ -149,7 +151,11 @@ class ForwardDiagnosis:
         """`output[:, -1]` has the forward direction's last state, and the backward one's first."""
         layers = [self.sides.reference.layer(each) for each in flows.reference.sources]
         directions = [layer.settings.get("backwards") for layer in layers if layer]
-        takers = [n for n, flow in zip(self.sides.names, flows, strict=True) if LAST_STEP in flow.operations]
+        takers = [
+            n
+            for n, flow in zip(self.sides.names, flows, strict=True)
+            if LAST_STEP in flow.operations
+        ]
         if directions != [False, True] or len(takers) != 1 or not layers[0]:
             return None
         units = layers[0].shapes["recurrent_kernel"][0]
@@ -189,7 +195,9 @@ def _setting_cause(layer: str, kind: str, name: str, values: Pair[object]) -> Fi
         words = "{layer} gets {values}"
         fix = _MASK_FIXES.get(kind, _MASK_FIXES[""])
     elif name == "batch_first":
-        words = "{layer} takes the samples for its time steps: its batch_first does not fit its input"
+        words = (
+            "{layer} takes the samples for its time steps: its batch_first does not fit its input"
+        )
         fix = "Give it batch_first=True for N, T, C. PyTorch's default is T, N, C."
     elif (name, kind) == ("padding", "conv_transpose"):
         words = "the padding that {layer} takes off each end of its output is {values}"

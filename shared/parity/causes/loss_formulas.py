@@ -70,10 +70,14 @@ def identify(
             if values.min() >= 0 and values.max() <= 1:
                 formulas |= _binary(outputs, values, probabilities)
                 rows = outputs.reshape(-1, classes)
-                formulas |= _classification(rows, values.reshape(rows.shape), loss) if classes > 1 else {}
+                formulas |= (
+                    _classification(rows, values.reshape(rows.shape), loss) if classes > 1 else {}
+                )
         for reductions, slack in ((_plain, precision), (_fitted, precision / NOISE_FACTOR)):
             for name, terms in formulas.items():
-                for how, value in reductions(terms.reshape(len(targets), -1), batch, loss, batch_size):
+                for how, value in reductions(
+                    terms.reshape(len(targets), -1), batch, loss, batch_size
+                ):
                     if abs(value - loss) <= slack * abs(loss):
                         return name + how
     return None
@@ -87,7 +91,9 @@ def _plain(
         weights = np.broadcast_to(weights.reshape(len(terms), -1), terms.shape)
         weighted = (weights * terms).sum()
         yield LossForm(", weighted and divided by the number of samples"), weighted / terms.size
-        by_weights = LossForm(", weighted and divided by the sum of the weights", ("weight_divisor",))
+        by_weights = LossForm(
+            ", weighted and divided by the sum of the weights", ("weight_divisor",)
+        )
         yield by_weights, weighted / weights.sum()
         yield LossForm(", without the weights", ("unweighted",)), terms.mean()
     yield LossForm(""), terms.mean()
@@ -118,7 +124,9 @@ def _fitted(
     yield LossForm(f", times {factor:g}", ("scaled",)), factor * terms.mean()
     targets = batch["targets"].ravel()
     terms = terms.ravel()
-    for label in np.unique(targets) if targets.dtype.kind != "f" and targets.size == terms.size else ():
+    for label in (
+        np.unique(targets) if targets.dtype.kind != "f" and targets.size == terms.size else ()
+    ):
         own = terms[targets == label]
         rest = terms[targets != label]
         for over_weights, weight in (

@@ -61,7 +61,9 @@ class Forward:
             evidence.note(Finding("not_compared", words, layers=self.not_compared))
         if functions := self._passes.candidate.overflows:
             evidence.doubts.append(overflow(functions, "on these batches"))
-        return evidence.add(self.measures, list if bad_batch else self._every_cause, downstream=bad_batch)
+        return evidence.add(
+            self.measures, list if bad_batch else self._every_cause, downstream=bad_batch
+        )
 
     def compare_evaluation(self, evidence: Evidence, *, downstream: bool) -> None:
         measures = []
@@ -133,7 +135,9 @@ class Forward:
     def _measure(self, stage: Stage, layer: str, name: str, values: Pair[np.ndarray]) -> Measure:
         expected, actual = values
         size = magnitude(expected)
-        tensor = name.rpartition("/")[2].replace(EVALUATION_LOSS, "loss").replace("evaluation", "output")
+        tensor = (
+            name.rpartition("/")[2].replace(EVALUATION_LOSS, "loss").replace("evaluation", "output")
+        )
         apart = distance(expected, actual) if expected.size == actual.size else 1 + size
         return Measure(self._step.number, stage, layer, tensor, apart, self._tolerance(name), size)
 
@@ -149,7 +153,9 @@ class Forward:
         """The config's loss for a regression takes no logits; a user's or a cross-entropy may."""
         flows = self._sides.models.map(lambda model: model.output_named(output).flow)
         recipes = [info.recipe for info in self._sides.infos]
-        regression = any(r.sources["loss"] == "config" and "entropy" not in r.titles["loss"] for r in recipes)
+        regression = any(
+            r.sources["loss"] == "config" and "entropy" not in r.titles["loss"] for r in recipes
+        )
         endings = {flow.operations[-1] if flow.ends_in(*_LINK_OPERATIONS) else "" for flow in flows}
         return self._step.classifies or (len(endings) > 1 and not regression)
 
@@ -157,7 +163,10 @@ class Forward:
         classes = (1, *self._sides.reference.output_named(output).shape)[-1]
         if values.candidate.size % classes:
             return values
-        linked = (link(x.reshape(-1, classes)).reshape(x.shape) for link, x in zip(links, values, strict=True))
+        linked = (
+            link(x.reshape(-1, classes)).reshape(x.shape)
+            for link, x in zip(links, values, strict=True)
+        )
         return Pair(*linked)
 
     def _closest_links(self, output: str, name: str) -> Pair[Link]:

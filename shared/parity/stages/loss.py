@@ -85,7 +85,9 @@ def causes(
     if found[0] == found[1] or (outputs_differ and None in found):
         return []
     traits = [set(form.traits if form else ()) for form in found]
-    fix = next((_FIXES[each] for each in _FIXES if each in traits[0] ^ traits[1]), "Use the same loss.")
+    fix = next(
+        (_FIXES[each] for each in _FIXES if each in traits[0] ^ traits[1]), "Use the same loss."
+    )
     forms = Pair(*found).map(lambda form: form or "a formula of its own")
     return [Finding("loss", "the loss is {forms}", fix, forms=forms)]
 

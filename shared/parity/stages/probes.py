@@ -81,7 +81,9 @@ def _dropout_effect(
     output = step.forward.values["output"].reshape(on.reference.shape[1:])
     off = forward.comparable("output", output, on.candidate[0]).reference
     effects = on.map(lambda outputs: float(np.sqrt(np.mean((outputs - off) ** 2))))
-    tolerance = forward.outputs[0].tolerance * max(1, magnitude(on.reference) / (magnitude(off) or 1))
+    tolerance = forward.outputs[0].tolerance * max(
+        1, magnitude(on.reference) / (magnitude(off) or 1)
+    )
     apart = distance(*on)
     if not dropout.has_the_same_masks(sides):
         apart = distance(*effects)

@@ -30,7 +30,9 @@ def amplified(model: Description, weights: Tensors) -> Tensors:
     """Weights that make every activation large, the outputs included."""
     changed = dict(weights)
     for layer in model.layers:
-        outer = not layer.input.sources or any(layer.name in each.flow.sources for each in model.outputs)
+        outer = not layer.input.sources or any(
+            layer.name in each.flow.sources for each in model.outputs
+        )
         gain = _OUTER_GAIN if outer else _INNER_GAIN
         gains = {"gamma": _INNER_GAIN, "kernel": gain, "embeddings": gain}
         for role in gains.keys() & layer.shapes.keys():
@@ -48,7 +50,9 @@ def nearly_fitted(model: Description, outputs: Tensors, batch: Batch) -> Tensors
     return fitted
 
 
-def _fitted(output: Output, values: np.ndarray, targets: np.ndarray, kind: TargetKind) -> np.ndarray:
+def _fitted(
+    output: Output, values: np.ndarray, targets: np.ndarray, kind: TargetKind
+) -> np.ndarray:
     """A regression's are a little off their targets. A classifier's are confident, mostly right."""
     classes = (1, *output.shape)[-1]
     binary = values.size == targets.size and kind != "distribution"

@@ -45,7 +45,9 @@ class Recording(Tracer):
         noise = self._rounding.noise(values, values_moved)
         noise |= self.max_over_workers({n: noise[n] for n in noise if n.endswith(STATISTICS)})
         saved = self.files.local(f"{step}-forward", values)
-        self._forward = ForwardPass(values=saved, loss=seen.loss, penalty=seen.penalty, terms=seen.terms, noise=noise)
+        self._forward = ForwardPass(
+            values=saved, loss=seen.loss, penalty=seen.penalty, terms=seen.terms, noise=noise
+        )
         self._optimizer = self.optimizer_settings(step)
         self._local_gradients = seen.gradients
         self._perturbed_gradients = seen_moved.gradients
@@ -55,7 +57,9 @@ class Recording(Tracer):
         return batch
 
     def end(self, batch: Batch, metrics: PendingMetrics) -> bool:
-        terms = self.group.gather(bessel_terms(self.description, self._forward, batch.share, len(batch.rows)))
+        terms = self.group.gather(
+            bessel_terms(self.description, self._forward, batch.share, len(batch.rows))
+        )
         summed = {layer: np.sum([each[layer] for each in terms], axis=0) for layer in terms[0]}
         step = self.trace_step(
             batch,

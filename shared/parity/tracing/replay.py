@@ -70,7 +70,11 @@ class Replay(Tracer):
         values = self.files.local(f"{step}-forward", seen.tensors | evaluation.tensors)
         overflows = sorted({name for each in self.group.gather(seen.overflows) for name in each})
         self._forward = ForwardPass(
-            values=values, loss=seen.loss, penalty=seen.penalty, terms=seen.terms, overflows=overflows
+            values=values,
+            loss=seen.loss,
+            penalty=seen.penalty,
+            terms=seen.terms,
+            overflows=overflows,
         )
         both = Pair(expected.forward, self._forward)
         passes = Forward(self._sides, expected, both)
@@ -152,7 +156,9 @@ class Replay(Tracer):
         values = self.files.local("amplified", large.tensors)
         return Probes(
             amplified=ForwardPass(values=values, overflows=large.overflows),
-            outputs=self.files.local("probes", probed | {f"fitted {n}": v for n, v in fitted.items()}),
+            outputs=self.files.local(
+                "probes", probed | {f"fitted {n}": v for n, v in fitted.items()}
+            ),
             fitted_loss=None if np.isnan(fitted_loss) else fitted_loss,
         )
 

@@ -95,7 +95,9 @@ class Tracer:
         self._samples = samples_of_steps(self.plan, spec.data, steps)
         self.steps = range(1, len(self._samples) + 1)
         rows = np.arange(min(_EVAL_SAMPLES, len(spec.data.eval)))
-        self.eval_batch = evaluation_batch(spec.config, spec.data, spec.data.eval, rows, self.description)
+        self.eval_batch = evaluation_batch(
+            spec.config, spec.data, spec.data.eval, rows, self.description
+        )
         self.traced: list[TraceStep] = []
         self.probes: Probes | None = None
 
@@ -103,7 +105,9 @@ class Tracer:
         self.extend_timeout()
         sites = [replace(s, size=0) if s.fusable else s for s in self.description.dropouts]
         samples = self._samples[step - 1]
-        return self.plan.batch(step, self.group.rank, self.spec.data, sites, self.replica.divisor, samples)
+        return self.plan.batch(
+            step, self.group.rank, self.spec.data, sites, self.replica.divisor, samples
+        )
 
     def extend_timeout(self) -> None:
         Watchdog(self.spec.config.layout.timeout_seconds).allow_set_up()

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import log_softmax, softmax
 
 from twinrun.shared.config.loading import load
-from twinrun.shared.model.description import STATISTICS, Description, Flow, Layer
+from twinrun.shared.model.description import STATISTICS, Description, Flow, Layer, Output
 from twinrun.shared.model.info import ModelInfo
 from twinrun.shared.model.optimizer import OptimizerSettings
 from twinrun.shared.model.recipe import Recipe
@@ -95,7 +95,13 @@ class Network:
             for (name, shapes), flow in zip(SHAPES.items(), inputs, strict=True)
         ]
         output = Flow(("dense_2",))
-        model = Description(layers=layers, dropouts=[], output=output, output_shape=(3,))
+        model = Description(
+            layers=layers,
+            dropouts=[],
+            output=output,
+            output_shape=(3,),
+            outputs=[Output(name="output", flow=output, shape=(3,))],
+        )
         recipe = Recipe(sources={"optimizer": "factory", "loss": "factory"}, follows_plan=False)
         info = ModelInfo(description=replace(model, **self.described), recipe=recipe, untrained=[])
         return replace(info, **self.info)
@@ -189,7 +195,7 @@ class Network:
                 global_loss=forward.loss,
                 optimizer=dict.fromkeys(backward.gradients, self.settings(number)),
                 update=Update(weights, dict(state)),
-                bessel_terms=bessel_terms(info.description, forward, 1.0),
+                bessel_terms=bessel_terms(info.description, forward, 1.0, 12),
             )
             steps.append(step)
         first = steps[0]
@@ -203,7 +209,9 @@ class Network:
             steps=steps,
             schedule={"rates": self.rates[None]},
             run_length=RUN_LENGTH,
-            probes=Probes(amplified=large, outputs={"fitted": fitted}, fitted_loss=fitted_loss),
+            probes=Probes(
+                amplified=large, outputs={"fitted output": fitted}, fitted_loss=fitted_loss
+            ),
         )
 
 

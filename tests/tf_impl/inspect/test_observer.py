@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from twinrun.shared.config.loading import load
-from twinrun.shared.data.dataset import Dataset, Split
+from twinrun.shared.data.dataset import Dataset, Examples, Split
 from twinrun.shared.model.gradients import SparseRows, StepGradients
-from twinrun.shared.train.plan import Plan
+from twinrun.shared.train.plan import HostBatch, Plan
 
 pytestmark = pytest.mark.usefixtures("keras_process")
 
@@ -18,8 +18,8 @@ STEPS = 3
 
 def first_batch(dropouts):
     split = Split(TOKENS, LABELS)
-    data = Dataset(split, split, "tokens", 3, 0.0, 1.0, "", [])
-    return Plan(load(["train.batch_size=8"]), len(split)).batch(1, 0, data, dropouts)
+    data = Dataset(split, split, "tokens", 3, 0.0, 1.0, "", [], ["labels"])
+    return Plan(load(["train.batch_size=8"]), len(split)).batch(1, 0, data, dropouts).arrays
 
 
 def fit(after_step=None):
@@ -45,7 +45,9 @@ def fit(after_step=None):
 
     class Observing(keras.callbacks.Callback):
         def on_train_begin(self, logs):
-            self.observer = KerasObserver(model, model.optimizer, model.loss, TOKENS[:4])
+            self.observer = KerasObserver.attach(
+                model, model.optimizer, model.loss, Examples(TOKENS[:4], LABELS[:4])
+            )
 
         def on_train_batch_end(self, batch, logs):
             after_step(model, self.observer)
@@ -86,7 +88,8 @@ def test_it_reads_the_live_weights_state_and_settings():
             **{"gradient_accumulation_steps": None, "weight_decay": 0.004},
         }
         assert settings[named(observer, "bias")].options["weight_decay"] == 0
-        np.testing.assert_allclose(observer.predict(TOKENS), model(TOKENS), atol=1e-6)
+        predicted = observer.predict(HostBatch(Examples(TOKENS, LABELS), [])).outputs["output"]
+        np.testing.assert_allclose(predicted, model(TOKENS), atol=1e-6)
         rates.append(kernel.lr)
 
     fit(after_step)
@@ -101,7 +104,7 @@ def test_probing_at_each_step_leaves_the_training_unchanged():
         weights = observer.weights()
         seen = observer.observe(batch, gradients=True)
         observer.set_weights(weights)
-        assert observer.loss_of(seen.output, batch.targets) == pytest.approx(seen.loss)
+        assert observer.loss_of(seen.outputs, batch) == pytest.approx(seen.loss)
         assert all(gradient.any() for gradient in seen.gradients.values())
         table = named(observer, "embeddings")
         rows = SparseRows(np.arange(10), seen.gradients[table])

@@ -1,15 +1,16 @@
 """`TorchObserver` on a model that a plain PyTorch loop trains."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
+from torch_impl.inspect.calling import InputLayout
 from torch_impl.inspect.observer import TorchObserver
+from twinrun.shared.data.dataset import Examples
 from twinrun.shared.model.description import PROBE_SAMPLES
 from twinrun.shared.parity.observer import HasGradientHooks
+from twinrun.shared.train.plan import HostBatch
 
 INPUTS = np.random.default_rng(0).normal(size=(16, 6, 6, 2)).astype(np.float32)
 TARGETS = np.arange(16) % 3
@@ -44,14 +45,15 @@ class Script:
         self.scheduler.step()
 
     def attach(self):
-        sample = INPUTS[:PROBE_SAMPLES]
-        return TorchObserver.attach(self.model, self.optimizer, self.loss, sample, images=True)
+        sample = Examples(INPUTS[:PROBE_SAMPLES], TARGETS[:PROBE_SAMPLES])
+        layout = InputLayout(channels_first=frozenset({0}))
+        return TorchObserver.attach(self.model, self.optimizer, self.loss, sample, layout)
 
 
 def batch_for(observer):
     """The script's batch, with masks that keep every value."""
     masks = [np.ones((len(INPUTS), site.size), bool) for site in observer.description.dropouts]
-    return SimpleNamespace(inputs=INPUTS, targets=TARGETS, masks=masks)
+    return HostBatch(Examples(INPUTS, TARGETS), masks)
 
 
 def kernel_names(observer):
@@ -89,9 +91,12 @@ def test_it_observes_the_pass_that_the_script_would_make():
     conv, _ = kernel_names(observer)
     assert np.array_equal(seen.gradients[conv], script.model[0].weight.grad.permute(2, 3, 1, 0))
     assert np.array_equal(seen.values[conv.replace("kernel", "input")], INPUTS.ravel())
-    assert observer.loss_of(seen.output, TARGETS) == seen.loss
+    assert observer.loss_of(seen.outputs, batch_for(observer)) == seen.loss
     script.model.eval()
-    assert np.array_equal(observer.predict(INPUTS), script.model(script.inputs).detach())
+    assert np.array_equal(
+        observer.predict(HostBatch(Examples(INPUTS, TARGETS), [])).outputs["output"],
+        script.model(script.inputs).detach(),
+    )
     assert not script.model.training
 
 
@@ -107,7 +112,7 @@ def test_it_leaves_the_training_unchanged(attach_at):
             if observed and step >= attach_at:
                 weights = observer.weights()
                 observer.optimizer_state()
-                observer.predict(INPUTS)
+                observer.predict(HostBatch(Examples(INPUTS, TARGETS), []))
                 observer.observe(batch_for(observer), gradients=True)
                 observer.set_weights(weights)
             script.update()
