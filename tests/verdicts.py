@@ -45,3 +45,15 @@ def findings(comparison):
         if test["verdict"] != "pass":
             found.setdefault((test["test"], test["verdict"]), []).append(test["words"])
     return {key: " ".join(words) for key, words in found.items()}
+
+
+def application(data, reference, candidate, loss=None):
+    """The keys for a pair of `ports/applications`. A port's name may begin with `lightning.`."""
+    module, _, name = candidate.rpartition(".")
+    return (
+        factory("data.load", "applications/loaders", data),
+        factory("model.tf", "applications/keras_models", reference),
+        factory("model.torch", f"applications/{module or 'torch'}_models", name),
+        *([factory("loss.torch", "applications/torch_models", loss)] if loss else []),
+        "parity.accept=[initializers]",
+    )

@@ -80,6 +80,12 @@ def handle_of(variable: keras.Variable | tf.Variable) -> int:
     return id((_get(value, "values")[0] if mirrored else value).handle)
 
 
+def read_only_inputs(op: tf.Operation) -> list[int] | None:
+    """Which variables a call of a function or a branch only reads. None for any other op."""
+    name = "_read_only_resource_inputs"
+    return list(op.get_attr(name)) if name in op.node_def.attr else None
+
+
 def compiled_loss(model: keras.Model) -> tuple[Any, Any]:
     """The `loss` and `loss_weights` that `compile` was given."""
     loss = _get(model, COMPILED_LOSS)

@@ -1,4 +1,4 @@
-"""Keras losses: the config's, and a user's adapted to the data; and which of them PyTorch can match."""
+"""Keras losses: the config's, and a user's with the terms that PyTorch can match."""
 
 import inspect
 import math

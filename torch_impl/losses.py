@@ -1,4 +1,4 @@
-"""PyTorch losses: the config's or Keras's, computed as Keras does, and a user's with its targets."""
+"""PyTorch losses: the config's or Keras's, computed as in Keras, and a user's."""
 
 import inspect
 import itertools
@@ -109,7 +109,7 @@ class UserLoss:
         self._parameters = _positional_parameters(function)
         outputs = dict.fromkeys(range(len(members(sample.targets))))
         outputs |= {index: each for each, index in with_targets(traced.returned_outputs, data)}
-        # A loss may move the target's axes itself. It is lowest where output and target are aligned.
+        # A loss may move the target's axes itself. It is lowest where the two are aligned.
         drawn = mapped(
             partial(_drawn_like, torch.Generator().manual_seed(0)), traced.sample_outputs
         )
@@ -121,7 +121,7 @@ class UserLoss:
             if output and target.is_floating_point() and options[-1][1][0] == 0:
                 target = traced.in_keras_order(drawn)[output.name].reshape(target.shape)
             perfect.append(target)
-        examples = sample._replace(targets=packed_like(sample.targets, perfect))
+        examples = Examples(sample.inputs, packed_like(sample.targets, perfect), sample.weights)
 
         def misfit(choice: tuple[tuple[int, Conversion], ...]) -> tuple[float, ...]:
             self._conversions = [conversion for _, conversion in choice]

@@ -145,6 +145,8 @@ def ratios(measures: list[Measure], steps: int) -> Markup:
     """Difference over tolerance: a row for each layer, a column for each step of each stage."""
     once = ("weights", "batch", "schedule", "settings", "probe")
     measures = [each for each in measures if each.stage not in once]
+    if not measures:  # The models could not take a step from the same weights.
+        return Markup()
     layers = list(dict.fromkeys(each.layer for each in measures))
     stages = list(dict.fromkeys(each.stage for each in measures))
     starts = {stage: index * (steps + 1) for index, stage in enumerate(stages)}

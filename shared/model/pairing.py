@@ -52,8 +52,8 @@ def require_paired(models: dict[str, Description]) -> None:
     if not (_unpaired(*bare.values()) or _unpaired(*reversed(bare.values()))):
         differences = "\n".join(f"  {line}" for line in _declared_differences(models, bare))
         raise InputError(
-            f"Some layers have no partner with the same weights. The models differ in:\n{differences}\n"
-            + advice
+            "Some layers have no partner with the same weights. The models differ in:\n"
+            f"{differences}\n" + advice
         )
     unpaired = {reference_name: _unpaired(first, other), name: _unpaired(other, first)}
     lists = [f"{_listed(names)} in {side}" for side, names in unpaired.items() if names]
@@ -91,7 +91,7 @@ def table(models: dict[str, Description], around: str | None = None) -> str:
 
 
 def _without_biases(model: Description) -> Description:
-    """Named anew, since biases count in the order of parallel layers. Own names are the old ones."""
+    """Named anew, as biases count in the order of parallel layers. Own names are the old ones."""
     layers = [
         replace(
             layer,

@@ -160,7 +160,10 @@ def _doubts(measures: list[Measure], workers: list[Evidence]) -> Iterator[Findin
     outputs = [each for each in measures if each.stage in ("forward", "evaluation") and each.size]
     if random := next(filter(Measure.is_loose, outputs), None):
         words = "The reference does not repeat its own {at.stage} pass at {at.layer}."
-        fix = "Take out random layers whose draws cannot be shared, such as augmentation, and dropout that stays on in evaluation."
+        fix = (
+            "Take out random layers whose draws cannot be shared, such as augmentation, and "
+            "dropout that stays on in evaluation."
+        )
         yield Finding("random", words, fix, at=random)
         return
     largest = max((each.size for each in measures if each.stage == "gradient"), default=0.0)

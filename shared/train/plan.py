@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from twinrun.shared.config.schema import Config, is_asynchronous
+from twinrun.shared.data.arrays import mapped
 from twinrun.shared.data.dataset import Dataset, Examples, Split
 from twinrun.shared.errors import InputError
 from twinrun.shared.model.description import Description, DropoutSite
@@ -28,7 +29,13 @@ def evaluation_batch(
 ) -> HostBatch:
     sites = model.evaluation_draws if config.dropout == "shared" else []
     noise = rng.evaluation_noise(config.seed, sites, rows)
-    return HostBatch(data.take(split, rows, config.dtype), noise)
+    examples = data.take(split, rows, config.dtype)
+    if examples.weights is None:  # A loss that is given weights in training expects them here too.
+        ones = mapped(
+            lambda w: np.ones((len(rows), *w.shape[1:]), config.dtype), data.train.weights
+        )
+        examples = examples._replace(weights=ones)
+    return HostBatch(examples, noise)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,7 +27,7 @@ def test_a_nested_record_survives_a_file_with_its_infinities(tmp_path):
         sources={"optimizer": "model"},
         unexecuted=[Unexecuted("train_step", "Remove it.", ["loss"])],
         optimizer_spec=OptimizerSpec(name="sgd", options=options, rates=[math.inf], undecayed=[]),
-        loss_spec=LossSpec(name="huber", delta=0.1),
+        loss_specs=[LossSpec(name="huber", delta=0.1)],
     )
     info = ModelInfo(description=load_record(Description, RELEASED), recipe=recipe, untrained=[])
     save_record(tmp_path / "info.json", info)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_impl import compat
@@ -65,6 +66,10 @@ def _operation(op: tf.Operation) -> str | None:
     if op.type == "Minimum":
         limits = [tf.get_static_value(each) for each in op.inputs if each.shape.rank == 0]
         return next((f"relu{limit:g}" for limit in limits if limit is not None), None)
+    if op.type == "Mean" and op.get_attr("keep_dims"):
+        axes = np.ravel(tf.get_static_value(op.inputs[1])).tolist()
+        if axes in ([-1], [op.inputs[0].shape.rank - 1]):
+            return None  # It is a part of a normalization, and no pooling.
     return op.type.replace("Log", "log_").lower() if op.type in _NAMED_OPS else None
 
 
@@ -83,8 +88,8 @@ def assigned_handles(graph: tf.Graph) -> set[int]:
     reads = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape")
 
     def writes(op: tf.Operation, handle: tf.Tensor) -> bool:
-        if "_read_only_resource_inputs" in op.node_def.attr:
-            return [*op.inputs].index(handle) not in op.get_attr("_read_only_resource_inputs")
+        if (read_only := compat.read_only_inputs(op)) is not None:
+            return not any(op.inputs[index] is handle for index in read_only)
         return op.type not in reads
 
     return {

@@ -50,6 +50,8 @@ def _operation(name: str, args: Any, kwargs: dict[str, Any]) -> str | None:
         return "relu"
     if name in ("clamp_max", "minimum") and (limit := _constant(args[1:])) is not None:
         return f"relu{limit:g}"
+    if name == "mean" and given("dim", "keepdim") == {"dim": -1, "keepdim": True}:
+        return None  # It is a part of a normalization, and no pooling.
     if name == "mean" or name.startswith("adaptive_avg_pool"):
         return "mean"
     if name in ("max", "amax") or name.startswith("adaptive_max_pool"):

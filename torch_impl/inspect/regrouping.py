@@ -83,7 +83,7 @@ class Layers:
         for points in (points for calls in self.hook_points.values() for points in calls):
             for end, point in list(points.items()):
                 if end in ends and point.layer == ends[end][0]:
-                    points[end] = point._replace(layer=ends[end][1])
+                    points[end] = HookPoint(ends[end][1], point.order)
                 elif point.layer in dropped:
                     del points[end]
 

@@ -108,7 +108,7 @@ def _plain(
 
 def _masks(batch: Mapping[str, np.ndarray], terms: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
     """Ways to leave out tokens or pixels, each with those that still count."""
-    for name, values in batch.items():
+    for name, values in reversed(list(batch.items())):
         if values.dtype.kind == "i" and values.size == terms.size:
             for ignored in {0, values.min(), values.max()} if name == "targets" else {0}:
                 counted = values.reshape(terms.shape) != ignored

@@ -21,7 +21,7 @@ _FIXES: dict[Trait, str] = {
     "fixed_divisor": "Divide by the batch's own size, since an epoch's last batch is short.",
     "weight_divisor": "Keras divides a weighted loss by the number of samples, and PyTorch's "
     "weight= by the sum of the weights. Use reduction='none', and take the mean.",
-    "unweighted": "Apply the weights on both sides. A PyTorch loss with a third parameter gets them.",
+    "unweighted": "Weigh both sides. A PyTorch loss with a third parameter gets the weights.",
     "ignoring": "Leave out the same tokens, and divide by those that count. Keras's ignore_class "
     "and masks are PyTorch's ignore_index.",
     "class_weight": "Weigh the classes alike on both sides. Give fit's class_weight in data.load.",

@@ -65,7 +65,7 @@ def test_a_job_reaches_its_workers_unchanged(tmp_path):
         task="train",
         config=load(["model.args.limit=.inf", "frameworks=[tf,torch]"]),
         folder=tmp_path / "not UTF-8 \udcff",
-        keras_recipe=Recipe(loss_spec=LossSpec(name="huber")),
+        keras_recipe=Recipe(loss_specs=[LossSpec(name="huber")]),
         places=[Place(port=1), Place(cores=[0])],
         scratch=tmp_path,
     )

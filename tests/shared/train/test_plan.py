@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from twinrun.shared.config.loading import load
 from twinrun.shared.config.schema import Config, LayoutConfig, TrainConfig
 from twinrun.shared.errors import InputError
+from twinrun.shared.model.description import DropoutSite, Flow
 from twinrun.shared.train import rng
 from twinrun.shared.train.plan import Plan, shard
 
@@ -45,10 +46,14 @@ def test_each_pass_and_each_seed_has_its_own_order():
     assert len({tuple(order) for order in orders}) == 4
 
 
+def site_of(name, rate, size, draws="mask"):
+    return DropoutSite(name=name, rate=rate, size=size, input=Flow(), draws=draws)
+
+
 @given(st.integers(1, 30), st.integers(1, 5), st.integers(1, 23), st.integers(1, 10**6))
 def test_a_worker_gets_its_rows_of_the_global_mask(rows, workers, size, step):
     def mask(part):
-        return rng.keep_mask(3, step, "site", 0.5, part, size)
+        return rng.keep_mask(3, step, site_of("site", 0.5, size), part)
 
     parts = filter(None, (shard(rows, rank, workers) for rank in range(workers)))
     assert (np.concatenate(list(map(mask, parts))) == mask(range(rows))).all()
@@ -56,7 +61,7 @@ def test_a_worker_gets_its_rows_of_the_global_mask(rows, workers, size, step):
 
 def test_masks_drop_the_rate_and_are_independent():
     masks = [
-        rng.keep_mask(0, step, site, 0.25, range(400), 500)
+        rng.keep_mask(0, step, site_of(site, 0.25, 500), range(400))
         for step, site in ((1, "a"), (2, "a"), (1, "b"))
     ]
     assert masks[0].mean() == pytest.approx(0.75, abs=0.005)
@@ -93,3 +98,20 @@ def test_the_rate_warms_up_as_horovods_does():
 def test_a_layout_that_leaves_no_step_is_refused():
     with pytest.raises(InputError, match="leaves no step"):
         _ = Plan(load(["experiment=mnist_cnn", "layout.workers=501"]), 60_000).steps
+
+
+def test_noise_has_its_distribution_and_a_uniform_draw_gives_the_mask():
+    def drawn(rate, draws):
+        return rng.keep_mask(0, 1, site_of("a", rate, 500, draws), range(400))
+
+    normal = drawn(0.0, "normal")
+    assert (normal.mean(), normal.std()) == pytest.approx((0, 1), abs=0.01)
+    assert np.mean(abs(normal) > 2) == pytest.approx(0.0455, abs=0.003)
+    assert np.array_equal(drawn(0.0, "uniform") >= 0.3, drawn(0.3, "mask"))
+
+
+@given(st.lists(st.integers(0, 50), min_size=1, max_size=8))
+def test_a_samples_noise_in_evaluation_does_not_depend_on_its_batch(rows):
+    sites = [site_of("a", 0.0, 3, "normal")]
+    (whole,) = rng.evaluation_noise(0, sites, np.arange(51))
+    assert np.array_equal(rng.evaluation_noise(0, sites, np.array(rows))[0], whole[rows])
