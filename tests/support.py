@@ -65,7 +65,9 @@ TINY = *models("tiny", "tiny"), SAMPLE, "eval.max_samples=100"
 
 def assert_same_losses(folder, reference):
     np.testing.assert_allclose(losses_in(folder), losses_in(reference), rtol=1e-9, atol=0)
-    assert result_in(folder)["eval"] == pytest.approx(result_in(reference)["eval"], rel=1e-9)
+    evaluations = (result_in(each)["eval"].items() for each in (folder, reference))
+    actual, expected = ({k: v for k, v in each if v is not None} for each in evaluations)
+    assert actual == pytest.approx(expected, rel=1e-9)
 
 
 def assert_same_weights(folder, reference):

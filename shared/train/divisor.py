@@ -12,9 +12,11 @@ import numpy as np
 
 from twinrun.shared.data.arrays import members
 from twinrun.shared.data.dataset import Dataset, Split
+from twinrun.shared.train import rng
 
 _SURVEYED_SAMPLES = 4096
 _PROBED_SAMPLES = 3
+_ATTEMPTS = 64
 NOT_A_MEAN = (
     "The loss is not a mean over samples, tokens or weights. Each worker and pass computes its "
     "own, as under Horovod and DDP, so the training depends on the layout."
@@ -68,12 +70,7 @@ def find_divisor(
     surveyed = np.unique(np.linspace(0, total - 1, _SURVEYED_SAMPLES).astype(np.int64))
     counts = {each: each.counts(data.train, surveyed) for each in _candidates(data, declared)}
     counts = {each: found for each, found in counts.items() if np.ptp(found)}
-    # Each part has a sample that counts, and the parts are unlike in every candidate's eyes.
-    most = surveyed[[found.argmax() for found in counts.values()]]
-    least = surveyed[[found.argmin() for found in counts.values()]]
-    usual = np.linspace(0, total - 1, 2 * _PROBED_SAMPLES + 1).astype(np.int64)
-    first = np.concatenate([usual[:_PROBED_SAMPLES], most, least, least])
-    second = np.concatenate([usual[_PROBED_SAMPLES:], most])
+    first, second = (surveyed[part] for part in _telling_parts([*counts.values()], len(surveyed)))
     losses = [loss_of(rows) for rows in (first, second, np.concatenate([first, second]))]
 
     def misfit(divisor: Divisor | None) -> float:
@@ -88,6 +85,29 @@ def find_divisor(
     if not misfit(best) <= tolerance:
         return None, [NOT_A_MEAN]
     return (None if misfit(None) <= 16 * misfit(best) else best), []
+
+
+def _telling_parts(counts: list[np.ndarray], samples: int) -> list[np.ndarray]:
+    """Two small batches, whose shares of the divisor differ most from one candidate to the next."""
+    table = np.unique(
+        [np.ones(samples), *((each / each.max()).round(9) for each in counts)], axis=0
+    )
+    most, least = table.argmax(axis=1), table.argmin(axis=1)
+
+    def parts(attempt: int) -> list[np.ndarray]:
+        drawn = rng.stream(0, "divisor", attempt).random_raw(2 * _PROBED_SAMPLES + 1) % samples
+        first, second = np.split(drawn.astype(np.int64), [_PROBED_SAMPLES])
+        # Each has a sample that counts for every candidate, or its loss would be 0 / 0.
+        return [
+            np.concatenate([first, np.unique(most), least]),
+            np.concatenate([second, np.unique(most)]),
+        ]
+
+    def smallest_gap(both: list[np.ndarray]) -> float:
+        first, second = (table[:, rows].sum(axis=1) for rows in both)
+        return float(np.diff(np.sort(first / (first + second))).min(initial=1))
+
+    return max(map(parts, range(_ATTEMPTS)), key=smallest_gap)
 
 
 def _candidates(data: Dataset, declared: Sequence[Divisor]) -> Iterator[Divisor]:

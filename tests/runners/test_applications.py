@@ -17,7 +17,7 @@ MODELS = {
     "recommender": ("ratings", "recommender", "Recommender"),
     "unet": ("segmented", "unet", "UNet"),
 }
-EXACT = "precision=float64", "train.epochs=2", "layout.threads=1"
+EXACT = "precision=float64", "train.epochs=2", "layout.threads=1", "layout.timeout_seconds=120"
 """Two epochs of 63 samples, so that each ends with a batch that two workers share unequally."""
 
 
@@ -41,7 +41,8 @@ def test_two_workers_train_as_one_and_resume_exactly(trained, forked, tmp_path, 
     ("keys", "frameworks"),
     [
         (("padded_text", "tagger", "tagger", "masked_by_hand"), "[tf,torch]"),
-        (("no_target", "vae", "vae", "vae_loss"), "[tf_mirrored,torch_ddp]"),
+        (("no_target", "vae", "vae", "vae_loss"), "[tf,torch_ddp]"),
+        (("named_targets", "two_heads", "named_heads"), "[tf_mirrored,torch]"),
         (("vectors", "by_train_step", "lightning.ConfidencePenalty"), "[tf,lightning]"),
     ],
 )

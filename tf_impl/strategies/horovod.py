@@ -20,8 +20,22 @@ class TensorFlowGroup(HorovodGroup):
     """A Horovod group whose allreduce takes TensorFlow tensors."""
 
     def allreduce(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        """Horovod matches tensors by name, and a worker with a shorter batch has another graph."""
+        dense = [each for each in tensors if not isinstance(each, tf.IndexedSlices)]
         with tf.device("/CPU:0") if self.through_host else nullcontext():
-            return list(self.hvd.grouped_allreduce(tensors, op=self.hvd.Sum))
+            sums = iter(self.hvd.grouped_allreduce(dense, op=self.hvd.Sum, name="summed"))
+            return [
+                self._gathered(each) if isinstance(each, tf.IndexedSlices) else next(sums)
+                for each in tensors
+            ]
+
+    def _gathered(self, rows: tf.IndexedSlices) -> tf.IndexedSlices:
+        # Positions are a constant. TensorFlow would gather it once, as it optimizes a graph, and
+        # wait for ever if the other workers have no new graph to optimize.
+        not_constant = tf.where(tf.timestamp() > 0, rows.indices, tf.zeros_like(rows.indices))
+        values = self.hvd.allgather(rows.values, name="values")
+        indices = self.hvd.allgather(not_constant, name="indices")
+        return tf.IndexedSlices(values, indices, rows.dense_shape)
 
     def sum(self, value: float) -> float:
         return float(self.allreduce([tf.constant(value)])[0])

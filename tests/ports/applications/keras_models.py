@@ -1,4 +1,4 @@
-"""Keras models of the kinds that people have. `torch_models.py` has their ports, under the same names."""
+"""Keras models of the kinds that people have. `torch_models.py` has their ports."""
 
 import keras
 import tensorflow as tf

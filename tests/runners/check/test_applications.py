@@ -154,13 +154,11 @@ def test_the_layout_can_be_set(check):
     assert check(*keys, "model.channels=first")["verdict"] == "pass"
 
 
-def test_resnet50s_real_differences_fit_on_a_screen(check, tmp_path):
+def test_resnet50s_real_differences_fit_on_a_screen(compare, tmp_path):
     np.savez(tmp_path / "pictures.npz", x=np.zeros((20, 32, 32, 3)), y=np.arange(20) % 10)
     _, *models, _ = application("", "resnet50", "resnet50")
     with pytest.raises(InputError) as raised:
-        check(
-            *models, f"data.path={tmp_path}/pictures.npz", "train.batch_size=2", "train.max_steps=1"
-        )
+        compare(*models, f"data.path={tmp_path}/pictures.npz")
     said = str(raised.value)
     assert len(said.splitlines()) < 24
     for difference in (
