@@ -6,17 +6,19 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import psutil
 
 from runners import console, output, resume, timelines
 from runners.launch import requirements
 from runners.launch.launcher import Launcher
+from runners.launch.processes import scratch_folder
 from twinrun.shared.config.command_line import CommandLine
 from twinrun.shared.config.loading import load_settings, title
 from twinrun.shared.config.schema import Config, Framework, Side, is_built_in, side_of
 from twinrun.shared.data.dataset import Dataset
+from twinrun.shared.data.made_up import Signature, prepare_made_up
 from twinrun.shared.data.prepare import prepare
 from twinrun.shared.distributed.job import Job, Task
 from twinrun.shared.errors import InputError, WorkerLostError
@@ -71,6 +73,12 @@ def device_for(
     return "gpu", []
 
 
+def _read_signature(config: Config, launcher: Launcher, task: Task) -> Signature:
+    with scratch_folder() as scratch, console.status.status("Reading the Keras model's inputs"):
+        job = Job(task=task, config=config.on("tf", workers=1, device="cpu"), folder=scratch)
+        return launcher.run(job, Signature).reply
+
+
 @dataclass(frozen=True)
 class Experiment:
     """A config with its data prepared and its hosts connected, ready to run jobs."""
@@ -84,12 +92,18 @@ class Experiment:
     warnings: list[str]
     infos: dict[Side, ModelInfo] = field(default_factory=dict)
     """The models that have been described so far."""
+    default_data: bool = False
+    """A job raises `UnfitDataError` if the data does not fit the Keras model."""
 
     @classmethod
     def ready(
-        cls, config: Config, frameworks: Sequence[Framework], launcher: Launcher
+        cls, config: Config, frameworks: Sequence[Framework], launcher: Launcher, *, make_up: Literal["inputs", "signature"] | None = None
     ) -> "Experiment":
-        """Prepares the experiment. Raises for every problem that shows without a framework."""
+        """Prepares the experiment. Raises for every problem that shows without a framework.
+
+        `make_up` takes made-up data for the config's: inputs alone, or the Keras model's whole
+        signature, which has targets too.
+        """
         requirements.fingerprint(config, frameworks)
         launcher.connect(config)
         device, warnings = device_for(config, frameworks, launcher)
@@ -98,11 +112,13 @@ class Experiment:
             warnings.append("This CPU has no bfloat16 instructions, so float32 is faster.")
         for framework in frameworks:
             warnings += launcher.validate_layout(config.on(framework, device=device))
+        signature = _read_signature(config, launcher, make_up) if make_up else None
         with console.status.status("Preparing the data, and downloading it if need be"):
             python = requirements.interpreter(config, "torch")
-            folder = prepare(config.data, torch_python=python, tf_python=config.python.tf)
+            made_up = prepare_made_up(signature) if signature else None
+            folder = made_up or prepare(config.data, torch_python=python, tf_python=config.python.tf)
             data = Dataset.open(folder)
-            launcher.verify_hosts(config, frameworks, data.sha256)
+            launcher.verify_hosts(config, frameworks, data.sha256, signature)
         for framework in frameworks:  # Raises if the layout leaves no step.
             assert Plan(config.on(framework), len(data.train)).steps
         if (batch := Plan(config.on(frameworks[0]), 0).global_batch) > len(data.train):
@@ -140,6 +156,7 @@ class Experiment:
             config=config,
             folder=folder,
             data=self.data_folder,
+            default_data=self.default_data,
             keras_recipe=keras.recipe if keras else None,
             **files,
         )

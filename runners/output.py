@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import get_args
@@ -70,11 +70,14 @@ def is_twinrun_folder(folder: Path) -> bool:
 
 
 @contextmanager
-def claim(folder: Path, config: Config, *, resuming: bool = False) -> Iterator[None]:
-    """Locks the folder and writes its config. An `InputError` leaves it as it was found."""
+def claim(folder: Path, config: Config, *, resuming: bool = False, also: Sequence[str] = ()) -> Iterator[None]:
+    """Locks the folder and writes its config. An `InputError` leaves it as it was found.
+
+    `also` names files that only this command writes. For any other, they are the user's.
+    """
     existed = folder.exists() and bool(config.out)
     with _locked(folder) as handle:
-        present = [] if resuming else _twinrun_files(folder)
+        present = [] if resuming else _twinrun_files(folder, also)
         if present and not is_twinrun_folder(folder):
             raise InputError(
                 f"{folder / present[0]} is in the way, and twinrun did not write it. "
@@ -97,7 +100,7 @@ def claim(folder: Path, config: Config, *, resuming: bool = False) -> Iterator[N
                 with replacing(file) as scratch:
                     scratch.write_bytes(earlier)
             if refused and not resuming:
-                _move(_twinrun_files(folder), folder, folder / _SET_ASIDE / "failed")
+                _move(_twinrun_files(folder, also), folder, folder / _SET_ASIDE / "failed")
                 _move(present, folder / _SET_ASIDE, folder)
             raise
         finally:
@@ -155,9 +158,9 @@ def _locked(folder: Path) -> Iterator[int]:
         os.close(handle)
 
 
-def _twinrun_files(folder: Path) -> list[Path]:
+def _twinrun_files(folder: Path, also: Sequence[str] = ()) -> list[Path]:
     """The files that twinrun wrote, relative to `folder`. A user may keep others among them."""
-    files = [file for pattern in _TWINRUN_FILES for file in folder.glob(pattern)]
+    files = [file for pattern in (*_TWINRUN_FILES, *also) for file in folder.glob(pattern)]
     for framework in get_args(Framework):
         for inner in (folder / framework, *folder.glob(f"seed-*/{framework}")):
             patterns = _TWINRUN_FILES if is_twinrun_folder(inner) else (*_LOGS, START)

@@ -1,18 +1,20 @@
 """What a worker does for each kind of job, once its process is set up."""
 
+import importlib
 import signal
 from dataclasses import replace
+from types import ModuleType
 from typing import Any, cast
 
 from runners.launch import horovodrun
-from twinrun.shared.config.schema import is_asynchronous, uses_horovod
+from twinrun.shared.config.schema import is_asynchronous, side_of, uses_horovod
 from twinrun.shared.data.dataset import Dataset
 from twinrun.shared.distributed.group import Group
 from twinrun.shared.distributed.job import Job
 from twinrun.shared.distributed.rank import RankInfo
 from twinrun.shared.distributed.replica_threads import ReplicaThreads
 from twinrun.shared.distributed.watchdog import Watchdog
-from twinrun.shared.errors import InputError, RunError
+from twinrun.shared.errors import Float64UnavailableError, InputError, RunError, UnfitDataError
 from twinrun.shared.train import run_folder
 from twinrun.shared.train.asynchronous import Chief, Worker
 from twinrun.shared.train.checkpoints import Checkpoint
@@ -58,11 +60,10 @@ def run_task(job: Job, rank_info: RankInfo, strategy: AnyStrategy, watchdog: Wat
 
 
 def _spec(job: Job, rank: int) -> ReplicaSpec:
-    assert job.data
     checking = job.task in ("record", "replay")
     return ReplicaSpec(
         config=job.config,
-        data=Dataset.open(job.data),
+        data=Dataset.open(job.data) if job.data else Dataset.empty(),
         on_gpu=bool(job.place(rank).gpus),
         disable_fused_dropout=checking,
         defer_gradient_hooks=checking,
@@ -87,7 +88,11 @@ def _execute(job: Job, strategy: Strategy[Any, Any], group: Group) -> object:
     if job.task == "allreduce":
         return AllreduceReply(group.sum(group.rank + 1.0), group.transport)
     spec = _spec(job, group.rank)
-    replica = strategy.build(spec, group)
+    if job.task in ("inputs", "signature"):
+        return _module(job, "input_spec").read_signature(spec, with_targets=job.task == "signature")
+    if job.task == "convert":
+        return _module(job, "conversion").convert(spec, job.reference)
+    replica = _build(job, strategy, spec, group)
     if job.task == "describe":
         if job.start_from:
             run_folder.save_tensors(job.start_from, replica.weights())
@@ -105,6 +110,30 @@ def _execute(job: Job, strategy: Strategy[Any, Any], group: Group) -> object:
     if loop.steps:
         strategy.fit(replica, group, loop)
     return loop.finish()
+
+
+def _module(job: Job, name: str) -> ModuleType:
+    """A module of the job's side, which only a worker may import."""
+    return importlib.import_module(f"{side_of(job.config.framework)}_impl.{name}")
+
+
+def _build(job: Job, strategy: Strategy[Any, Any], spec: ReplicaSpec, group: Group) -> Any:
+    """Builds the replica. Only once that has failed does it ask whether default data is to blame."""
+    try:
+        return strategy.build(spec, group)
+    except Exception as error:
+        if not job.default_data or side_of(job.config.framework) != "tf":
+            raise
+        input_spec = _module(job, "input_spec")
+        fits = input_spec.fits(spec)
+        if fits is False:
+            raise UnfitDataError("The default data does not fit the Keras model.") from error
+        # After a Float64UnavailableError, the command tries float32.
+        final = isinstance(error, InputError) and not isinstance(error, Float64UnavailableError)
+        if fits is None and final:
+            advice = f"No data was given, so that was MNIST. {input_spec.NO_INPUT_SPEC}"
+            raise InputError(f"{error}\n{advice}") from error
+        raise
 
 
 def _loop(job: Job, spec: ReplicaSpec, replica: Replica, group: Group) -> StepLoop:

@@ -29,6 +29,10 @@ class RecordError(InputError, ValueError):
     """JSON does not have the fields or types of the record that it should hold."""
 
 
+class UnfitDataError(InputError):
+    """The Keras model's input spec or outputs rule out the default data."""
+
+
 class RunError(TwinrunError):
     """A run began and could not finish."""
 

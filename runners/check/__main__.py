@@ -2,17 +2,19 @@
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 
 from runners import console, output
 from runners.check.running import run_check
 from runners.cli import KEYS_HELP, execute
+from runners.data_keys import has_default_data, names_no_data, without_data
 from runners.experiment import Experiment, config_from
 from runners.launch.launcher import Launcher
 from runners.verdicts import STATUS
 from twinrun.shared.config.command_line import CommandLine
 from twinrun.shared.config.keys import as_flat
-from twinrun.shared.config.schema import Config, Framework, is_asynchronous
-from twinrun.shared.errors import ExitStatus, InputError
+from twinrun.shared.config.schema import Config, Framework, is_asynchronous, is_built_in, side_of
+from twinrun.shared.errors import ExitStatus, InputError, UnfitDataError
 from twinrun.shared.parity.tracing.tracer import DEFAULT_STEPS
 from twinrun.shared.train import run_folder
 
@@ -22,6 +24,7 @@ usage: twinrun check [frameworks=[tf,torch]] [key=value ...]
 Takes {DEFAULT_STEPS} steps (or train.max_steps) on each framework in float64, from the same
 state and on the same batches. Compares every layer's output, the loss, gradients, updates,
 optimizer state and BatchNorm statistics. A failure says where it starts, why, and what to change.
+Without data it uses a sample of MNIST, or else makes up data from the Keras model's input spec.
 
 Examples:
   twinrun check
@@ -37,11 +40,24 @@ def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
         raise InputError("check takes one seed=. For several, use compare.")
     frameworks = config.frameworks or ("tf", "torch")
     _refuse_what_has_no_exact_steps(config, frameworks)
-    experiment = Experiment.ready(config, frameworks, launcher)
+    float32_asked = command_line.settings.get("precision") == "float32"
+    may_make_up = "tf" in map(side_of, frameworks) and not is_built_in(config.model.tf)
+    if not (may_make_up and names_no_data(config)):
+        experiment = Experiment.ready(config, frameworks, launcher)
+        default_data = may_make_up and has_default_data(config, command_line)
+        try:
+            return _check(replace(experiment, default_data=default_data), float32_asked)
+        except UnfitDataError:
+            console.out.print("MNIST does not fit the Keras model, so the check starts again.")
+    experiment = Experiment.ready(without_data(config), frameworks, launcher, make_up="signature")
+    return _check(experiment, float32_asked)
+
+
+def _check(experiment: Experiment, float32_asked: bool) -> ExitStatus:
+    config = experiment.config
     folder = output.folder_for(config, "check")
     with output.claim(folder, config):
         experiment.announce("Checking")
-        float32_asked = command_line.settings.get("precision") == "float32"
         result = run_check(experiment, folder, float32_asked=float32_asked)
         run_folder.write_result(folder, result)
         from runners.report.pages import write_check_report

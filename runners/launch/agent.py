@@ -18,6 +18,7 @@ from runners.launch.processes import Process, child_process, describe_exit, scra
 from twinrun.shared.config.schema import Config, Framework, uses_horovod
 from twinrun.shared.data.dataset import Dataset
 from twinrun.shared.data.loaded.running import already_loaded
+from twinrun.shared.data.made_up import Signature, prepare_made_up
 from twinrun.shared.data.prepare import prepare
 from twinrun.shared.distributed import watchdog
 from twinrun.shared.distributed.job import Job, Outcome
@@ -75,15 +76,18 @@ class Agent:
         frameworks: list[Framework],
         data_hash: str | None = None,
         working_folder: Path | None = None,
+        signature: Signature | None = None,
     ) -> dict[str, str]:
         """Prepares the data here. Returns the versions and hashes that all hosts must share.
 
         A `data.load` function runs in the launcher's `working_folder`, if this host has it. It does
         not run if the cache has the launcher's `data_hash`, so a host's agents run it only once.
+        With a `signature`, the data is made up from that.
         """
         found = requirements.fingerprint(config, frameworks)
         cached = already_loaded(config.data, data_hash) if data_hash else None
-        self._local_data = cached or prepare(
+        made_up = prepare_made_up(signature) if signature else None
+        self._local_data = made_up or cached or prepare(
             config.data,
             torch_python=requirements.interpreter(config, "torch"),
             tf_python=config.python.tf,

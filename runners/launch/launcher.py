@@ -21,6 +21,7 @@ from runners.launch.rpc import AgentClient
 from runners.launch.supervision import RanksByAgent, supervise
 from twinrun.shared.config.hosts import slots_by_host
 from twinrun.shared.config.schema import Config, Framework, uses_horovod
+from twinrun.shared.data.made_up import Signature
 from twinrun.shared.distributed.job import Job
 from twinrun.shared.distributed.rank import RankInfo
 from twinrun.shared.errors import InputError, TwinrunError, WorkerLostError
@@ -54,6 +55,7 @@ class Launcher:
         """One for each agent, in the same order."""
         self._signals: list[int] = []
         self._verified: tuple[Config, list[Framework], dict[str, str]] | None = None
+        self._signature: Signature | None = None
 
     def connect(self, config: Config) -> None:
         """Starts an agent on each of `layout.hosts`, and asks every agent about its host."""
@@ -79,8 +81,12 @@ class Launcher:
             address = agent.addresses[1] if is_remote else local_address
             self._hosts.append(replace(info, name=agent.name, slots=agent.slots, address=address))
 
-    def verify_hosts(self, config: Config, frameworks: Sequence[Framework], data_hash: str) -> None:
-        """Raises unless every host has this one's versions, data and model code."""
+    def verify_hosts(self, config: Config, frameworks: Sequence[Framework], data_hash: str, signature: Signature | None = None) -> None:
+        """Raises unless every host has this one's versions, data and model code.
+
+        Each host makes up its data from `signature`, if there is one.
+        """
+        self._signature = signature
         local = requirements.fingerprint(config, frameworks) | {"the data's hash": data_hash}
         self._verified = config, list(frameworks), local
         self._compare_hosts()
@@ -128,7 +134,7 @@ class Launcher:
         config, frameworks, local = self._verified
         for agent in (agent for agent in self._agents if not self._shares_files(agent)):
             remote = agent.call(
-                Agent.fingerprint, config, frameworks, local["the data's hash"], Path.cwd()
+                Agent.fingerprint, config, frameworks, local["the data's hash"], Path.cwd(), self._signature
             )
             if key := next((key for key in local if remote.get(key) != local[key]), None):
                 raise InputError(

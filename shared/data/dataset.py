@@ -81,6 +81,11 @@ class Dataset:
     """The training split's weights were made from `fit`'s `class_weight`."""
 
     @classmethod
+    def empty(cls) -> "Dataset":
+        """For a job that only builds a model."""
+        return cls(Split(None, None), Split(None, None), "loaded", None, 0.0, 1.0, "", [])
+
+    @classmethod
     def open(cls, folder: Path) -> "Dataset":
         def load(name: str) -> np.ndarray:
             return np.asarray(np.load(folder / name, mmap_mode="r"))

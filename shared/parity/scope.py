@@ -48,7 +48,11 @@ def scope_of(config: Config, infos: dict[Side, ModelInfo | None], precision: str
     for side, info in ((side, info) for side, info in infos.items() if info):
         skipped += [*info.recipe.set_aside, *(gap.what for gap in info.recipe.unexecuted)]
         skipped += [f"the effect of {_SIDES[side]}'s {each}" for each in info.low_precision]
-    (scope.yours if config.data.path or config.data.load else scope.ours).append("the data")
+    if config.data.path or config.data.load:
+        scope.yours.append("the data")
+    else:
+        made_up = ", made up from the Keras model's input spec" * (not config.data.name)
+        scope.ours.append(f"the data{made_up}")
     if config.model.init in ("own", "keras"):
         scope.yours.append("the initial weights" + " of Keras" * (config.model.init == "keras"))
     if config.model.init in _STARTS:
