@@ -97,7 +97,12 @@ class Experiment:
 
     @classmethod
     def ready(
-        cls, config: Config, frameworks: Sequence[Framework], launcher: Launcher, *, make_up: Literal["inputs", "signature"] | None = None
+        cls,
+        config: Config,
+        frameworks: Sequence[Framework],
+        launcher: Launcher,
+        *,
+        make_up: Literal["inputs", "signature"] | None = None,
     ) -> "Experiment":
         """Prepares the experiment. Raises for every problem that shows without a framework.
 
@@ -116,7 +121,9 @@ class Experiment:
         with console.status.status("Preparing the data, and downloading it if need be"):
             python = requirements.interpreter(config, "torch")
             made_up = prepare_made_up(signature) if signature else None
-            folder = made_up or prepare(config.data, torch_python=python, tf_python=config.python.tf)
+            folder = made_up or prepare(
+                config.data, torch_python=python, tf_python=config.python.tf
+            )
             data = Dataset.open(folder)
             launcher.verify_hosts(config, frameworks, data.sha256, signature)
         for framework in frameworks:  # Raises if the layout leaves no step.

@@ -70,7 +70,9 @@ def is_twinrun_folder(folder: Path) -> bool:
 
 
 @contextmanager
-def claim(folder: Path, config: Config, *, resuming: bool = False, also: Sequence[str] = ()) -> Iterator[None]:
+def claim(
+    folder: Path, config: Config, *, resuming: bool = False, also: Sequence[str] = ()
+) -> Iterator[None]:
     """Locks the folder and writes its config. An `InputError` leaves it as it was found.
 
     `also` names files that only this command writes. For any other, they are the user's.

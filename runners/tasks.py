@@ -118,7 +118,7 @@ def _module(job: Job, name: str) -> ModuleType:
 
 
 def _build(job: Job, strategy: Strategy[Any, Any], spec: ReplicaSpec, group: Group) -> Any:
-    """Builds the replica. Only once that has failed does it ask whether default data is to blame."""
+    """Builds the replica. Only if that fails does it ask whether default data is to blame."""
     try:
         return strategy.build(spec, group)
     except Exception as error:

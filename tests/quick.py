@@ -17,7 +17,8 @@ _FIXTURES = {"_forking", "slurm", "hosts"}
 """Every fixture with warm workers depends on `_forking`."""
 _HELPERS = {inspect.unwrap(helper) for helper in (support.twinrun, support.started)}
 _LAUNCHES = re.compile(
-    r"(-m runners\.|-m runners |bin/twinrun )(worker|run|compare|check|bench|convert|export|doctor)\b"
+    r"(-m runners\.|-m runners |bin/twinrun )"
+    r"(worker|run|compare|check|bench|convert|export|doctor)\b"
     r"|warm_worker\.py"
     r"|^\S*\b(horovodrun|mpirun|mpiexec|torchrun|srun|sbatch)\S* "
 )

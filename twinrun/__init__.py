@@ -7,12 +7,20 @@ Each function runs the command of its name in a process of its own, so a test's 
 framework. Settings are `key=value` strings, or keywords: `layout={"workers": 2}`.
 """
 
-from twinrun._commands import InputError, RunError, assert_parity, check, compare, run
-from twinrun._results import CheckResult, CompareResult, Divergence, ParityError, RunResult
+from twinrun._commands import InputError, RunError, assert_parity, check, compare, convert, run
+from twinrun._results import (
+    CheckResult,
+    CompareResult,
+    ConvertResult,
+    Divergence,
+    ParityError,
+    RunResult,
+)
 
 __all__ = [
     "CheckResult",
     "CompareResult",
+    "ConvertResult",
     "Divergence",
     "InputError",
     "ParityError",
@@ -21,5 +29,6 @@ __all__ = [
     "assert_parity",
     "check",
     "compare",
+    "convert",
     "run",
 ]

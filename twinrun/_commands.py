@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from twinrun._results import CheckResult, CompareResult, RunResult
+from twinrun._results import CheckResult, CompareResult, ConvertResult, RunResult
 
 _BAD_INPUT = 2
 _ARGUMENT_BYTES = 2**17
@@ -42,7 +42,12 @@ def check(*arguments: str, **settings: Any) -> CheckResult:
     return CheckResult(*_execute("check", arguments, settings))
 
 
-def assert_parity(result: CheckResult | CompareResult) -> None:
+def convert(*arguments: str, **settings: Any) -> ConvertResult:
+    """Writes a Keras model's weights for a PyTorch module, and proves its predictions."""
+    return ConvertResult(*_execute("convert", arguments, settings))
+
+
+def assert_parity(result: CheckResult | CompareResult | ConvertResult) -> None:
     """The same as `result.assert_parity()`."""
     __tracebackhide__ = True
     result.assert_parity()

@@ -43,24 +43,34 @@ class _VerdictResult(_Result):
     """None for a comparison with one seed."""
     summary: str = _detail("summary")
 
-    @property
-    def report(self) -> Path:
-        return self.folder / "report.html"
-
     def assert_parity(self) -> None:
         """Raises `ParityError` unless the verdict is `pass`."""
         __tracebackhide__ = True
         if not self:
-            raise ParityError(f"{self.summary}\nReport: {self.report}")
+            raise ParityError(self._diagnosis())
+
+    def _diagnosis(self) -> str:
+        return self.summary
 
     def __bool__(self) -> bool:
         """True only for a pass, so that `assert result` is a real test."""
         return self.verdict == "pass"
 
 
+class _ReportedResult(_VerdictResult):
+    """A verdict that comes with a report."""
+
+    @property
+    def report(self) -> Path:
+        return self.folder / "report.html"
+
+    def _diagnosis(self) -> str:
+        return f"{self.summary}\nReport: {self.report}"
+
+
 @dataclass(frozen=True)
 class Divergence:
-    """Where a failed check first differs, and why."""
+    """Where a failed check or conversion first differs, and why."""
 
     framework: str
     step: int
@@ -74,22 +84,41 @@ class Divergence:
     fix: str
 
 
-class CheckResult(_VerdictResult):
+def _divergence(details: dict[str, Any]) -> Divergence | None:
+    found = details["divergence"]
+    return Divergence(*(found[each.name] for each in fields(Divergence))) if found else None
+
+
+class CheckResult(_ReportedResult):
     """The verdict of a step-by-step check, and where the frameworks first differ."""
 
     warnings: list[str] = _detail("warnings")
 
     @property
     def divergence(self) -> Divergence | None:
-        found = self.details["divergence"]
-        return Divergence(*(found[each.name] for each in fields(Divergence))) if found else None
+        return _divergence(self.details)
 
     @property
     def accepted(self) -> list[str]:
         return list(dict.fromkeys(each["name"] for each in self.details["accepted"]))
 
 
-class CompareResult(_VerdictResult):
+class ConvertResult(_VerdictResult):
+    """The verdict on a converted module's predictions, and its file of weights."""
+
+    warnings: list[str] = _detail("warnings")
+
+    @property
+    def divergence(self) -> Divergence | None:
+        return _divergence(self.details)
+
+    @property
+    def state_dict(self) -> Path | None:
+        """The file for `torch.load`. None unless the verdict is `pass`."""
+        return self.folder / self.details["file"] if self else None
+
+
+class CompareResult(_ReportedResult):
     """The verdict of training on several frameworks, and each one's accuracy and throughput."""
 
     @property

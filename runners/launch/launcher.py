@@ -81,7 +81,13 @@ class Launcher:
             address = agent.addresses[1] if is_remote else local_address
             self._hosts.append(replace(info, name=agent.name, slots=agent.slots, address=address))
 
-    def verify_hosts(self, config: Config, frameworks: Sequence[Framework], data_hash: str, signature: Signature | None = None) -> None:
+    def verify_hosts(
+        self,
+        config: Config,
+        frameworks: Sequence[Framework],
+        data_hash: str,
+        signature: Signature | None = None,
+    ) -> None:
         """Raises unless every host has this one's versions, data and model code.
 
         Each host makes up its data from `signature`, if there is one.
@@ -134,7 +140,12 @@ class Launcher:
         config, frameworks, local = self._verified
         for agent in (agent for agent in self._agents if not self._shares_files(agent)):
             remote = agent.call(
-                Agent.fingerprint, config, frameworks, local["the data's hash"], Path.cwd(), self._signature
+                Agent.fingerprint,
+                config,
+                frameworks,
+                local["the data's hash"],
+                Path.cwd(),
+                self._signature,
             )
             if key := next((key for key in local if remote.get(key) != local[key]), None):
                 raise InputError(

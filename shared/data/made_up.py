@@ -76,14 +76,17 @@ def made_up(signature: Signature) -> Dataset:
     kinds = [each.kind for each in members(signature.targets)]
     classes = class_count(members(whole.targets), kinds[0]) if len(kinds) == 1 else None
     sha256 = samples_hash(train, evaluation, repr(signature))
-    return Dataset(train, evaluation, "loaded", classes, 0.0, 1.0, sha256, [_note(signature)], kinds)
+    return Dataset(
+        train, evaluation, "loaded", classes, 0.0, 1.0, sha256, [_note(signature)], kinds
+    )
 
 
 def filled(inputs: Any, values: list[int], samples: int) -> Any:
     """A batch for these `InputSpec`s, in which each input has its one value everywhere."""
     pairs = zip(members(inputs), values, strict=True)
     return packed_like(
-        inputs, (np.full((samples, *spec.shape), value, _DTYPES[spec.kind]) for spec, value in pairs)
+        inputs,
+        (np.full((samples, *spec.shape), value, _DTYPES[spec.kind]) for spec, value in pairs),
     )
 
 
@@ -99,6 +102,7 @@ _DTYPES = {
 def _inputs(spec: InputSpec, count: int, draw: np.random.RandomState) -> np.ndarray:
     shape = (count, *spec.shape)
     is_sequence = len(shape) > 1 and shape[-1] > 1
+    values: np.ndarray
     if spec.kind == "floats":
         values = draw.standard_normal(shape)
     elif spec.kind == "bytes":

@@ -13,7 +13,18 @@ from twinrun.shared.model.description import Description
 from twinrun.shared.model.recipe import Recipe
 from twinrun.shared.records import load_record, save_record
 
-Task = Literal["train", "time", "describe", "export", "record", "replay", "allreduce", "inputs", "signature", "convert"]
+Task = Literal[
+    "train",
+    "time",
+    "describe",
+    "export",
+    "record",
+    "replay",
+    "allreduce",
+    "inputs",
+    "signature",
+    "convert",
+]
 """`inputs` reads a Keras model's `Signature` without its targets, and `signature` with them."""
 
 
@@ -44,13 +55,13 @@ class Job:
     """Where the workers write."""
     data: Path | None = None
     default_data: bool = False
-    """The user did not choose `data`, so a Keras model that it does not fit raises `UnfitDataError`."""
+    """The user did not choose `data`. A Keras model that it does not fit is an `UnfitDataError`."""
     start_from: Path | None = None
     """A file of initial weights, in the neutral form."""
     checkpoint: Path | None = None
     """The checkpoint to resume from."""
     reference: Path | None = None
-    """The folder that `record` fills and `replay` reads, or that the two sides of `convert` do."""
+    """The folder that `record` fills and `replay` reads, or that `convert`'s two sides share."""
     keras_recipe: Recipe | None = None
     """The Keras model's optimizer and loss, for a PyTorch model that declares none."""
     guide: Description | None = None
