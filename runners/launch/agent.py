@@ -86,18 +86,13 @@ class Agent:
         """
         found = requirements.fingerprint(config, frameworks)
         cached = already_loaded(config.data, data_hash) if data_hash else None
-        made_up = prepare_made_up(signature) if signature else None
-        self._local_data = (
-            made_up
-            or cached
-            or prepare(
-                config.data,
-                torch_python=requirements.interpreter(config, "torch"),
-                tf_python=config.python.tf,
-                working_folder=working_folder
-                if working_folder and working_folder.is_dir()
-                else None,
-            )
+        if signature:
+            cached = prepare_made_up(signature)
+        self._local_data = cached or prepare(
+            config.data,
+            torch_python=requirements.interpreter(config, "torch"),
+            tf_python=config.python.tf,
+            working_folder=working_folder if working_folder and working_folder.is_dir() else None,
         )
         return found | {"the data's hash": Dataset.open(self._local_data).sha256}
 

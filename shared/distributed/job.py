@@ -65,7 +65,7 @@ class Job:
     keras_recipe: Recipe | None = None
     """The Keras model's optimizer and loss, for a PyTorch model that declares none."""
     guide: Description | None = None
-    """The model whose neutral names to take: the Keras model, or that of the run that is resumed."""
+    """The model whose neutral names to take: the Keras model, or that of a resumed run."""
     places: list[Place] = field(default_factory=lambda: [Place()])
     """By rank: the workers, then any parameter servers. Mirrored replicas share one."""
     gpus_shared: bool = False
