@@ -55,13 +55,11 @@ def convert(spec: ReplicaSpec, folder: Path) -> Proof:
     )
     hints = list(_hints(keras, port, placement))
     why_no_float64 = keras.why_no_float64
-    # Another seed, so that nothing random outside the file agrees by being drawn alike.
-    fresh = replace(spec, config=replace(spec.config, seed=spec.config.seed + 1))
     comparisons = []
     precisions: tuple[Precision, ...] = ("float64", "float32")
     for precision in (each for each in precisions if each in keras.passes):
         try:
-            port = _Port(in_precision(fresh, precision), keras.passes[precision], folder)
+            port = _Port(in_precision(spec, precision), keras.passes[precision], folder)
             with port.predicting():
                 port.comparison.run()
         except Float64UnavailableError as error:
@@ -92,7 +90,9 @@ class _Port:
         self, spec: ReplicaSpec, keras: KerasPasses, load_from: Path | None = None
     ) -> None:
         self._spec = spec = replace(spec, guide=keras.info.description)
-        self.model = model = build_model(spec)
+        # A module that loads has another seed, so that nothing outside the file is drawn alike.
+        seed = spec.config.seed + bool(load_from)
+        self.model = model = build_model(replace(spec, config=replace(spec.config, seed=seed)))
         self.dtypes = {n: t.dtype for n, t in model.state_dict().items() if isinstance(t, Tensor)}
         """Those that the module has by itself."""
         if load_from:

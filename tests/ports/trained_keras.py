@@ -45,6 +45,16 @@ def table():
     return _trained(keras.Sequential([keras.Input((3,)), normalization, layers.Dense(2)]))
 
 
+class _Noise(layers.Layer):
+    def call(self, x):
+        return x + keras.random.normal(ops.shape(x), dtype=x.dtype)
+
+
+def noisy_in_float32():
+    dense = layers.Dense(2, dtype="float32")
+    return _trained(keras.Sequential([keras.Input((3,)), dense, _Noise()]))
+
+
 class _Tied(layers.Layer):
     def __init__(self):
         super().__init__()

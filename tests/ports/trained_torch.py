@@ -62,6 +62,16 @@ class Squashed(Table):
         return super().forward(x).sigmoid()
 
 
+class Noisy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(3, 2)
+
+    def forward(self, x):
+        x = self.linear(x)
+        return x + torch.randn_like(x)
+
+
 def untied():
     return nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9, bias=False))
 

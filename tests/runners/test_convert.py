@@ -91,6 +91,13 @@ def test_a_wrong_port_gets_its_causes_and_no_file(convert, reference, candidate,
     assert kinds <= {each["kind"] for each in result.details["divergence"]["causes"]}
 
 
+def test_noise_is_shared_and_float32_alone_is_warned_of(convert):
+    result = convert(*pair("noisy_in_float32", "Noisy"))
+    result.assert_parity()
+    assert [each["precision"] for each in result.details["agreements"]] == ["float32"]
+    assert "Only float32 was compared" in result.warnings[0]
+
+
 def test_saturated_outputs_prove_nothing(convert):
     result = convert(*pair("saturated", "images"))
     assert (result.verdict, result.state_dict) == ("inconclusive", None)
