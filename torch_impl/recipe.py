@@ -1,6 +1,7 @@
 """Chooses the optimizer and loss: a factory's, the model's, the Keras model's or the config's."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,13 +14,16 @@ from torch_impl.inspect.describe import TracedModel
 from torch_impl.inspect.hooks import HookedModel
 from torch_impl.inspect.optimizers import OPTIMIZERS
 from torch_impl.losses import Loss, UserLoss, specified_loss
+from torch_impl.trainer import trial
+from torch_impl.trainer.hooks import RUNNABLE, TrainerHooks
 from torch_impl.updater import Updater
-from twinrun.shared.config.schema import OptimizerConfig
+from twinrun.shared.config.schema import OptimizerConfig, is_asynchronous
 from twinrun.shared.data.dataset import Examples
 from twinrun.shared.errors import InputError
 from twinrun.shared.model.advice import refuse_horovod_wrapper
 from twinrun.shared.model.factories import users_traceback
 from twinrun.shared.model.losses import config_losses, require_fit
+from twinrun.shared.model.optimizer import CLIPS
 from twinrun.shared.model.recipe import (
     OVERRIDE_ADVICE,
     OptimizerSpec,
@@ -30,7 +34,7 @@ from twinrun.shared.model.recipe import (
 )
 from twinrun.shared.train.replica import ReplicaSpec
 
-# A LightningModule's hooks that may change its training. twinrun calls none of them.
+# A LightningModule's hooks that may change its training. twinrun runs the `RUNNABLE` ones.
 _HOOKS = (
     *("setup", "configure_model", "configure_callbacks", "configure_gradient_clipping"),
     *("backward", "optimizer_step", "optimizer_zero_grad", "lr_scheduler_step"),
@@ -51,11 +55,9 @@ class RecipeBuilder:
         self.parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
         self.recipe = Recipe()
         self._owner = "the LightningModule's" if lightning_base(model) else "the PyTorch model's"
-        for name in dir(lightning_base(model)):
-            if (name in _HOOKS or name.startswith(_HOOK_PREFIXES)) and defines(model, name):
-                declared = f"{self._owner} {name}"
-                self.recipe.skip(self._config, declared, ["loss", "optimizer"], OVERRIDE_ADVICE)
+        self.hooks = TrainerHooks(model, self._config.trainer, spec.plan.steps_per_epoch)
         self.updater, self.new_updater = self._choose_updater()
+        self._choose_hooks(self.updater.optimizer)
 
     def loss(self, hooked: HookedModel, sample: Examples) -> Loss:
         """Builds the loss. `sample` is the batch with which the model was traced."""
@@ -93,6 +95,36 @@ class RecipeBuilder:
         parts: list[Part] = ["loss", "optimizer"] if manual else ["loss"]
         self.recipe.skip(self._config, f"{self._owner} training_step", parts, advice)
 
+    def _choose_hooks(self, optimizer: Optimizer) -> None:
+        config = self._config
+        hooks = self.hooks
+        for name in dir(lightning_base(self._model)):
+            if (name in _HOOKS or name.startswith(_HOOK_PREFIXES)) and defines(self._model, name):
+                if advice := self._why_not_run(name, optimizer):
+                    self.recipe.skip(config, f"{self._owner} {name}", ["loss", "optimizer"], advice)
+                else:
+                    hooks.names.append(name)
+        hooks.clip, hooks.changes_gradients = trial.measured_clip(hooks, optimizer)
+        accumulates = any(g.get("gradient_accumulation_steps") for g in optimizer.param_groups)
+        if accumulates and hooks.windows.size > 1:
+            raise InputError(
+                "trainer.accumulate_grad_batches and the PyTorch optimizer's "
+                "gradient_accumulation_steps are both set. Keep one."
+            )
+        if hooks.active and is_asynchronous(config.framework) and config.layout.servers > 1:
+            raise InputError(
+                "Each parameter server updates its own tensors, and Lightning's hooks and the "
+                "trainer.* keys act on them all. Set layout.servers=1."
+            )
+
+    def _why_not_run(self, hook: str, optimizer: Optimizer) -> str:
+        if hook not in RUNNABLE or not getattr(self._model, "automatic_optimization", True):
+            return OVERRIDE_ADVICE
+        if self._config.model.recipe != "own":
+            return "model.recipe=own runs it."
+        reason = trial.why_not_run(self.hooks, hook, optimizer)
+        return reason and f"{reason} {OVERRIDE_ADVICE}"
+
     def _choose_updater(self) -> tuple[Updater, Callable[[], Updater]]:
         """Returns the updater, and a function that makes another like it."""
         recipe = self.recipe
@@ -120,7 +152,7 @@ class RecipeBuilder:
             source = "factory"
             recipe.follows_plan = False
         elif keras and keras.optimizer_spec:
-            make = partial(self._keras_updater, keras.optimizer_spec)
+            make = partial(self._keras_updater, self._left_to_match(keras.optimizer_spec))
             source = "keras"
             recipe.follows_plan = keras.follows_plan
         elif keras:
@@ -128,6 +160,17 @@ class RecipeBuilder:
         updater = make()
         recipe.chose("optimizer", source, type(updater.optimizer).__name__)
         return updater, make
+
+    def _left_to_match(self, spec: OptimizerSpec) -> OptimizerSpec:
+        """Leaves out what the port does itself, or Keras's setting would cover up the port's."""
+        trainer = self._config.trainer
+        clips = trainer.gradient_clip_val is not None or (
+            self._config.model.recipe == "own"
+            and defines(self._model, "configure_gradient_clipping")
+        )
+        done = list(CLIPS) if clips else []
+        done += ["gradient_accumulation_steps"] if trainer.accumulate_grad_batches > 1 else []
+        return replace(spec, options={k: v for k, v in spec.options.items() if k not in done})
 
     def _uses_declared(self, declared: str) -> bool:
         # The config's settings have Keras's names, which PyTorch's classes do not take.
@@ -150,7 +193,7 @@ class RecipeBuilder:
         model: Any = self._model
         updater = self._user_updater("configure_optimizers", model.configure_optimizers())
         if self._config.rate_is_explicit:  # Then it replaces the model's schedule.
-            return Updater(updater.optimizer, self._weights)
+            return updater.without_schedule()
         return updater
 
     def _factory_updater(self) -> Updater:
@@ -185,12 +228,12 @@ class RecipeBuilder:
                 "Return the optimizer alone, or with a scheduler that follows the step."
             )
         every = frequency * (self._spec.plan.steps_per_epoch if per_epoch else 1)
-        return Updater(optimizer, self._weights, scheduler, every)
+        return Updater(optimizer, self._weights, self.hooks, scheduler, every, not per_epoch)
 
     def _config_updater(self) -> Updater:
         given = self._config.optimizer
         if self._config.semantics == "native":
-            return Updater(_native_optimizer(given, self.parameters), self._weights)
+            return Updater(_native_optimizer(given, self.parameters), self._weights, self.hooks)
         spec = OptimizerSpec(name=given.name, options=given.options, rates=[given.lr], undecayed=[])
         return self._keras_updater(spec)
 
@@ -206,8 +249,8 @@ class RecipeBuilder:
         optimizer = OPTIMIZERS[spec.name][0](groups, spec.rates[0], **spec.options)
         optimizer.clipped_together = self._clipped_together
         if len(spec.rates) == 1 or self.recipe.follows_plan:
-            return Updater(optimizer, weights)
-        return Updater(optimizer, weights, _ListScheduler(optimizer, spec.rates))
+            return Updater(optimizer, weights, self.hooks)
+        return Updater(optimizer, weights, self.hooks, _ListScheduler(optimizer, spec.rates))
 
     def _clipped_together(self, parameters: list[Tensor]) -> Iterator[list[Tensor]]:
         """Makes `clipnorm` clip Keras's tensors: three kernels of attention, one GRU bias."""

@@ -31,6 +31,7 @@ from twinrun.shared.model.factories import first_use
 from twinrun.shared.model.gradients import StepGradients
 from twinrun.shared.model.info import ModelInfo, collecting_warnings
 from twinrun.shared.model.losses import classifies, regresses
+from twinrun.shared.model.optimizer import runs_train_step
 from twinrun.shared.model.state import TrainingState
 from twinrun.shared.train.divisor import Divisor
 from twinrun.shared.train.plan import HostBatch
@@ -69,6 +70,8 @@ class TorchReplica:
         self.parameters = self._builder.parameters
         self.recipe = self._builder.recipe
         self.updater = self._builder.updater
+        self._hooks = self._builder.hooks
+        self._sparse_tables: set[Tensor] = set()
         if self._step_advice:
             self._builder.skip_training_step(self._step_advice)
         sample = tensors(spec.probe(), self.device)
@@ -90,11 +93,15 @@ class TorchReplica:
         left_out = [name for name in self._traced.trained if name not in optimized]
         half = self._hooked.half
         in_half = (n for n, w in self._traced.weights.items() if w.tensors[0] in half.parameters)
+        keras = self.spec.keras_recipe
+        # Keras's `train_step` can only clip each worker's own gradient.
+        stands_for_step = self._hooks.changes_gradients and bool(keras and runs_train_step(keras))
         return ModelInfo(
             description=self.description,
             recipe=self.recipe,
             untrained=self.description.frozen + left_out + self._traced.unreached,
-            gradient_hooks=self._has_gradient_hooks,
+            averages_weights=any(each.options.get("use_ema") for each in optimized.values()),
+            gradient_hooks=self._has_gradient_hooks or stands_for_step,
             low_precision=half.found,
             tf32=self._user_tf32,
             half_layers=sorted({name.rpartition("/")[0] for name in in_half}),
@@ -110,8 +117,52 @@ class TorchReplica:
             group["lr"] = planned_rate
         return self.updater.update(step)
 
+    def before_backward(self, step: int) -> None:
+        self._hooks.before_backward(self.updater.optimizer, step)
+
+    def finalize(self) -> None:
+        self.updater.finalize()
+
+    @property
+    def runs_hooks(self) -> bool:
+        return bool(self._hooks.names)
+
+    def clipped(self, gradients: Tensors) -> Tensors:
+        if not self._hooks.changes_gradients or self._hooks.windows.size > 1:
+            return gradients
+        held = {parameter: parameter.grad for parameter in self.parameters}
+        self.model.zero_grad()
+        self.set_gradients(StepGradients(gradients))
+        self._hooks.before_update(self.updater.optimizer)
+        changed = self.gradients().dense
+        for parameter, gradient in held.items():
+            parameter.grad = gradient
+        return changed
+
+    def defer_clipping(self) -> None:
+        self._hooks.deferred = True
+
+    def update_at(self, rate: float, step: int, gradients: StepGradients | None) -> bool:
+        if step == 1:
+            self.updater = self.updater.without_schedule()
+        for parameter in self.parameters:
+            zeros = torch.zeros_like(parameter)
+            parameter.grad = zeros.to_sparse(1) if parameter in self._sparse_tables else zeros
+        if gradients:
+            self.set_gradients(gradients)
+        for group in self.updater.optimizer.param_groups:
+            group["lr"] = rate
+        try:
+            self.updater.update(step)
+        except ArithmeticError:  # It divides by its rate.
+            return False
+        return set(self.updater.rates()) == {rate}
+
     def restart_optimizer(self) -> None:
         """Replaces the optimizer that `update` steps. The observer goes on reading the first."""
+        self._sparse_tables |= {
+            p for p in self.parameters if p.grad is not None and p.grad.is_sparse
+        }
         self.model.zero_grad()
         self.updater = self._builder.new_updater()
 
@@ -181,12 +232,18 @@ class TorchReplica:
     def set_unnamed(self, native: Tensors) -> list[str]:
         named = {tensor for weight in self._traced.weights.values() for tensor in weight.tensors}
         unnamed = self._unnamed()
+        sums = [w for w in self._traced.weights.values() if w.join == "sum" and len(w.tensors) > 1]
+        totals = [weight.read() for weight in sums]
         unset = []
         for name, tensor in unnamed.items():
             if _NATIVE + name in native:
                 assign(unnamed, name, native[_NATIVE + name])
             elif tensor not in named and tensor.is_floating_point():
                 unset.append(name)
+        for weight, total in zip(sums, totals, strict=True):
+            # A checkpoint's terms are not those of the averaged weights that a run ends with.
+            if not np.array_equal(weight.read(), total):
+                weight.write(total)
         return unset
 
     def export(self, folder: Path) -> None:

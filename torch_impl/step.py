@@ -62,8 +62,6 @@ class TrainStep:
 
     def compute_gradients(self, batch: Batch) -> tuple[Tensor, float]:
         """Sets the global batch's gradients. Returns its metrics and the seconds of loading."""
-        for parameter in self.replica.parameters:
-            parameter.grad = None
         for generator in self._generators:
             generator.manual_seed(batch.native_seed)
         if step := self.replica.objective.hooked.step:
@@ -100,6 +98,10 @@ class TrainStep:
             sums[1] *= part.share
             sums[2] *= bool(part.loss_share)
         total = loss if penalty is None else loss + penalty
+        if so_far is None:  # As under a `Trainer`, the last step's gradients go only now.
+            self.replica.before_backward(part.step)
+            for parameter in self.replica.parameters:
+                parameter.grad = None
         return total, sums if so_far is None else sums + so_far
 
 

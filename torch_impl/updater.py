@@ -13,8 +13,10 @@ from torch.optim import Optimizer
 from torch_impl.inspect.optimizers import kind_of, slots
 from torch_impl.inspect.weights import Selector, Weight, Weights
 from torch_impl.optimizers import KerasOptimizer
+from torch_impl.trainer.accumulation import Accumulator, Windows
+from torch_impl.trainer.hooks import TrainerHooks, parameters_of
 from twinrun.shared.model.description import Tensors
-from twinrun.shared.model.optimizer import AVERAGE, nadam_momenta
+from twinrun.shared.model.optimizer import ACCUMULATOR, AVERAGE, nadam_momenta
 from twinrun.shared.model.recipe import SCHEDULER_EXHAUSTED, schedule_length
 from twinrun.shared.model.state import TrainingState
 from twinrun.shared.train.checkpoints import require_same_optimizer
@@ -24,10 +26,19 @@ _MAX_UPDATED_VALUES = 2 * 10**10
 
 
 class Updater:
-    """Steps an optimizer, and its scheduler after each `every` steps. Saves and restores them."""
+    """Steps an optimizer, and its scheduler after each `every` steps. Saves and restores them.
+
+    With `counts_updates`, a step in which `hooks` only accumulate leaves the scheduler alone.
+    """
 
     def __init__(
-        self, optimizer: Optimizer, weights: Weights, scheduler: Any = None, every: int = 1
+        self,
+        optimizer: Optimizer,
+        weights: Weights,
+        hooks: TrainerHooks | None = None,
+        scheduler: Any = None,
+        every: int = 1,
+        counts_updates: bool = False,
     ) -> None:
         self.optimizer = optimizer
         self._native_kind = f"PyTorch's {type(optimizer).__name__}"
@@ -35,6 +46,10 @@ class Updater:
         self._weights = weights
         self._scheduler = scheduler
         self._every = every
+        self._counts_updates = counts_updates
+        self.hooks = hooks
+        self._windows = hooks.windows if hooks else Windows()
+        self._accumulator = Accumulator(parameters_of(optimizer), self._windows)
         self.record_rates()
 
     def rates(self) -> list[float]:
@@ -45,10 +60,19 @@ class Updater:
         self._last_rates = self.rates()
 
     def update(self, step: int) -> float:
-        self.record_rates()
-        self.optimizer.step()
+        rate = self.rates()[0]
+        if self._accumulator.add(step):
+            self.record_rates()
+            if self.hooks and not self.hooks.deferred:
+                self.hooks.before_update(self.optimizer)
+            self.optimizer.step()
         self._advance_schedule(step)
-        return self._last_rates[0]
+        if self.hooks:
+            self.hooks.after_batch(self.optimizer, step)
+        return rate
+
+    def without_schedule(self) -> "Updater":
+        return Updater(self.optimizer, self._weights, self.hooks)
 
     def finalize(self) -> None:
         """With `use_ema`, replaces the weights with their averages, as `fit` does at its end."""
@@ -67,14 +91,18 @@ class Updater:
     def restore(self, state: TrainingState, planned_rate: float | None) -> None:
         """Sets the weights and the optimizer's state, and replays the scheduler up to the step."""
         # A weight that has never had a gradient has no slots.
-        with_slots = {name.rpartition("/")[0] for name in state.optimizer} or self._weights
+        sums = (f"/{ACCUMULATOR}",) if self._accumulator.sums else ()
+        of_optimizer = (name for name in state.optimizer if not name.endswith(sums))
+        with_slots = {name.rpartition("/")[0] for name in of_optimizer} or self._weights
         idle = {t for name, w in self._weights.items() if name not in with_slots for t in w.tensors}
-        for parameter in self._parameters():
+        for parameter in parameters_of(self.optimizer):
             trained = parameter.requires_grad and parameter not in idle
             parameter.grad = torch.zeros_like(parameter) if trained else None
-        self.optimizer.step()  # An optimizer makes its slots in its first step.
+        if updates := self._windows.updates_in(state.step):
+            self.optimizer.step()  # An optimizer makes its slots in its first step.
         for step in range(1, state.step + 1) if self._scheduler else ():
-            self.record_rates()
+            if self._windows.ends_at(step):
+                self.record_rates()
             self._advance_schedule(step)
         if planned_rate is not None:
             self._last_rates = [planned_rate] * len(self.optimizer.param_groups)
@@ -86,7 +114,7 @@ class Updater:
             weight.write(state.weights[name])
         for name, weight, select, scale in neutral:
             weight.write(state.optimizer[name] / (scale or 1), select)
-        self._set_counters(state.step)
+        self._set_counters(updates)
         for name, holder, key in self._native():
             if name in state.native:
                 assign(holder, key, state.native[name])
@@ -97,18 +125,22 @@ class Updater:
         user_steps = 0
         if not type(self.optimizer).step.__module__.startswith(("torch.", "torch_impl.")):
             self.optimizer.zero_grad()
-            user_steps = _MAX_UPDATED_VALUES // sum(each.numel() for each in self._parameters())
+            user_steps = _MAX_UPDATED_VALUES // sum(
+                each.numel() for each in parameters_of(self.optimizer)
+            )
         if not (self._scheduler or user_steps):
             return np.array([self.rates()] * (steps + 1)).T
         rates = []
         sets_its_rate = False
         with warnings.catch_warnings(action="ignore"):  # A scheduler warns if it steps first.
             declared: Any = getattr(self._scheduler, "state_dict", dict)()
-            for step in range(1, max(steps, schedule_length(declared, self._every)) + 1):
+            every = self._every * (self._windows.size if self._counts_updates else 1)
+            for step in range(1, max(steps, schedule_length(declared, every)) + 1):
                 planned = self.rates()
                 if step <= user_steps:
                     try:
-                        self.optimizer.step()
+                        if self._windows.ends_at(step):
+                            self.optimizer.step()
                     except (TypeError, AttributeError):  # It cannot do without gradients.
                         user_steps = 0
                 elif sets_its_rate:
@@ -121,11 +153,9 @@ class Updater:
                     break
         return np.array(rates).T
 
-    def _parameters(self) -> list[Tensor]:
-        return [each for group in self.optimizer.param_groups for each in group["params"]]
-
     def _advance_schedule(self, finished_step: int) -> None:
-        if self._scheduler and finished_step % self._every == 0:
+        due = self._scheduler and finished_step % self._every == 0
+        if due and (not self._counts_updates or self._windows.ends_at(finished_step)):
             self._scheduler.step()
 
     def _set_counters(self, step: int) -> None:
@@ -157,6 +187,8 @@ class Updater:
         for name, weight in self._weights.items():
             if weight.trained and all(tensor in rates for tensor in weight.trained):
                 first = weight.trained[0]
+                if first in (sums := self._accumulator.sums):
+                    yield f"{name}/{ACCUMULATOR}", weight, sums.__getitem__, 1
                 for slot, key, scale in slots(self.optimizer, first, rates[first]):
                     if slot == AVERAGE:
                         yield f"{name}/{slot}", self._average_of(weight), None, scale
@@ -176,6 +208,8 @@ class Updater:
 
     def _native(self) -> Iterator[tuple[str, dict[str, Any], str]]:
         """Yields the state with no exact neutral form: its checkpoint name, dictionary and key."""
+        for index, total in enumerate(self._accumulator.sums.values()):
+            yield f"torch/trainer/{index}/{ACCUMULATOR}", {ACCUMULATOR: total}, ACCUMULATOR
         if isinstance(self.optimizer, KerasOptimizer):
             for name, weight in self._weights.items():
                 is_sum = weight.join == "sum" and len(weight.tensors) > 1

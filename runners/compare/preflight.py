@@ -17,6 +17,7 @@ from twinrun.shared.parity.sides import Pair, Sides
 from twinrun.shared.parity.stages.settings import compare_sharing, precision_cause
 from twinrun.shared.parity.stages.weights import InitialWeights
 from twinrun.shared.parity.trace import TensorFile
+from twinrun.shared.train.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,9 @@ def run_preflight(experiment: Experiment, folder: Path) -> Preflight:
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     wording = Wording(sides)
-    substitutions.review(sides, evidence)
+    plan = Plan(config, len(experiment.data.train))
+    # Only a whole run ends with the averaged weights, and evaluates them.
+    substitutions.review(sides, evidence, averages_compared=plan.steps == plan.full_steps)
     if cause := precision_cause(sides):
         text = _sentence(wording.cause(cause))
         evidence.doubts.append(Finding(cause.kind, "{text:verbatim}", text=text))

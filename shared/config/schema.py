@@ -233,6 +233,17 @@ class TrainConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TrainerConfig:
+    """The arguments of Lightning's `Trainer` that change an update. They act on PyTorch only."""
+
+    gradient_clip_val: NonNegative | None = None
+    gradient_clip_algorithm: Literal["norm", "value"] | None = None
+    """Unset: `norm`, which is that of all gradients together."""
+    accumulate_grad_batches: Annotated[int, Interval(ge=1, le=1024)] = 1
+    """Steps whose mean gradient makes one update. An epoch's last step always updates."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class EvalConfig:
     """Evaluation after each epoch."""
 
@@ -308,6 +319,7 @@ class Config:
     loss: LossConfig = field(default_factory=LossConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
+    trainer: TrainerConfig = field(default_factory=TrainerConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     parity: ParityConfig = field(default_factory=ParityConfig)
     bench: BenchConfig = field(default_factory=BenchConfig)

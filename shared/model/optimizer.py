@@ -5,8 +5,12 @@ from typing import Literal
 
 import numpy as np
 
+from twinrun.shared.model.recipe import Recipe
+
 Style = Literal["keras", "torch"]
 CLIPS = ("clipnorm", "global_clipnorm", "clipvalue")
+Clip = tuple[str, float]
+"""One of `CLIPS`, and its limit."""
 AVERAGING = ("use_ema", "ema_momentum", "ema_overwrite_frequency")
 """The options for averaging the weights. An optimizer that keeps no average declares none."""
 AVERAGE = "average"
@@ -28,6 +32,10 @@ class OptimizerSettings:
     """Weight decay shrinks the weight, as in AdamW, instead of joining the gradient."""
     options: dict[str, bool | int | float | None] = field(default_factory=dict)
     """The rest: `beta_1`, `epsilon`, `weight_decay`, `clipnorm` and so on."""
+    hooked: bool = False
+    """A Lightning hook changes large gradients on their way to it, in a way that `options` omit."""
+    epoch_steps: int | None = None
+    """If a `Trainer` accumulates for it, the length of an epoch, whose end forces an update."""
 
     @property
     def squares_each_row(self) -> bool:
@@ -45,6 +53,11 @@ class OptimizerSettings:
     def coupled_decay(self) -> float:
         """The weight decay that it adds to the gradient."""
         return 0.0 if self.decoupled else self.options.get("weight_decay") or 0.0
+
+
+def runs_train_step(recipe: Recipe) -> bool:
+    """Whether the gradients come from a Keras `train_step`, which may have clipped them."""
+    return recipe.titles.get("loss") == "train_step"
 
 
 def nadam_momenta(beta_1: float, updates: int, momentum_decay: float = 1.0) -> np.ndarray:

@@ -1,17 +1,18 @@
 """The comparator: takes two traces through the stages of a check. It touches no model."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from twinrun.shared.config.schema import Config
+from twinrun.shared.model.optimizer import AVERAGE
 from twinrun.shared.parity import substitutions
 from twinrun.shared.parity.causes import dropout
 from twinrun.shared.parity.causes.optimizer_formulas import Formula
 from twinrun.shared.parity.evidence import Evidence
 from twinrun.shared.parity.sides import Pair, Sides
-from twinrun.shared.parity.stages import batch, loss, probes, settings, statistics
+from twinrun.shared.parity.stages import batch, hooks, loss, probes, settings, statistics
 from twinrun.shared.parity.stages.forward import Forward, epsilon_differences
 from twinrun.shared.parity.stages.gradients import Gradients
 from twinrun.shared.parity.stages.schedule import Schedules
@@ -47,12 +48,19 @@ def compare(
     evidence = Evidence(config.parity.accept)
     weights = InitialWeights(sides, traces.map(lambda trace: trace.initial_weights))
     weights.compare(evidence, replays_steps=True)
-    substitutions.review(sides, evidence)
+    averaged = (any(n.endswith(f"/{AVERAGE}") for n in t.steps[-1].update.state) for t in traces)
+    substitutions.review(
+        sides,
+        evidence,
+        averages_compared=all(averaged),
+        proven_layers=candidate.constraints.proven_layers,
+    )
+    hooks.review(sides, evidence, candidate)
     settings.warn_of_tf32(sides, evidence)
     dropout.review(sides, evidence)
     evidence.take_accepted(epsilon_differences(sides).values())
 
-    updates = Updates(sides)
+    updates = Updates(sides, candidate.constraints)
     for steps in map(Pair, reference.steps, candidate.steps):
         loss_differs = _compare_passes(sides, evidence, steps, any_worker)
         expected, actual = steps
@@ -67,6 +75,7 @@ def compare(
 
     last = len(reference.steps)
     schedules = Schedules.of(sides, traces.map(lambda trace: trace.schedule["rates"]))
+    schedules = _at_updates(schedules, updates.steps_per_update)
     updates_differ = updates.compare(evidence, schedules)
     agreed_rates = schedules.compare(
         evidence,
@@ -78,15 +87,28 @@ def compare(
     updates_judged = "update" not in evidence.excused
     latent = list(updates.latent_causes()) if updates_judged and not updates_differ else []
     settings.compare(sides, evidence, latent + updates.candidate_only_sparse(), last)
+    if updates_judged:
+        hooks.compare_constraints(evidence, candidate.constraints)
 
     # Where anything else differs, a probe may show no more than that.
     if any_worker(evidence.causes.keys() - evidence.excused):
         return evidence, None
     probes.compare(sides, evidence, traces)
-    users = candidate.info.recipe.sources["optimizer"] in ("factory", "model")
+    hooks.compare_large_gradients(evidence, traces, any_worker)
+    # The reference's formula would leave out its own hooks.
+    users = candidate.updates_by_user and not reference.runs_hooks
     if not (users and updates_judged and (formulas := updates.matched_formulas())):
         return evidence, None
     return evidence, MatchedOptimizer(formulas, agreed_rates, gradients.hooks_in_optimizer, last)
+
+
+def _at_updates(schedules: Schedules, steps_per_update: int) -> Schedules:
+    """Gives a step that only accumulates the rate of its update, since it uses none itself."""
+    steps = schedules.rates.reference.shape[1]
+    if steps < steps_per_update:
+        return schedules
+    columns = np.arange(steps_per_update - 1, steps, steps_per_update).repeat(steps_per_update)
+    return replace(schedules, rates=schedules.rates.map(lambda rates: rates[:, columns]))
 
 
 def _compare_passes(

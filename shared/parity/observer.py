@@ -96,6 +96,14 @@ class HasAlternatives(Protocol):
 
 
 @runtime_checkable
+class HasConstraints(Protocol):
+    """An observer of a model that declares its weights' constraints. Keras's is one."""
+
+    def constrained(self, weights: Tensors) -> Tensors:
+        """What the constraints make of these weights, for the trained tensors that have one."""
+
+
+@runtime_checkable
 class CanFollowReference(Protocol):
     """An observer that can put other values in the place of its layers' outputs. PyTorch's can."""
 
@@ -125,7 +133,27 @@ class Restartable(Protocol):
 
     def set_gradients(self, gradients: StepGradients) -> None: ...
 
+    def before_backward(self, step: int) -> None:
+        """Runs any hook that comes between a step's forward and backward pass."""
+
     def update(self, step: int, planned_rate: float) -> float: ...
+
+    def update_at(self, rate: float, step: int, gradients: StepGradients | None) -> bool:
+        """Updates at this rate, by default with zeros. False if the optimizer sets another."""
+
+
+@runtime_checkable
+class HasTrainerHooks(Protocol):
+    """A replica that does what Lightning's `Trainer` does around an update. PyTorch's is one."""
+
+    @property
+    def runs_hooks(self) -> bool: ...
+
+    def clipped(self, gradients: Tensors) -> Tensors:
+        """What its hooks make of one step's gradients. Unchanged if they act on several steps'."""
+
+    def defer_clipping(self) -> None:
+        """Takes those hooks out of the update, for the check to apply them with `clipped`."""
 
 
 class Checkable(Protocol):

@@ -17,6 +17,7 @@ from safetensors import safe_open
 from twinrun.shared.model.gradients import SparseRows
 from twinrun.shared.model.info import ModelInfo
 from twinrun.shared.model.optimizer import OptimizerSettings
+from twinrun.shared.parity.measures import Measure
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ TensorMap = Annotated[Mapping[str, np.ndarray], GetPydanticSchema(lambda _, of: 
 """Tensors by name. In a saved trace they are a `TensorFile`."""
 _NONE = TensorFile()
 EVALUATION_LOSS = "evaluation loss"
+CONSTRAINT_EPSILON = 1e-7
+"""What Keras's constraints add to a norm before they divide by it, even within their limit."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +65,7 @@ class ForwardPass:
     terms: list[tuple[float, float]] = field(default_factory=list)
     """The weight and the value of each term of a compiled Keras loss."""
     from_reference: TensorMap = _NONE
-    """The candidate's values if each layer goes on from the reference's. Made only if they differ."""
+    """The candidate's values if each layer goes on from the reference's. Only if they differ."""
     noise: dict[str, float] = field(default_factory=dict)
     """Of the values, the `loss` and BatchNorm's running statistics."""
     overflows: list[str] = field(default_factory=list)
@@ -87,6 +90,8 @@ class BackwardPass:
     """The candidate's gradients after its gradient hooks, for the tensors that have any."""
     kink_jumps: dict[str, float] = field(default_factory=dict)
     """How far the candidate's gradients jump at a nearby kink. Measured only if they differ."""
+    at_limit: bool = False
+    """The reference's `train_step` has clipped them: far larger ones come out just as large."""
 
     @property
     def sparse(self) -> dict[str, SparseRows]:
@@ -151,6 +156,22 @@ class Probes:
     """`fitted output`s, near the targets; and `dropout`, the first output with fused dropout on."""
     fitted_loss: float | None
     """The loss of the `fitted` outputs. None if the sides cannot be compared on them."""
+    constrained: TensorMap | None = None
+    """What the reference's constraints make of the weights of their probe. None if unknown."""
+    gradient_norm: float | None = None
+    """Of the gradients with `amplified`'s weights. Only if the reference has a `train_step`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Constraints:
+    """What the probe of constraints found in the candidate's update."""
+
+    proven: list[str] = field(default_factory=list)
+    """The tensors that it constrains as the reference does."""
+    proven_layers: list[str] = field(default_factory=list)
+    """The layers that have no other tensor with a constraint."""
+    wrong: list[Measure] = field(default_factory=list)
+    """For each tensor that it changes in another way."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,3 +188,13 @@ class Trace:
     run_length: int
     """How many steps the experiment has. The schedule may go further."""
     probes: Probes | None = None
+    runs_hooks: bool = False
+    """A `LightningModule`'s hooks ran around its updates."""
+    clips_in_backward: bool = False
+    """Its clipping stands for that of the reference's `train_step`, and is in its gradients."""
+    constraints: Constraints = field(default_factory=Constraints)
+
+    @property
+    def updates_by_user(self) -> bool:
+        """Whether the user's code takes part in an update."""
+        return self.runs_hooks or self.info.recipe.sources["optimizer"] in ("factory", "model")

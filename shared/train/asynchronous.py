@@ -16,6 +16,7 @@ from twinrun.shared.distributed.signals import Signals
 from twinrun.shared.distributed.watchdog import Watchdog
 from twinrun.shared.errors import TwinrunError
 from twinrun.shared.model.description import Description, Tensors
+from twinrun.shared.model.optimizer import AVERAGE
 from twinrun.shared.model.state import TrainingState
 from twinrun.shared.train.plan import Batch
 from twinrun.shared.train.recorder import Recorder
@@ -159,6 +160,7 @@ class Chief(Worker):
             if self._job.config.job_name:  # Nothing else would end servers started by hand.
                 self._servers.close()
             raise
+        averages = self._averages()
         lost = self._workers - self._servers.tally("left")
         self._servers.close()
         steps = max(self._by_worker.total(), 1)
@@ -170,13 +172,20 @@ class Chief(Worker):
             lost_workers=lost,
         )
         return replace(
-            self._recorder.finish(),
+            self._recorder.finish(lambda: self._replica.set_weights(averages)),
             workers=self._workers,
             transport=self._servers.transport,
             input_share=None,
             communication_share=None,
             asynchronous=stats,
         )
+
+    def _averages(self) -> Tensors:
+        """The weights, each replaced with the servers' average of it. Empty if they keep none."""
+        if not self._replica.info().averages_weights:
+            return {}
+        state = self._servers.state(self._recorder.step)
+        return {n: state.optimizer.get(f"{n}/{AVERAGE}", w) for n, w in state.weights.items()}
 
     def _prepare(self) -> None:
         self._recorder = Recorder(self._job, self._spec, self._replica, SingleWorker())

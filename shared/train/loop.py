@@ -69,7 +69,7 @@ class TrainingLoop:
 
     def finish(self) -> Performance:
         self._recorder.end_loop()
-        return self._recorder.finish()
+        return self._recorder.finish(self._replica.finalize)
 
     def _votes(self) -> tuple[bool, bool]:
         return self._signals.received, self._recorder.checkpoint_is_old

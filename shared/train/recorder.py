@@ -29,6 +29,8 @@ from twinrun.shared.train.step import StepMetrics
 
 _EVAL_BATCH = 250
 _TRACED_STEPS = 30
+_AVERAGED = "The final weights and their evaluation are the optimizer's averages (use_ema)."
+_NOT_AVERAGED = "train.max_steps cut the run short, so its weights are not the averages (use_ema)."
 
 
 class Recorder:
@@ -101,7 +103,14 @@ class Recorder:
         self._write(results.StepRow, **vars(self._scores(*sums)), lr=metrics.rate, **extra)
 
     def evaluate(self) -> None:
-        """Evaluates and logs. The batches are the same in every layout; the workers take turns."""
+        """Evaluates and logs."""
+        self._evaluation = self._evaluated()
+        epoch = math.ceil(self.step / self._spec.plan.steps_per_epoch)
+        train = self._scores(*self._epoch_sums)
+        self._write(results.EvalRow, epoch=epoch, eval=self._evaluation, train=train)
+
+    def _evaluated(self) -> results.Evaluation:
+        """The batches are the same in every layout; the workers take turns."""
         config = self._spec.config
         data = self._spec.data
         count = min(len(data.eval), config.eval.max_samples or len(data.eval))
@@ -118,15 +127,12 @@ class Recorder:
         loss, penalty, squares, correct, samples = np.sum(self._group.gather(sums.tolist()), axis=0)
         if not math.isfinite(loss):
             raise RunError(f"The evaluation loss is {loss} after step {self.step}. Lower the rate.")
-        self._evaluation = results.Evaluation(
+        return results.Evaluation(
             **vars(self._scores(loss, correct, samples)),
             samples=int(samples),
             penalty=None if self._classifies else float(penalty / samples),
             squared_error=float(squares / samples) if regresses(model.outputs, data) else None,
         )
-        epoch = math.ceil(self.step / self._spec.plan.steps_per_epoch)
-        train = self._scores(*self._epoch_sums)
-        self._write(results.EvalRow, epoch=epoch, eval=self._evaluation, train=train)
 
     def checkpoint(self, state: Callable[[int], TrainingState]) -> None:
         if self.step == self._saved_step:
@@ -155,14 +161,27 @@ class Recorder:
                 "Look for an optimizer or a layer that changes weights by itself."
             )
 
-    def finish(self) -> results.TrainReply:
-        """Saves the replica's weights as the final ones, or raises if the run was stopped."""
+    def finish(self, finalize: Callable[[], None]) -> results.TrainReply:
+        """Saves the replica's weights as the final ones, or raises if the run was stopped.
+
+        `finalize` gives the replica the averages of its weights, if its optimizer keeps them.
+        """
         if self.step == self._spec.plan.steps and not self.clock.steps:
             self.evaluate()  # The run was resumed at its last step.
         if self._metrics:
             self._metrics.close()
         if self.step < self._spec.plan.steps:
             raise StoppedError(f"Stopped by a signal after step {self.step}, with a checkpoint.")
+        info = self._replica.info()
+        notes = info.notes
+        if info.averages_weights and self.step == self._spec.plan.full_steps:
+            # The checkpoint and the log stay unaveraged, so that a longer run goes on exactly.
+            finalize()
+            self._group.gather(None)  # Mirrored replicas share their weights.
+            self._evaluation = self._evaluated()
+            notes = [*notes, _AVERAGED]
+        elif info.averages_weights:
+            notes = [*notes, _NOT_AVERAGED]
         if self._group.rank == 0:
             weights = self._replica.weights()
             run_folder.save_tensors(self._job.folder / run_folder.WEIGHTS, weights, step=self.step)
@@ -172,7 +191,7 @@ class Recorder:
             eval=self._evaluation,
             train_seconds=self.clock.train_seconds,
             initializers=self._initializers,
-            notes=self._replica.info().notes,
+            notes=notes,
         )
 
     def performance(self, steps: int) -> results.Performance:

@@ -37,7 +37,7 @@ class ReplicaSpec:
     keras_recipe: Recipe | None = None
     """The Keras model's optimizer and loss, for a PyTorch model that declares none."""
     guide: Description | None = None
-    """The model whose neutral names to take: the Keras model, or that of the run that is resumed."""
+    """The model whose neutral names to take: the Keras model, or that of the resumed run."""
     factories: Factories = field(default_factory=Factories)
 
     @cached_property
@@ -115,6 +115,9 @@ class Trainable(Protocol):
     def restore(self, state: TrainingState) -> None: ...
 
     def evaluate(self, batch: HostBatch) -> EvalMetrics: ...
+
+    def finalize(self) -> None:
+        """With `use_ema`, replaces the weights with their averages, as `fit` does at its end."""
 
     def profiled(self, trace: Path) -> AbstractContextManager[None]:
         """Runs the block under the framework's profiler, and writes a Chrome trace."""

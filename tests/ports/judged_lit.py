@@ -31,6 +31,11 @@ class OwnStep(Configured):
         return F.cross_entropy(self(batch[0]).softmax(1), batch[1])
 
 
+class RightStep(Configured):
+    def training_step(self, batch, index):
+        return F.cross_entropy(self(batch[0]), batch[1])
+
+
 class Hooked(Configured):
     def on_after_backward(self):
         self.net.body.weight.grad.zero_()
@@ -49,4 +54,4 @@ def lit_dropout_in_eval():
 
 
 lit_configured, lit_other_optimizer = Configured, OtherOptimizer
-lit_own_step, lit_hooked = OwnStep, Hooked
+lit_own_step, lit_right_step, lit_hooked = OwnStep, RightStep, Hooked

@@ -76,11 +76,13 @@ class TorchObserver:
     def optimizer_settings(self) -> dict[str, OptimizerSettings]:
         optimizer = self._updater.optimizer
         groups = {each: group for group in optimizer.param_groups for each in group["params"]}
-        return {
+        found = {
             name: optimizers.settings(optimizer, groups[weight.trained[0]])
             for name, weight in self._traced.trained.items()
             if weight.trained[0] in groups
         }
+        hooks = self._updater.hooks
+        return {name: hooks.declared(each) for name, each in found.items()} if hooks else found
 
     def predict(self, batch: HostBatch) -> Prediction:
         with self._hooked.evaluating():

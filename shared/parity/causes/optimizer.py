@@ -1,6 +1,6 @@
 """The difference between two optimizer formulas, in words."""
 
-from twinrun.shared.model.optimizer import AVERAGING
+from twinrun.shared.model.optimizer import AVERAGING, OptimizerSettings
 from twinrun.shared.parity.causes.optimizer_formulas import EPSILON_PLACES, Formula
 from twinrun.shared.parity.findings import Finding
 from twinrun.shared.parity.measures import split_name
@@ -70,8 +70,8 @@ def _cause(field: str, formulas: Pair[Formula], title: str, layer: str) -> Findi
     elif field == "gradient_accumulation_steps":
         words = "{setting} is {values}"
         fix = (
-            "Use the same on both sides; the optimizers in torch_impl.optimizers take it. Or take "
-            "it out, and give train.backward_passes."
+            "Use the same on both sides: the optimizers in torch_impl.optimizers take it, and a "
+            "Trainer's is trainer.accumulate_grad_batches."
         )
     elif field == "trained_biases":
         words = "the LSTM's second bias ({layer}) is trained too, so their sum learns twice as fast"
@@ -92,6 +92,28 @@ def _clip(formula: Formula) -> str:
         return "off"
     how, limit = formula.clip
     return f"of {_CLIPS.get(how, 'each value')} ({how}) to {limit:g}"
+
+
+def accumulation_causes(settings: Pair[OptimizerSettings]) -> list[Finding]:
+    """Where a `Trainer` on one side accumulates otherwise than an optimizer on the other."""
+    by_trainer = [each for each in settings if each.epoch_steps]
+    steps = settings.reference.steps_per_update
+    if len(by_trainer) != 1 or steps != settings.candidate.steps_per_update:
+        return []
+    epoch = by_trainer[0].epoch_steps or 0
+    exact = "Give gradient_accumulation_steps to an optimizer from torch_impl.optimizers instead"
+    found = []
+    if epoch % steps:
+        words = (
+            "a Trainer also updates at each epoch's last batch and Keras does not, and an epoch's "
+            "{epoch} batches are no multiple of {steps}"
+        )
+        fix = f"{exact}, or make them one with train.steps_per_epoch."
+        found.append(Finding("accumulation", words, fix, epoch=epoch, steps=steps))
+    if all(each.options.get("use_ema") for each in settings):
+        words = "Keras averages the weights at each batch, and under a Trainer only updates do"
+        found.append(Finding("accumulation", words, f"{exact}."))
+    return found
 
 
 def sparse_cause(tensors: list[str]) -> Finding:

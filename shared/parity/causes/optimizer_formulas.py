@@ -13,11 +13,10 @@ from twinrun.shared.model.optimizer import (
     ACCUMULATOR,
     AVERAGE,
     CLIPS,
+    Clip,
     OptimizerSettings,
     nadam_momenta,
 )
-
-Clip = tuple[str, float]
 
 _USUAL_IN_ADAM = {"beta_1": (0.9,), "beta_2": (0.999, 0.99), "epsilon": (1e-7, 1e-8)}
 _USUAL_VALUES: dict[str, dict[str, tuple[Any, ...]]] = {
@@ -115,6 +114,8 @@ class Formula:
         def apart(one: Any, another: Any) -> bool:
             if isinstance(one, float):
                 return not math.isclose(one, another, rel_tol=2.0**-23)
+            if isinstance(one, tuple) and isinstance(another, tuple):
+                return any(map(apart, one, another))
             return bool(one != another)
 
         return [name for name, value in vars(self).items() if apart(value, getattr(other, name))]

@@ -1,9 +1,11 @@
 """The gradient stage: each tensor's gradient, once the workers have combined them."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
+from twinrun.shared.model.description import Tensors
 from twinrun.shared.model.gradients import SparseRows, StepGradients
 from twinrun.shared.model.optimizer import OptimizerSettings
 from twinrun.shared.parity.evidence import Evidence
@@ -19,6 +21,12 @@ from twinrun.shared.parity.measures import (
 from twinrun.shared.parity.sides import Sides
 from twinrun.shared.parity.tolerances import NOISE_FACTOR
 from twinrun.shared.parity.trace import BackwardPass, TraceStep
+
+
+def sizes_of(gradients: Tensors) -> tuple[float, float]:
+    """The two that clipping may limit: the global norm, and the largest value."""
+    norm = math.hypot(*(float(np.linalg.norm(each)) for each in gradients.values()))
+    return norm, max(map(magnitude, gradients.values()), default=0.0)
 
 
 class Gradients:
@@ -130,6 +138,14 @@ class Gradients:
             words = "no gradient reaches {tensor} in {candidate}"
             fix = "Look for a detach() or no_grad after that layer."
             return Finding("no_gradient", words, fix, tensor=name)
+        if self._reference.backward.at_limit:
+            words = (
+                "the train_step in {reference} clips its gradients, and {candidate} does not alike"
+            )
+            fix = (
+                "Clip to the same limit, in configure_gradient_clipping or with the trainer.* keys."
+            )
+            return Finding("clipping", words, fix)
         if (workers := self._sides.config.layout.workers) > 1:
             local = self._reference.backward.local[name]
             if any(distance(actual, local * by) <= tolerance for by in (1, self._reference.share)):

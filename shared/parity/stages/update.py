@@ -13,7 +13,12 @@ import numpy as np
 from twinrun.shared.config.schema import Framework, side_of
 from twinrun.shared.model.description import STATISTICS, Tensors
 from twinrun.shared.model.optimizer import ACCUMULATOR, AVERAGE, AVERAGING, OptimizerSettings
-from twinrun.shared.parity.causes.optimizer import accepted_fields, formula_causes, sparse_cause
+from twinrun.shared.parity.causes.optimizer import (
+    accepted_fields,
+    accumulation_causes,
+    formula_causes,
+    sparse_cause,
+)
 from twinrun.shared.parity.causes.optimizer_formulas import (
     Formula,
     Simulation,
@@ -34,7 +39,7 @@ from twinrun.shared.parity.sides import Pair, Sides
 from twinrun.shared.parity.stages.gradients import Gradients
 from twinrun.shared.parity.stages.schedule import Schedules
 from twinrun.shared.parity.tolerances import NOISE_FACTOR
-from twinrun.shared.parity.trace import TraceStep, Update
+from twinrun.shared.parity.trace import CONSTRAINT_EPSILON, Constraints, TraceStep, Update
 
 _TORCH_CLIP_EPSILON = 1e-6
 """What `clip_grad_norm_` adds to the norm that it divides by."""
@@ -96,8 +101,10 @@ class Updates:
     _l2_as_decay: dict[str, float]
     """By tensor, the reference's L2 penalty, where the candidate has it as weight decay."""
 
-    def __init__(self, sides: Sides) -> None:
+    def __init__(self, sides: Sides, constraints: Constraints) -> None:
         self._sides = sides
+        self._constrained_alike = set(constraints.proven)
+        self._constrained_otherwise = {measure.name for measure in constraints.wrong}
         self._measures: list[Measure] = []
         self._histories: dict[str, _History] = {}
         self._accepted: list[Finding] = []
@@ -134,11 +141,20 @@ class Updates:
     def compare(self, evidence: Evidence, schedules: Schedules) -> bool:
         summed = list(self._summed_by_candidate)
         sparse = [sparse_cause(summed)] if summed else []
-        differs = evidence.add(self._measures, lambda: self._causes(schedules) + sparse)
+        explained = self._differing.keys() <= self._constrained_otherwise
+        differs = evidence.add(
+            self._measures, lambda: self._causes(schedules) + sparse, downstream=explained
+        )
         evidence.accepted += self._accepted
         evidence.take_accepted(sparse)
         evidence.doubts += self._accumulation_doubts()
         return differs
+
+    @property
+    def steps_per_update(self) -> int:
+        """How many steps make one update, if that is alike on both sides, and otherwise 1."""
+        counts = {each.steps_per_update for step in self._steps for each in step.optimizer.values()}
+        return counts.pop() if len(counts) == 1 else 1
 
     def matched_formulas(self) -> dict[str, Formula]:
         """By tensor, the reference's formula, where it also gives the candidate's updates."""
@@ -174,6 +190,7 @@ class Updates:
 
         The updates agree, so one that would have shown is made up for, as clipping is in a hook.
         """
+        yield from (("optimizer", cause) for cause in self._accumulation_causes())
         accepted = accepted_fields(self._sides)
         for fields in (fields for fields in _LATENT_FIELDS if fields[0] not in accepted):
             changed: dict[str, Pair[Formula]] = {}
@@ -197,6 +214,10 @@ class Updates:
         if step.number % steps:
             self._accumulated[name] = total
         return float(np.linalg.norm(total)) / steps
+
+    def _accumulation_causes(self) -> list[Finding]:
+        name = next(iter(self._histories), None)
+        return accumulation_causes(self._steps.map(lambda s: s.optimizer[name])) if name else []
 
     def _accumulation_doubts(self) -> list[Finding]:
         """The last gradients are the ones that set off clipping, so their effect must be seen."""
@@ -259,6 +280,8 @@ class Updates:
         if given:
             given = replace(given, weight=subsample(before), gradient=subsample(given.gradient))
             rates = self._steps.map(lambda step: step.optimizer[name].lr)
+            if reference.number % reference.optimizer[name].steps_per_update:  # It uses none.
+                rates = Pair(rates.reference, rates.reference)
             updates = Pair(expected, actual).map(subsample)
             self._histories[name].steps.append(_SubsampledStep(given, rates, updates, measures[0]))
         if not chosen.dense:
@@ -329,6 +352,10 @@ class Updates:
         tolerance = rounding.tolerance(noise, size)
         if decay := self._l2_as_decay.get(tensor):  # Taken out of the gradient, and put back.
             tolerance += NOISE_FACTOR * rounding.resolution * abs(decay) * magnitude(before)
+        if stage == "update" and tensor in self._constrained_alike:
+            # Keras's epsilon moves a weight by up to itself, times what the norm was scaled up by.
+            growth = magnitude(before + values.reference) / (magnitude(before) or math.inf)
+            tolerance += CONSTRAINT_EPSILON * max(1, growth)
         layer, _ = split_name(tensor)
         within = name.removeprefix(f"{layer}/")
         return Measure(step.number, stage, layer, within, distance(*values), tolerance, size)
@@ -336,7 +363,7 @@ class Updates:
     def _causes(self, schedules: Schedules) -> list[Finding]:
         causes = []
         explained = set()
-        for name in self._differing:
+        for name in (name for name in self._differing if name not in self._constrained_otherwise):
             if not (history := self._histories.get(name)):
                 causes.append(self._untrained_cause(name))
                 continue
@@ -347,7 +374,7 @@ class Updates:
             if found := self._formula_causes(name) + schedules.causes_of(rates):
                 explained.add(alike)
                 causes += found
-        return causes or self._causes_outside_the_formula()
+        return causes + self._accumulation_causes() or self._causes_outside_the_formula()
 
     def _formula_causes(self, name: str) -> list[Finding]:
         history = self._histories[name]
@@ -375,7 +402,13 @@ class Updates:
                 words = "clipnorm clips each tensor, and {layer} has other tensors in PyTorch"
                 fix = "Clip its query, key and value apart, and a GRU's two biases together."
                 return [Finding("clipping", words, fix, layer=split_name(name)[0])]
-            if name in self._changed_by_hooks:
+            reference, candidate = (step.optimizer.get(name) for step in self._steps)
+            hooked = candidate and candidate.hooked
+            if hooked and reference and (clip := Formula.declared(reference, 1).clip):
+                words = "a hook in {candidate} does not clip as {reference}'s {how}={limit:g} does"
+                fix = "Clip all of the optimizer's gradients, once."
+                return [Finding("clipping", words, fix, how=clip[0], limit=clip[1])]
+            if hooked or name in self._changed_by_hooks:
                 words = "a hook changes the gradient of {tensor} in {candidate}"
                 fix = "Do in it what the Keras optimizer does."
                 return [Finding("gradient_hook", words, fix, tensor=name)]

@@ -1,5 +1,6 @@
 """The reference's side of a check: trains, and saves a trace that includes its rounding noise."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -9,11 +10,13 @@ from twinrun.shared.distributed.job import Job
 from twinrun.shared.errors import RunError
 from twinrun.shared.model.description import STATISTICS, Tensors
 from twinrun.shared.model.gradients import StepGradients
-from twinrun.shared.parity.observer import Checkable, HasAlternatives, Observation
+from twinrun.shared.model.optimizer import runs_train_step
+from twinrun.shared.parity.observer import Checkable, HasAlternatives, HasConstraints, Observation
+from twinrun.shared.parity.stages.gradients import sizes_of
 from twinrun.shared.parity.stages.statistics import bessel_terms
 from twinrun.shared.parity.tolerances import Rounding, perturbed
 from twinrun.shared.parity.trace import ForwardPass, Probes, TensorMap, Update
-from twinrun.shared.parity.tracing import probing
+from twinrun.shared.parity.tracing import constraints, probing
 from twinrun.shared.parity.tracing.tracer import CheckReply, Tracer
 from twinrun.shared.records import save_record
 from twinrun.shared.train.plan import Batch
@@ -28,6 +31,8 @@ class Recording(Tracer):
         self, job: Job, spec: ReplicaSpec, replica: Checkable, group: Group, initial: Tensors
     ) -> None:
         super().__init__(job, spec, replica, group, "reference")
+        self.choose_steps()
+        self._large_gradient_sizes: tuple[float, ...] = ()
         self.intercept: Intercept | None = self._on_gradients
         self._rounding = Rounding.of(spec.config.precision)
         self._initial = self.files.shared("initial", initial)
@@ -103,6 +108,10 @@ class Recording(Tracer):
             values = values_at(large)
             moved = values_at(perturbed(large, self._rounding.perturbation))
             noise = self._rounding.noise(values, moved)
+        if runs_train_step(self.replica.recipe):
+            self.observer.set_weights(large)
+            seen = self.observer.observe(batch.arrays, gradients=True)
+            self._large_gradient_sizes = sizes_of(seen.gradients)
         self.observer.set_weights(weights)
         fitted = probing.nearly_fitted(self.description, outputs, batch)
         probed = {f"fitted {name}": each for name, each in fitted.items()}
@@ -113,7 +122,21 @@ class Recording(Tracer):
             amplified=ForwardPass(values=self.files.local("amplified", values), noise=noise),
             outputs=self.files.local("probes", probed),
             fitted_loss=fitted_loss if np.isfinite(fitted_loss) else None,
+            constrained=self._constrained(weights),
+            gradient_norm=next(filter(math.isfinite, self._large_gradient_sizes[:1]), None),
         )
+
+    def _constrained(self, weights: Tensors) -> TensorMap | None:
+        if not isinstance(self.observer, HasConstraints):
+            return None
+        layers = {layer.name for layer in self.description.layers if layer.constrained}
+        names = [name for name in weights if name.rpartition("/")[0] in layers]
+        found = constraints.constrained(self.observer, weights, names)
+        return self.files.shared("constrained", found)
+
+    def _is_at_limit(self, gradients: Tensors) -> bool:
+        large = self._large_gradient_sizes
+        return bool(large and np.isclose(large, sizes_of(gradients), rtol=1e-5, atol=0).any())
 
     def _on_gradients(self, found: StepGradients) -> StepGradients:
         step = self._batch.step
@@ -124,6 +147,7 @@ class Recording(Tracer):
             self.trace_gradients(step, found),
             noise=self.max_over_workers(noise),
             local=self.files.local(f"{step}-local-gradients", local),
+            at_limit=self._is_at_limit(local or found.dense),
         )
         scaled = found.scaled(self.gradient_scale(step))
         here = self.files.on_this_host

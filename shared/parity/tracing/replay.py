@@ -18,14 +18,19 @@ from twinrun.shared.model.pairing import require_paired, sharing_difference
 from twinrun.shared.parity.comparator import compare
 from twinrun.shared.parity.evidence import Evidence
 from twinrun.shared.parity.measures import first_differing
-from twinrun.shared.parity.observer import CanFollowReference, Checkable, Restartable
+from twinrun.shared.parity.observer import (
+    CanFollowReference,
+    Checkable,
+    HasTrainerHooks,
+    Restartable,
+)
 from twinrun.shared.parity.sides import Pair, Sides
 from twinrun.shared.parity.stages import loss, settings
 from twinrun.shared.parity.stages.forward import Forward, epsilon_differences
-from twinrun.shared.parity.stages.gradients import Gradients
+from twinrun.shared.parity.stages.gradients import Gradients, sizes_of
 from twinrun.shared.parity.tolerances import LOOSE_RTOL
-from twinrun.shared.parity.trace import ForwardPass, Probes, Trace
-from twinrun.shared.parity.tracing import probing
+from twinrun.shared.parity.trace import Constraints, ForwardPass, Probes, Trace
+from twinrun.shared.parity.tracing import constraints, probing
 from twinrun.shared.parity.tracing.soak import soak
 from twinrun.shared.parity.tracing.tracer import CheckReply, Tracer
 from twinrun.shared.parity.verdict import judge
@@ -42,6 +47,9 @@ class Replay(Tracer):
         super().__init__(job, spec, replica, group, "candidate")
         self.intercept: Intercept | None = self._on_gradients
         self._reference = reference = load_record(Trace, self.reference_path)
+        self.choose_steps(len(reference.steps))
+        self._clipping: HasTrainerHooks | None = None
+        """The replica, once its clipping is found to stand for that of a `train_step`."""
         name = spec.config.framework
         models = {reference.framework: reference.info.description, name: self.description}
         self._shares_otherwise = bool(sharing_difference(models))
@@ -119,6 +127,11 @@ class Replay(Tracer):
             settings.compare_sharing(sides, evidence)
             return self.reply(sides.infos.candidate, judge(sides, [evidence]))
         candidate = self.trace(sides.infos.candidate, self._initial)
+        candidate = replace(
+            candidate,
+            clips_in_backward=self._clipping is not None,
+            constraints=self._probe_constraints(candidate),
+        )
         evidence, matched = compare(self._reference, candidate, sides.config, self._any_worker)
         if matched and isinstance(self.replica, Restartable):
             self.extend_timeout()
@@ -151,7 +164,9 @@ class Replay(Tracer):
         if expected.fitted_loss is not None and paired and all(map(is_alike, names)):
             fitted_loss = self.observer.loss_of(fitted, batch.arrays)
         self.observer.set_weights(probing.amplified(self._sides.reference, weights))
-        large = self.observer.observe(batch.arrays, gradients=False)
+        limited = expected.gradient_norm
+        large = self.observer.observe(batch.arrays, gradients=self._any_worker(limited is not None))
+        gradient_norm = self._place_clipping(large.gradients, limited) if large.gradients else None
         self.observer.set_weights(weights)
         values = self.files.local("amplified", large.tensors)
         return Probes(
@@ -160,11 +175,48 @@ class Replay(Tracer):
                 "probes", probed | {f"fitted {n}": v for n, v in fitted.items()}
             ),
             fitted_loss=None if np.isnan(fitted_loss) else fitted_loss,
+            gradient_norm=gradient_norm,
+        )
+
+    def _place_clipping(self, gradients: Tensors, expected_norm: float | None) -> float:
+        """Counts the port's clipping to its backward pass, if that brings these large gradients
+        nearer to those of the reference's `train_step`. Returns the norm that they then have."""
+        weights = self.observer.weights()
+        decays = {n: each.coupled_decay for n, each in self.observer.optimizer_settings().items()}
+        wanted = expected_norm or 0.0
+
+        def norm_of(found: Tensors) -> float:
+            """The port's weight decay may stand for a penalty in Keras's gradient."""
+            decayed = {n: each + decays.get(n, 0) * weights[n] for n, each in found.items()}
+            return min(sizes_of(found)[0], sizes_of(decayed)[0], key=lambda n: abs(n - wanted))
+
+        gradients = gradients | self.hooked(gradients)
+        norm = norm_of(gradients)
+        if not isinstance(self.replica, HasTrainerHooks):
+            return norm
+        clipped = norm_of(self.replica.clipped(gradients))
+        if not self._any_worker(wanted and abs(clipped - wanted) < abs(norm - wanted)):
+            return norm
+        self._clipping = self.replica
+        self.replica.defer_clipping()
+        return clipped
+
+    def _probe_constraints(self, candidate: Trace) -> Constraints:
+        probes = self._reference.probes
+        expected = probes.constrained if probes else None
+        replica = self.replica
+        if expected is None or not (candidate.updates_by_user and isinstance(replica, Restartable)):
+            return Constraints()
+        self.extend_timeout()
+        return constraints.probe(
+            self._sides, replica, expected, self.steps[-1], self.steps_per_update
         )
 
     def _on_gradients(self, found: StepGradients) -> StepGradients:
         step = self._expected.number
         self._optimizer = self.optimizer_settings(step)
+        if self._clipping:
+            found = replace(found, dense=self._clipping.clipped(found.dense))
         hooked = self.files.local(f"{step}-hooked", self.hooked(found.dense))
         self._backward = replace(self.trace_gradients(step, found), hooked=hooked)
         gradients = Gradients(self._sides, self._expected, self._backward, self._optimizer)

@@ -1,5 +1,6 @@
 """The loop that both sides of a check run: it chooses the batches and writes a `Trace`."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from twinrun.shared.model.gradients import StepGradients
 from twinrun.shared.model.info import ModelInfo
 from twinrun.shared.model.optimizer import OptimizerSettings
 from twinrun.shared.model.recipe import MIN_SCHEDULE_STEPS
-from twinrun.shared.parity.observer import Checkable, HasGradientHooks
+from twinrun.shared.parity.observer import Checkable, HasGradientHooks, HasTrainerHooks
 from twinrun.shared.parity.trace import BackwardPass, Probes, TensorFile, Trace, TraceStep, Update
 from twinrun.shared.parity.tracing.batches import samples_of_steps
 from twinrun.shared.parity.verdict import Verdict
@@ -91,15 +92,23 @@ class Tracer:
         is_writer = job.place(group.rank).writes_files and job.is_process(group.rank)
         self.files = TraceFiles(job.reference / subfolder, group, is_writer)
         self.plan = spec.plan
-        steps = spec.config.train.max_steps or DEFAULT_STEPS
-        self._samples = samples_of_steps(self.plan, spec.data, steps)
-        self.steps = range(1, len(self._samples) + 1)
+        settings = self.observer.optimizer_settings().values()
+        self.steps_per_update = max((each.steps_per_update for each in settings), default=1)
         rows = np.arange(min(_EVAL_SAMPLES, len(spec.data.eval)))
         self.eval_batch = evaluation_batch(
             spec.config, spec.data, spec.data.eval, rows, self.description
         )
         self.traced: list[TraceStep] = []
         self.probes: Probes | None = None
+
+    def choose_steps(self, count: int | None = None) -> None:
+        """Takes the reference's `count`. By default the last step is one that updates."""
+        count = count or self.spec.config.train.max_steps
+        if not count:
+            least = len(samples_of_steps(self.plan, self.spec.data, DEFAULT_STEPS))
+            count = math.ceil(least / self.steps_per_update) * self.steps_per_update
+        self._samples = samples_of_steps(self.plan, self.spec.data, count)
+        self.steps = range(1, len(self._samples) + 1)
 
     def batch(self, step: int) -> Batch:
         self.extend_timeout()
@@ -175,6 +184,7 @@ class Tracer:
             schedule=self.files.local("schedule", {"rates": self.replica.planned_rates(length)}),
             run_length=length,
             probes=self.probes,
+            runs_hooks=isinstance(self.replica, HasTrainerHooks) and self.replica.runs_hooks,
         )
 
     def reply(self, info: ModelInfo, verdict: Verdict | None = None) -> CheckReply:

@@ -140,8 +140,6 @@ def test_a_loss_without_a_match_until_the_port_gives_its_own(judge):
     ("reference", "candidate", "named"),
     [
         ("own_step", "mlp", "the Keras model's train_step"),
-        ("own_loss", "mlp", "the Keras model's compute_loss"),
-        ("compiled", "lit_own_step", "the LightningModule's training_step"),
         ("compiled", "lit_hooked", "the LightningModule's on_after_backward"),
     ],
 )
@@ -151,15 +149,23 @@ def test_an_override_that_is_not_executed_is_named(judge, reference, candidate, 
     assert named in result["scope"]["not_looked_at"]
 
 
+@pytest.mark.parametrize(
+    ("reference", "candidate"), [("own_loss", "lit_right_step"), ("compiled", "lit_own_step")]
+)
+def test_an_overridden_loss_is_executed(judge, reference, candidate):
+    result = judge(reference, candidate)
+    assert (result["verdict"], result["divergence"]["stage"]) == ("fail", "loss")
+
+
 def test_an_override_does_not_hide_a_fault_elsewhere(judge):
     assert_fails(judge("own_step", "dropped"), "dropout_missing")
 
 
 def test_compare_names_an_override_too(compare, data):
-    result = compare(*pair("compiled", "lit_own_step"), data["vectors"], "train.epochs=4")
+    result = compare(*pair("compiled", "lit_hooked"), data["vectors"], "train.epochs=4")
     assert result["verdict"] == "inconclusive"
     assert list(findings(result)) == [("inspection", "inconclusive")]
-    assert "training_step" in findings(result)["inspection", "inconclusive"]
+    assert "on_after_backward" in findings(result)["inspection", "inconclusive"]
 
 
 def test_run_keeps_the_configs_recipe_and_says_so(warm, data, tmp_path):

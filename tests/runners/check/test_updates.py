@@ -103,6 +103,9 @@ def test_a_compiled_adamax_is_matched(check, data):
 
 def test_a_compiled_optimizer_that_averages_and_accumulates_is_matched(check, data):
     keys = *compiled("compiled_with_everything"), data["vectors"]
+    result = check(*keys)
+    assert_inconclusive(result, "use_ema")  # The port's own optimizer was not seen.
+    assert result["steps"] == 6
     assert check(*keys, "parity.accept=[weight_averaging]")["verdict"] == "pass"
 
 
@@ -132,14 +135,15 @@ def test_pytorchs_nadam_can_be_set_to_keras_formula(check, data):
 
 
 def test_the_average_is_compared(check, data):
-    keys = *pair("mlp", "mlp"), data["vectors"], TWO_STEPS, "parity.accept=[weight_averaging]"
+    keys = *pair("mlp", "mlp"), data["vectors"], TWO_STEPS
+    assert_passes(check(*keys, *optimizers("keras_averaged", "our_averaged")))
     result = check(*keys, *optimizers("keras_averaged", "our_slower_average"))
     assert_fails(result, "ema_momentum", "0.8 in tf and 0.9 in torch")
     assert result["divergence"]["tensor"].endswith("/average")
 
 
 def test_an_averages_rounding_does_not_add_up_in_the_soak_test(check, data):
-    keys = *pair("mlp", "mlp"), data["vectors"], TWO_STEPS, "parity.accept=[weight_averaging]"
+    keys = *pair("mlp", "mlp"), data["vectors"], TWO_STEPS
     keys += (*optimizers("keras_always_overwriting", "our_always_overwriting"),)
     assert check(*keys, "precision=float32")["verdict"] == "pass"
 
