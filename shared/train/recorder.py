@@ -103,13 +103,14 @@ class Recorder:
         self._write(results.StepRow, **vars(self._scores(*sums)), lr=metrics.rate, **extra)
 
     def evaluate(self) -> None:
-        """Evaluates and logs."""
-        self._evaluation = self._evaluated()
-        epoch = math.ceil(self.step / self._spec.plan.steps_per_epoch)
-        train = self._scores(*self._epoch_sums)
-        self._write(results.EvalRow, epoch=epoch, eval=self._evaluation, train=train)
+        """Evaluates and logs, unless `finish` is about to do so with the averaged weights."""
+        if not self._ends_with_averages():
+            self._evaluate()
 
-    def _evaluated(self) -> results.Evaluation:
+    def _ends_with_averages(self) -> bool:
+        return self.step == self._spec.plan.full_steps and self._replica.info().averages_weights
+
+    def _evaluate(self) -> None:
         """The batches are the same in every layout; the workers take turns."""
         config = self._spec.config
         data = self._spec.data
@@ -127,12 +128,15 @@ class Recorder:
         loss, penalty, squares, correct, samples = np.sum(self._group.gather(sums.tolist()), axis=0)
         if not math.isfinite(loss):
             raise RunError(f"The evaluation loss is {loss} after step {self.step}. Lower the rate.")
-        return results.Evaluation(
+        self._evaluation = results.Evaluation(
             **vars(self._scores(loss, correct, samples)),
             samples=int(samples),
             penalty=None if self._classifies else float(penalty / samples),
             squared_error=float(squares / samples) if regresses(model.outputs, data) else None,
         )
+        epoch = math.ceil(self.step / self._spec.plan.steps_per_epoch)
+        train = self._scores(*self._epoch_sums)
+        self._write(results.EvalRow, epoch=epoch, eval=self._evaluation, train=train)
 
     def checkpoint(self, state: Callable[[int], TrainingState]) -> None:
         if self.step == self._saved_step:
@@ -166,22 +170,18 @@ class Recorder:
 
         `finalize` gives the replica the averages of its weights, if its optimizer keeps them.
         """
-        if self.step == self._spec.plan.steps and not self.clock.steps:
+        if averaged := self._ends_with_averages():
+            finalize()  # After the last checkpoint, from which a longer run goes on exactly.
+            self._group.gather(None)  # Mirrored replicas share their weights.
+            self._evaluate()
+        elif self.step == self._spec.plan.steps and not self.clock.steps:
             self.evaluate()  # The run was resumed at its last step.
         if self._metrics:
             self._metrics.close()
         if self.step < self._spec.plan.steps:
             raise StoppedError(f"Stopped by a signal after step {self.step}, with a checkpoint.")
         info = self._replica.info()
-        notes = info.notes
-        if info.averages_weights and self.step == self._spec.plan.full_steps:
-            # The checkpoint and the log stay unaveraged, so that a longer run goes on exactly.
-            finalize()
-            self._group.gather(None)  # Mirrored replicas share their weights.
-            self._evaluation = self._evaluated()
-            notes = [*notes, _AVERAGED]
-        elif info.averages_weights:
-            notes = [*notes, _NOT_AVERAGED]
+        averaging = [_AVERAGED if averaged else _NOT_AVERAGED] if info.averages_weights else []
         if self._group.rank == 0:
             weights = self._replica.weights()
             run_folder.save_tensors(self._job.folder / run_folder.WEIGHTS, weights, step=self.step)
@@ -191,7 +191,7 @@ class Recorder:
             eval=self._evaluation,
             train_seconds=self.clock.train_seconds,
             initializers=self._initializers,
-            notes=notes,
+            notes=info.notes + averaging,
         )
 
     def performance(self, steps: int) -> results.Performance:

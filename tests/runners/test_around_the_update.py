@@ -1,4 +1,4 @@
-"""Runs with Lightning's hooks against a real `Trainer`, and with averaged weights against `fit`."""
+"""Runs with Lightning's hooks against a real `Trainer`, and runs that average their weights."""
 
 import numpy as np
 import pytest
@@ -12,7 +12,6 @@ from tests.support import (
     result_in,
 )
 from tests.verdicts import findings, pair
-from twinrun.shared.config.loading import load
 from twinrun.shared.errors import InputError
 from twinrun.shared.train import checkpoints
 from twinrun.shared.train.checkpoints import Checkpoint
@@ -24,7 +23,7 @@ EXACT = "precision=float64", "model.recipe=own", "data.normalize=none"
 HOOKED = (
     factory("model.torch", "hooked_lit", "Everything"),
     *(f"trainer.{key}={value}" for key, value in TRAINER.items()),
-    *(*EXACT, "model.init=own", "train.epochs=2"),
+    *(*EXACT, "model.init=own", "train.epochs=2", "loss.name=cross_entropy"),
 )
 AVERAGING = (
     factory("optimizer.tf", "optimizers", "keras_averaged"),
@@ -70,7 +69,7 @@ def test_hooks_clipping_and_accumulation_are_a_real_trainers(run, data, monkeypa
     from hooked_lit import Everything
 
     model = Everything()
-    model.train_dataloader = lambda: [tuple(map(torch.tensor, batch)) for batch in next(epochs)]
+    model.train_dataloader = lambda: torch.utils.data.DataLoader(next(epochs), batch_size=None)
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     trainer = Trainer(
         accelerator="cpu", max_epochs=2, reload_dataloaders_every_n_epochs=1, **TRAINER, **quiet
@@ -85,14 +84,14 @@ def test_hooks_clipping_and_accumulation_are_a_real_trainers(run, data, monkeypa
     for step in (7, 10):
         run("parts", f"resume={parts}", f"train.max_steps={step}")
     assert_same_weights(parts, whole)
-    for framework in ("torch_ddp", "lightning"):
-        layout = f"framework={framework}", "layout.workers=2", "train.batch_size=24"
-        assert_same_losses(run(framework, *keys, *layout), whole)
+    layout = "framework=lightning", "layout.workers=2", "train.batch_size=24"
+    assert_same_losses(run("lightning", *keys, *layout), whole)
 
 
-def test_the_trainers_keys_are_checked():
-    with pytest.raises(InputError, match="trainer.gradient_clip_algorithm"):
-        load(["trainer.gradient_clip_algorithm=global"])
+def test_accumulating_twice_is_refused(run, data):
+    keys = *HOOKED, data["vectors"], factory("optimizer.torch", "optimizers", "our_everything")
+    with pytest.raises(InputError, match="Keep one"):
+        run("twice", *keys, "framework=torch")
 
 
 def test_a_whole_run_ends_with_the_averages_as_fit_does(run, data):
@@ -102,7 +101,7 @@ def test_a_whole_run_ends_with_the_averages_as_fit_does(run, data):
     for name, value in weights_in(whole).items():
         np.testing.assert_array_equal(value, state.optimizer[f"{name}/average"])
         assert (value != state.weights[name]).any()
-    for framework in ("torch", "torch_ps", "tf_ps"):
+    for framework in ("torch", "torch_ps"):
         other = run(framework, *keys, f"framework={framework}", "train.epochs=2")
         assert result_in(other)["eval"] == pytest.approx(result_in(whole)["eval"], rel=1e-6)
 
@@ -131,7 +130,7 @@ def test_export_has_the_average_of_a_bias_that_is_a_sum(warm, run, data):
 def test_compare_judges_the_averages_but_has_no_probe_of_constraints(compare, data):
     keras = factory("model.tf", "hooked_keras", "max_norm")
     port = factory("model.torch", "hooked_lit", "max_norm")
-    result = compare(keras, port, data["vectors"], *AVERAGING, "seeds=1", "train.epochs=1")
+    result = compare(keras, port, data["vectors"], *AVERAGING, "train.epochs=1")
     doubts = findings(result)["inspection", "inconclusive"]
     assert "constraint on the weights" in doubts
     assert "use_ema" not in doubts

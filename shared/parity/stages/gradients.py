@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from twinrun.shared.model.description import Tensors
 from twinrun.shared.model.gradients import SparseRows, StepGradients
 from twinrun.shared.model.optimizer import OptimizerSettings
 from twinrun.shared.parity.evidence import Evidence
@@ -20,10 +19,13 @@ from twinrun.shared.parity.measures import (
 )
 from twinrun.shared.parity.sides import Sides
 from twinrun.shared.parity.tolerances import NOISE_FACTOR
-from twinrun.shared.parity.trace import BackwardPass, TraceStep
+from twinrun.shared.parity.trace import BackwardPass, TensorMap, TraceStep
+
+TORCH_CLIP_EPSILON = 1e-6
+"""What `clip_grad_norm_` adds to the norm that it divides by."""
 
 
-def sizes_of(gradients: Tensors) -> tuple[float, float]:
+def sizes_of(gradients: TensorMap) -> tuple[float, float]:
     """The two that clipping may limit: the global norm, and the largest value."""
     norm = math.hypot(*(float(np.linalg.norm(each)) for each in gradients.values()))
     return norm, max(map(magnitude, gradients.values()), default=0.0)
@@ -61,6 +63,7 @@ class Gradients:
         """By tensor, the decay that the reference's gradient holds and the candidate adds later."""
         names = [name for name in candidate.gradients if name in expected]
         largest = max((magnitude(expected[name]) for name in names), default=0.0)
+        self._clipped_sizes = sizes_of(expected) if reference.backward.at_limit else None
         self.measures = [self._measure(name, largest) for name in reversed(names)]
 
     def compare(self, evidence: Evidence, *, downstream: bool) -> None:
@@ -121,6 +124,8 @@ class Gradients:
         # A gradient that is zero but for noise, such as a bias's before BatchNorm, is what is left
         # of a sum of far larger terms, so its noise is on the scale of the other gradients.
         tolerance += NOISE_FACTOR * rounding.resolution * largest
+        if self._clipped_sizes and size:
+            tolerance += size * TORCH_CLIP_EPSILON / self._clipped_sizes[0]
         step = self._reference.number
         return Measure(step, "gradient", *split_name(name), apart, tolerance, size)
 
@@ -138,7 +143,8 @@ class Gradients:
             words = "no gradient reaches {tensor} in {candidate}"
             fix = "Look for a detach() or no_grad after that layer."
             return Finding("no_gradient", words, fix, tensor=name)
-        if self._reference.backward.at_limit:
+        limits = self._clipped_sizes
+        if limits and not np.isclose(limits, sizes_of(self._candidate.gradients), rtol=1e-4).any():
             words = (
                 "the train_step in {reference} clips its gradients, and {candidate} does not alike"
             )

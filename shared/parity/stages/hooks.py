@@ -42,7 +42,7 @@ def compare_large_gradients(
     evidence: Evidence, traces: Pair[Trace], any_worker: Callable[[object], bool]
 ) -> None:
     """A `train_step` may clip to a limit that the checked steps do not reach."""
-    expected, actual = traces.map(lambda trace: trace.probes and trace.probes.gradient_norm)
+    expected, actual = (trace.probes.gradient_norm if trace.probes else None for trace in traces)
     apart = (
         expected and actual is not None and not math.isclose(expected, actual, rel_tol=LOOSE_RTOL)
     )

@@ -36,13 +36,11 @@ from twinrun.shared.parity.measures import (
     split_name,
 )
 from twinrun.shared.parity.sides import Pair, Sides
-from twinrun.shared.parity.stages.gradients import Gradients
+from twinrun.shared.parity.stages.gradients import TORCH_CLIP_EPSILON, Gradients
 from twinrun.shared.parity.stages.schedule import Schedules
 from twinrun.shared.parity.tolerances import NOISE_FACTOR
 from twinrun.shared.parity.trace import CONSTRAINT_EPSILON, Constraints, TraceStep, Update
 
-_TORCH_CLIP_EPSILON = 1e-6
-"""What `clip_grad_norm_` adds to the norm that it divides by."""
 _LATENT_FIELDS = (
     *(("weight_decay", "decoupled"), ("amsgrad",), ("clip",), ("centered",), ("nesterov",)),
     *(("epsilon", "epsilon_style"), ("beta_1",), ("beta_2",), ("rho",), ("momentum",)),
@@ -437,4 +435,4 @@ def _sensitivity(settings: OptimizerSettings) -> float:
     rates = [value for value in options.values() if isinstance(value, float) and 0.5 < value < 1]
     limit = options.get("clipnorm") or options.get("global_clipnorm") or math.inf
     rounded = sum(abs(float(np.float32(rate)) - rate) / (1 - rate) for rate in rates)
-    return rounded + _TORCH_CLIP_EPSILON / limit
+    return rounded + TORCH_CLIP_EPSILON / limit

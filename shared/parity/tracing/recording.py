@@ -136,7 +136,7 @@ class Recording(Tracer):
 
     def _is_at_limit(self, gradients: Tensors) -> bool:
         large = self._large_gradient_sizes
-        return bool(large and np.isclose(large, sizes_of(gradients), rtol=1e-5, atol=0).any())
+        return any(large) and bool(np.isclose(large, sizes_of(gradients), rtol=1e-5, atol=0).any())
 
     def _on_gradients(self, found: StepGradients) -> StepGradients:
         step = self._batch.step

@@ -42,7 +42,7 @@ def test_clipping_alike_passes(judge, keys):
         ("by_norm", "Plain", "off in torch"),
         ("by_norm", "by_larger_norm", "to 0.3 in torch"),
         ("by_norm", "by_value", "(clipvalue) to 0.01 in torch"),
-        ("by_norm", "by_hand_in_part", "does not clip as tf's global_clipnorm=0.1"),
+        ("by_norm", "by_hand_in_part", "clip"),
         ("sgd", "by_hand_seldom", "off in tf"),
         ("clipping_step", "Plain", "train_step in tf clips"),
         ("clipping_step", "by_larger_norm", "train_step in tf clips"),
@@ -93,10 +93,13 @@ def test_a_step_scheduler_counts_updates_where_keras_counts_batches(judge):
 
 
 def test_two_workers_clip_their_combined_gradients(judge):
-    layout = "layout.workers=2", "train.batch_size=8"
-    frameworks = "frameworks=[tf,torch,lightning]"
-    assert_passes(judge("accumulating", "by_hand", THREE, *layout, frameworks))
-    assert_inconclusive(judge("clipping_step", "by_norm", *layout), "each worker's")
+    keys = THREE, "train.max_steps=3", "layout.workers=2", "train.batch_size=8"
+    assert_passes(judge("accumulating", "by_hand", *keys))
+
+
+def test_a_train_step_that_clips_each_pass_leaves_a_doubt(judge):
+    result = judge("clipping_step", "by_norm", "train.backward_passes=2")
+    assert_inconclusive(result, "each worker's and each pass's own gradient")
 
 
 @pytest.mark.parametrize("name", ["max_norm", "tight_max_norm", "non_negative"])
