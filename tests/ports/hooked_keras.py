@@ -1,9 +1,11 @@
 """Keras models that clip, accumulate, constrain and average, for the ports in `hooked_lit`."""
 
+import sys
 from functools import partial
 
 import judged_keras
 import keras
+import numpy as np
 import tensorflow as tf
 from keras import constraints, optimizers
 
@@ -35,6 +37,12 @@ def scheduled():
     return sgd(optimizers.schedules.ExponentialDecay(0.05, 1, 0.9), gradient_accumulation_steps=3)
 
 
+def averaging():
+    model = sgd(use_ema=True, ema_momentum=0.8)
+    model.set_weights([np.sin(np.arange(w.size)).reshape(w.shape) for w in model.get_weights()])
+    return model
+
+
 by_norm, by_value = partial(sgd, global_clipnorm=0.1), partial(sgd, clipvalue=0.01)
 clipping_step = partial(sgd, kind=ClippingStep)
 seldom_clipping_step = partial(sgd, kind=SeldomClippingStep)
@@ -42,3 +50,11 @@ accumulating = partial(by_norm, gradient_accumulation_steps=3)
 max_norm = partial(sgd, constraint=constraints.MaxNorm(3.0))
 tight_max_norm = partial(sgd, constraint=constraints.MaxNorm(0.9))
 non_negative = partial(sgd, constraint=constraints.NonNeg())
+
+
+if __name__ == "__main__":  # Replaces a file of samples with what plain `fit` makes of them.
+    keras.config.set_floatx("float64")
+    keras.config.set_dtype_policy("float64")
+    given, fitted = dict(np.load(sys.argv[1])), averaging()
+    fitted.fit(given["x"], given["y"], int(given["batch_size"]), shuffle=False, verbose=0)
+    np.savez(sys.argv[1], head=fitted.layers[-1].kernel.numpy())

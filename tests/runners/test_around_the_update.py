@@ -1,5 +1,8 @@
 """Runs with Lightning's hooks against a real `Trainer`, and runs that average their weights."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -110,6 +113,17 @@ def test_a_whole_run_ends_with_the_averages_as_fit_does(run, data):
     assert result_in(cut)["eval"]["loss"] != result_in(whole)["eval"]["loss"]
     extended = run("extended", *keys, "framework=tf", "train.epochs=1")
     assert_same_weights(run("extended", f"resume={extended}", "train.epochs=2"), whole)
+
+
+def test_the_averages_are_those_that_fit_ends_with(run, data, tmp_path):
+    model = factory("model.tf", "hooked_keras", "averaging")
+    keys = model, data["vectors"], *EXACT, "model.init=own", "train.batch_size=48"
+    folder = run("run", *keys, "framework=tf", "train.epochs=1")
+    x, y = map(np.concatenate, zip(*epochs_of(folder)[0], strict=True))
+    np.savez(file := tmp_path / "fit.npz", x=x, y=y, batch_size=48)
+    subprocess.run([sys.executable, PORTS / "hooked_keras.py", file], check=True)
+    with np.load(file) as fitted:
+        np.testing.assert_allclose(weights_in(folder)["dense_2/kernel"], fitted["head"], rtol=1e-9)
 
 
 def test_export_has_the_average_of_a_bias_that_is_a_sum(warm, run, data):

@@ -163,9 +163,11 @@ class Replay(Tracer):
         paired = len(names) == len(outputs) == len(self._sides.reference.outputs)
         if expected.fitted_loss is not None and paired and all(map(is_alike, names)):
             fitted_loss = self.observer.loss_of(fitted, batch.arrays)
-        self.observer.set_weights(probing.amplified(self._sides.reference, weights))
         limited = expected.gradient_norm
-        large = self.observer.observe(batch.arrays, gradients=self._any_worker(limited is not None))
+        # Asked first: mirrored replicas share their weights, and take turns at each gather.
+        with_gradients = self._any_worker(limited is not None)
+        self.observer.set_weights(probing.amplified(self._sides.reference, weights))
+        large = self.observer.observe(batch.arrays, gradients=with_gradients)
         gradient_norm = self._place_clipping(large.gradients, limited) if large.gradients else None
         self.observer.set_weights(weights)
         values = self.files.local("amplified", large.tensors)
