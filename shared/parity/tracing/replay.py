@@ -210,9 +210,12 @@ class Replay(Tracer):
         if expected is None or not (candidate.updates_by_user and isinstance(replica, Restartable)):
             return Constraints()
         self.extend_timeout()
-        return constraints.probe(
+        weights = self.observer.weights()
+        found = constraints.probe(
             self._sides, replica, expected, self.steps[-1], self.steps_per_update
         )
+        self.observer.set_weights(weights)  # The soak test's large weights are made from them.
+        return found
 
     def _on_gradients(self, found: StepGradients) -> StepGradients:
         step = self._expected.number
