@@ -29,6 +29,8 @@ from twinrun.shared.train.step import StepMetrics
 
 _EVAL_BATCH = 250
 _TRACED_STEPS = 30
+_AVERAGED = "The final weights and their evaluation are the optimizer's averages (use_ema)."
+_NOT_AVERAGED = "train.max_steps cut the run short, so its weights are not the averages (use_ema)."
 
 
 class Recorder:
@@ -101,7 +103,15 @@ class Recorder:
         self._write(results.StepRow, **vars(self._scores(*sums)), lr=metrics.rate, **extra)
 
     def evaluate(self) -> None:
-        """Evaluates and logs. The batches are the same in every layout; the workers take turns."""
+        """Evaluates and logs, unless `finish` is about to do so with the averaged weights."""
+        if not self._ends_with_averages():
+            self._evaluate()
+
+    def _ends_with_averages(self) -> bool:
+        return self.step == self._spec.plan.full_steps and self._replica.info().averages_weights
+
+    def _evaluate(self) -> None:
+        """The batches are the same in every layout; the workers take turns."""
         config = self._spec.config
         data = self._spec.data
         count = min(len(data.eval), config.eval.max_samples or len(data.eval))
@@ -155,14 +165,23 @@ class Recorder:
                 "Look for an optimizer or a layer that changes weights by itself."
             )
 
-    def finish(self) -> results.TrainReply:
-        """Saves the replica's weights as the final ones, or raises if the run was stopped."""
-        if self.step == self._spec.plan.steps and not self.clock.steps:
+    def finish(self, finalize: Callable[[], None]) -> results.TrainReply:
+        """Saves the replica's weights as the final ones, or raises if the run was stopped.
+
+        `finalize` gives the replica the averages of its weights, if its optimizer keeps them.
+        """
+        if averaged := self._ends_with_averages():
+            finalize()  # After the last checkpoint, from which a longer run goes on exactly.
+            self._group.gather(None)  # Mirrored replicas share their weights.
+            self._evaluate()
+        elif self.step == self._spec.plan.steps and not self.clock.steps:
             self.evaluate()  # The run was resumed at its last step.
         if self._metrics:
             self._metrics.close()
         if self.step < self._spec.plan.steps:
             raise StoppedError(f"Stopped by a signal after step {self.step}, with a checkpoint.")
+        info = self._replica.info()
+        averaging = [_AVERAGED if averaged else _NOT_AVERAGED] if info.averages_weights else []
         if self._group.rank == 0:
             weights = self._replica.weights()
             run_folder.save_tensors(self._job.folder / run_folder.WEIGHTS, weights, step=self.step)
@@ -172,7 +191,7 @@ class Recorder:
             eval=self._evaluation,
             train_seconds=self.clock.train_seconds,
             initializers=self._initializers,
-            notes=self._replica.info().notes,
+            notes=info.notes + averaging,
         )
 
     def performance(self, steps: int) -> results.Performance:
