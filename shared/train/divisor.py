@@ -84,7 +84,8 @@ def find_divisor(
     best = min([None, *counts], key=misfit)
     if not misfit(best) <= tolerance:
         return None, [NOT_A_MEAN]
-    return (None if misfit(None) <= 16 * misfit(best) else best), []
+    only_rounding = misfit(None) <= 16 * misfit(best) + tolerance / 100
+    return (None if only_rounding else best), []
 
 
 def _telling_parts(counts: list[np.ndarray], samples: int) -> list[np.ndarray]:

@@ -191,7 +191,7 @@ def _site_cause(name: str, sites: Pair[DropoutSite]) -> Finding | None:
         return Finding("dropout_rate", "the rate of {site} is {rates}", fix, site=name, rates=rates)
     if masks and sites.reference.broadcast != sites.candidate.broadcast:
         return _axis_cause(name, sites.map(lambda site: site.broadcast))
-    if sizes.reference != sizes.candidate:
+    if sizes.reference != sizes.candidate and not sites.reference.in_attention:  # Its heads differ.
         words = "{site} draws {sizes} values a sample"
         fix = "Put it on the same side of any pooling."
         return Finding("dropout_place", words, fix, site=name, sizes=sizes)

@@ -60,3 +60,12 @@ def test_a_loss_that_is_no_mean_is_said_to_depend_on_the_layout():
         return 1 - (TERMS[rows] ** 2).sum() / (TERMS[rows].sum() + 1)
 
     assert find_divisor(DATA, dice, 1e-6) == (None, [NOT_A_MEAN])
+
+
+@given(st.integers(0, 10**6))
+def test_a_plain_mean_is_never_taken_for_another(seed):
+    random = np.random.default_rng(seed)
+    split = Split(random.normal(size=(40, 2)), random.integers(0, 3, 40))
+    data = Dataset(split, split, "loaded", 3, 0.0, 1.0, "", [], ["labels"])
+    terms = random.uniform(size=40)
+    assert find_divisor(data, lambda rows: terms[rows].mean(), 1e-6) == (None, [])
