@@ -26,7 +26,7 @@ EXACT = "precision=float64", "model.recipe=own", "data.normalize=none"
 HOOKED = (
     factory("model.torch", "hooked_lit", "Everything"),
     *(f"trainer.{key}={value}" for key, value in TRAINER.items()),
-    *(*EXACT, "model.init=own", "train.epochs=2", "loss.name=cross_entropy"),
+    *(*EXACT, "model.init=own", "train.epochs=2"),
 )
 AVERAGING = (
     factory("optimizer.tf", "optimizers", "keras_averaged"),
