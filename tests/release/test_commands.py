@@ -42,7 +42,10 @@ def read(file):
     if file.suffix == ".safetensors":
         with safe_open(file, "numpy") as opened:
             tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
-        return {f"{name} {each.dtype} {each.shape}": None for name, each in tensors.items()}
+        # What only one framework could use may since have got a neutral name, and its shape.
+        state = [f"state {t.dtype} {t.size}" for name, t in tensors.items() if "optimizer/" in name]
+        named = [f"{n} {t.dtype} {t.shape}" for n, t in tensors.items() if "tf/optimizer/" not in n]
+        return dict.fromkeys(named + state)
     text = file.read_text()
     if file.suffix == ".csv":
         return list(csv.DictReader(text.splitlines()))

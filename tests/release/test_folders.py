@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import twinrun
-from tests.fixtures.ffcb931.cases import FOLDERS, LONGER, RUNS
+from tests.fixtures.ffcb931.cases import FOLDERS, LONGER, RENAMED, RUNS
 from tests.release.recorded import assert_trained_as, recorded
 from tests.support import result_in
 
@@ -28,7 +28,7 @@ np.save("torch", model(torch.tensor(np.load("images.npy")).movedim(-1, 1)).detac
 """
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", RUNS | RENAMED)
 def test_a_run_resumes_as_if_never_interrupted(forked, released, name):
     assert forked.command("run", f"resume={name}", LONGER) == 0
     assert result_in(released / name)["resumed_from_step"] == 4
