@@ -122,6 +122,10 @@ class ModelConfig(PerSide):
 
     args: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments for both factories."""
+    weights: str | None = None
+    """A Keras weights file for `tf`. Both sides then start from it."""
+    keras: Literal["2", "3"] | None = None
+    """The Keras version. Unset: 3, unless the model asks for Keras 2 or builds only there."""
     init: Literal["seeded", "normal", "keras", "own"] = "seeded"
     """Initial weights. `seeded` (Keras's defaults) and `normal` are drawn from the seed; `keras`
     copies the Keras model's; `own` leaves each model as its factory built it."""
