@@ -15,6 +15,7 @@ from typing import NoReturn, cast
 
 from runners.launch import allocator
 from runners.tasks import AnyStrategy, run_task
+from twinrun.shared.config.schema import side_of
 from twinrun.shared.distributed.job import Failure, Job, Outcome
 from twinrun.shared.distributed.rank import RankInfo
 from twinrun.shared.distributed.watchdog import Watchdog
@@ -87,6 +88,9 @@ def load_strategy(job: Job, rank: int) -> AnyStrategy:
     # The import makes a million long-lived objects, which each full collection would visit.
     gc.disable()
     try:
+        if side_of(job.config.framework) == "tf":
+            major = int(job.config.model.keras or 3)
+            importlib.import_module("tf_impl.keras_version").activate(major)
         return cast(AnyStrategy, importlib.import_module(_STRATEGIES[job.config.framework]))
     finally:
         gc.freeze()

@@ -25,7 +25,7 @@ from twinrun.shared.records import from_json
 
 
 class WarmWorkers:
-    """One `warm_worker.py` for each side, started when it is first needed."""
+    """One `warm_worker.py` for each side and Keras version, started when it is first needed."""
 
     def __init__(self, *options):
         self._command = [sys.executable, "-P", Path(__file__).with_name("warm_worker.py"), *options]
@@ -33,6 +33,8 @@ class WarmWorkers:
 
     def give(self, job, ranks):
         side = side_of(job.config.framework)
+        if side == "tf" and job.config.model.keras == "2":
+            side = "tf_keras"
         if side not in self._processes:
             self._processes[side] = subprocess.Popen(
                 self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
@@ -79,8 +81,10 @@ def recording_key(config):
     other = "torch" if side_of(config.framework) == "tf" else "tf"
     ignored = {"out", "overwrite", "frameworks", "parity.accept"}
     ignored |= {f"{section}.{other}" for section in ("model", "optimizer", "loss", "python")}
+    if other == "tf":
+        ignored.add("model.keras")
     if config.model.init == "keras":  # Then a PyTorch reference starts from that model's weights.
-        ignored.discard("model.tf")
+        ignored -= {"model.tf", "model.keras"}
     return repr([item for item in as_flat(config).items() if item[0] not in ignored])
 
 

@@ -17,33 +17,51 @@ def build_model(spec: ReplicaSpec) -> keras.Model:
     assert config.model.tf
     if is_saved_model(config.model.tf):
         spec.factories.remember(Path(config.model.tf))
-        model = _load(config.model.tf, config.dtype)
+        model = load_model(config.model.tf, config.dtype)
         if config.precision == "bfloat16":
             for layer in (model, *compat.sublayers(model, recursive=True)):
-                layer.dtype_policy = keras.config.dtype_policy()
+                layer.dtype_policy = keras.mixed_precision.global_policy()
         return model
     model = spec.factories.call("model.tf", config.model.tf, **config.model.args)
     if not isinstance(model, keras.Model):
         raise InputError(
-            f"model.tf gave a {type(model).__module__}.{type(model).__name__}. Return a Keras 3 "
-            "keras.Model, or save a Keras 2 model as .h5 and pass that file."
+            f"model.tf gave a {type(model).__module__}.{type(model).__name__}. Return a Keras "
+            f"{compat.MAJOR} keras.Model, or choose the other Keras with model.keras."
         )
     return model
 
 
-def _load(path: str, precision: str) -> keras.Model:
+def load_model(path: str, precision: str) -> keras.Model:
     try:
-        saved = keras.saving.load_model(path, compile=False, safe_mode=True)
-        config = in_precision(keras.saving.serialize_keras_object(saved), precision)
-        model = keras.saving.deserialize_keras_object(config, safe_mode=True)
-        model.set_weights(saved.get_weights())
+        return compat.load_model(path, lambda config: in_precision(config, precision))
+    except InputError:
+        raise
     except Exception as error:
         raise InputError(
-            f"Cannot load {path}: {str(error).strip().splitlines()[0][:300]}\n"
+            f"Keras {compat.MAJOR} cannot load {path}: {_first_line(error)}\n"
             "Code stored in a model file, such as a Lambda or a custom layer, is never run. "
-            "For such a model, pass a function that builds it: model.tf=file.py:function."
+            "For such a model, or a file of weights alone, pass a function that builds it: "
+            "model.tf=file.py:function model.weights=FILE."
         ) from error
-    return model
+
+
+def load_weights(spec: ReplicaSpec, model: keras.Model) -> None:
+    """Gives a built model the weights of `model.weights`, if that is set."""
+    if not (path := spec.config.model.weights):
+        return
+    spec.factories.remember(Path(path))
+    try:
+        compat.load_weights(model, path)
+    except Exception as error:
+        raise InputError(
+            f"Keras {compat.MAJOR} cannot load model.weights={path}: {_first_line(error)}\n"
+            "model.tf must build the layers that were saved, under the Keras that saved them "
+            "(model.keras)."
+        ) from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:300]
 
 
 def in_precision(config: Any, precision: str, key: str = "") -> Any:

@@ -143,7 +143,7 @@ class UserLoss:
 
 def _takes_all(loss: Any, targets: Any, outputs: Any) -> bool:
     """Whether a plain function takes all targets and outputs at once, as a PyTorch loss does."""
-    if not inspect.isfunction(loss) or loss.__module__.startswith("keras."):
+    if not inspect.isfunction(loss) or compat.is_builtin(loss):
         return False
     try:
         # As dicts by position, since TensorFlow would stack a list into one tensor.
@@ -153,10 +153,9 @@ def _takes_all(loss: Any, targets: Any, outputs: Any) -> bool:
     return True
 
 
-def _formula_of(function: keras.Loss, output: Output) -> dict[str, Any] | None:
-    builtin = type(function).__module__.startswith("keras.")
-    averages = function.reduction in ("sum_over_batch_size", "mean")
-    if not (builtin and averages and isinstance(function, compat.LossFunctionWrapper)):
+def _formula_of(function: keras.losses.Loss, output: Output) -> dict[str, Any] | None:
+    builtin = compat.is_builtin(type(function)) and isinstance(function, compat.LossFunctionWrapper)
+    if not (builtin and compat.loss_can_match(function)):
         return None
     inner, options = compat.wrapped_function(function)
     if not (name := next((name for known, name in _FORMULAS.items() if inner is known), None)):

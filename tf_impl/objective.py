@@ -55,12 +55,12 @@ class Objective:
 
     def _count_correct(self, examples: Examples, outputs: Any) -> tf.Tensor:
         if not classifies(self.description.outputs, self.spec.data):
-            return tf.zeros((), keras.config.floatx())
+            return tf.zeros((), keras.backend.floatx())
         (targets,) = members(examples.targets)
         output = output_tensors(outputs, self.description)["output"]
         probabilities = self.description.output.ends_in("softmax", "sigmoid")
         right = _classes(output, 0.5 if probabilities else 0.0) == _classes(targets, None)
-        return tf.reduce_sum(tf.cast(right, keras.config.floatx()))
+        return tf.reduce_sum(tf.cast(right, keras.backend.floatx()))
 
 
 def _classes(values: tf.Tensor, threshold: float | None) -> tf.Tensor:

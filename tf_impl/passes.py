@@ -42,8 +42,8 @@ class Computed(NamedTuple):
 
 def regularization(model: keras.Model) -> tf.Tensor:
     """The sum of the model's regularizers and `add_loss` terms, after a forward pass."""
-    terms = [tf.cast(tf.reduce_sum(term), keras.config.floatx()) for term in model.losses]
-    return tf.add_n(terms) if terms else tf.zeros((), keras.config.floatx())
+    terms = [tf.cast(tf.reduce_sum(term), keras.backend.floatx()) for term in model.losses]
+    return tf.add_n(terms) if terms else tf.zeros((), keras.backend.floatx())
 
 
 def overrides(model: keras.Model, method: str) -> bool:
@@ -68,7 +68,7 @@ class StockPass:
     def loss_of(self, examples: Examples, outputs: Any, *, training: bool) -> tf.Tensor:
         """The loss without the penalty."""
         if not self.loss:
-            return tf.zeros((), keras.config.floatx())
+            return tf.zeros((), keras.backend.floatx())
         return self.loss(examples.targets, outputs, examples.weights)
 
     def run(
@@ -97,7 +97,7 @@ class ComputeLossPass(StockPass):
             total = compat.compute_loss(self.model)(
                 inputs, examples.targets, outputs, examples.weights, training=training
             )
-        return tf.cast(tf.reduce_sum(total), keras.config.floatx()) - regularization(self.model)
+        return tf.cast(tf.reduce_sum(total), keras.backend.floatx()) - regularization(self.model)
 
 
 class TrainStepPass(StockPass):
@@ -133,7 +133,7 @@ class TrainStepPass(StockPass):
         if optimizer.gradients is None or not differentiated:
             raise UnsupportedStepError("it gives self.optimizer no gradients from a GradientTape")
         # The gradients come as one sum, so the penalty cannot have a share of its own.
-        total = loss_share * tf.cast(differentiated[-1], keras.config.floatx())
+        total = loss_share * tf.cast(differentiated[-1], keras.backend.floatx())
         penalty = loss_share * regularization(model)
         first = mapped(_full_precision, outputs[0]) if outputs else None
         return Computed(first, total - penalty, penalty, total, optimizer)
@@ -146,8 +146,11 @@ class _CompiledLoss:
     function: Loss
     metrics = variables = ()
 
-    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
-        return self.function(y_true, y_pred, sample_weight)
+    def __call__(
+        self, y_true: Any, y_pred: Any, sample_weight: Any = None, regularization_losses: Any = None
+    ) -> tf.Tensor:
+        loss = self.function(y_true, y_pred, sample_weight)
+        return sum((tf.cast(each, loss.dtype) for each in regularization_losses or ()), loss)
 
 
 class _RecordingOptimizer:
@@ -165,6 +168,9 @@ class _RecordingOptimizer:
 
     def apply(self, grads: Iterable[Any], trainable_variables: Iterable[Any]) -> None:
         self.apply_gradients(zip(grads, trainable_variables, strict=True))
+
+    def minimize(self, loss: tf.Tensor, var_list: list[Any], tape: tf.GradientTape) -> None:
+        self.apply(tape.gradient(loss, var_list), var_list)
 
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
         return loss  # `Updater.apply` scales the gradients.
@@ -191,4 +197,4 @@ def _in_inference(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _full_precision(output: Any) -> Any:
     half = tf.is_tensor(output) and output.dtype == tf.bfloat16
-    return compat.cast_with_logits(output, keras.config.floatx()) if half else output
+    return compat.cast_with_logits(output, keras.backend.floatx()) if half else output

@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+from pathlib import Path
 from typing import Any
 
 import h5py
@@ -10,8 +11,9 @@ import numpy as np
 
 from tf_impl import compat
 from tf_impl.build import in_precision
+from tf_impl.compat import unwrapped
 from tf_impl.inspect.describe import TracedModel
-from tf_impl.inspect.optimizers import OPTIMIZERS, unwrapped
+from tf_impl.inspect.optimizers import OPTIMIZERS
 from tf_impl.losses import UserLoss, specified_loss
 from tf_impl.passes import Loss, overrides
 from twinrun.shared.data.arrays import mapped, members
@@ -25,7 +27,6 @@ from twinrun.shared.train.replica import ReplicaSpec
 
 # The methods of `keras.Model` that twinrun's step bypasses, so that an override would not run.
 _BYPASSED = ("make_train_function", "train_on_batch", "fit")
-_KERAS_2_ONLY = ("jit_compile", "is_legacy_optimizer")
 _ADD_LOSS = "the Keras model's add_loss terms as its only loss"
 
 
@@ -35,6 +36,7 @@ class RecipeBuilder:
     def __init__(self, spec: ReplicaSpec, model: keras.Model) -> None:
         self._spec = spec
         self._config = spec.config
+        self._model = model
         self.recipe = Recipe()
         self._saved_optimizer, self._saved_loss, self._loss_weights = _compiled_with(spec, model)
         for name in (name for name in _BYPASSED if overrides(model, name)):
@@ -48,7 +50,7 @@ class RecipeBuilder:
             what = "the Keras rate's function to the end"
             self.recipe.unexecuted.append(Unexecuted(what, advice, ["optimizer"]))
 
-    def another_optimizer(self) -> keras.Optimizer:
+    def another_optimizer(self) -> keras.optimizers.Optimizer:
         """A second optimizer with the settings of `optimizer`, for a parameter server."""
         from_model = self.recipe.sources["optimizer"] == "model"
         return _changed(self.optimizer, {}) if from_model else self._configured_optimizer()
@@ -97,7 +99,7 @@ class RecipeBuilder:
         recipe.chose("loss", "config", ", ".join(term.name for term in terms))
         return specified_loss(terms, traced.description, spec)
 
-    def _optimizer(self, saved: Any) -> keras.Optimizer:
+    def _optimizer(self, saved: Any) -> keras.optimizers.Optimizer:
         recipe = self.recipe
         declared = "the optimizer of the Keras model's compile()"
         if saved is not None and recipe.takes_own(self._config, "tf", "optimizer", declared):
@@ -116,41 +118,38 @@ class RecipeBuilder:
         recipe.follows_plan = not self._config.optimizer.tf
         return optimizer
 
-    def _model_optimizer(self, saved: Any) -> keras.Optimizer:
-        if isinstance(saved, dict):  # From a file, which Keras 2 may have written.
-            config = {k: v for k, v in saved["config"].items() if k not in _KERAS_2_ONLY}
-            if config.pop("decay", 0):
-                raise ValueError("Keras 3 has nothing like Keras 2's `decay`")
-            if "lr" in config:
-                config["learning_rate"] = config.pop("lr")
-            name = saved["class_name"].removeprefix("Custom>")
-            saved = saved | {"class_name": name, "config": config}
-        optimizer = keras.optimizers.get(saved)
+    def _model_optimizer(self, saved: Any) -> keras.optimizers.Optimizer:
+        optimizer = compat.get_optimizer(saved, self._model)
         changes = self._config.explicit_options
-        float(optimizer.learning_rate)  # Raises if there is no single rate, as in MultiOptimizer.
+        float(compat.current_rate(optimizer))  # Raises without a single rate, as in MultiOptimizer.
         if changes.keys() & set(CLIPS):
             changes = dict.fromkeys(CLIPS) | changes
         if self._config.rate_is_explicit:
             changes["learning_rate"] = self._config.optimizer.lr
         # A built optimizer has trained already, and has state that the PyTorch one would lack.
-        return _changed(optimizer, changes) if changes or optimizer.built else optimizer
+        return _changed(optimizer, changes) if changes or compat.is_built(optimizer) else optimizer
 
-    def _configured_optimizer(self) -> keras.Optimizer:
+    def _configured_optimizer(self) -> keras.optimizers.Optimizer:
         settings = self._config.optimizer
         if not settings.tf:
             return OPTIMIZERS[settings.name](settings.lr, **settings.options)
         optimizer = self._spec.factories.call("optimizer.tf", settings.tf)
         refuse_horovod_wrapper("optimizer.tf", optimizer)
-        if not isinstance(optimizer, keras.Optimizer):
+        if not compat.is_optimizer(optimizer):
             raise InputError(
-                f"optimizer.tf gave a {type(optimizer).__name__}. Return one of keras.optimizers; "
-                "TensorFlow 1's and Keras 2's do not work with Keras 3."
+                f"optimizer.tf gave a {type(optimizer).__module__}.{type(optimizer).__name__}. "
+                f"Return one of keras.optimizers, from the model's Keras ({compat.MAJOR})."
             )
-        return optimizer
+        try:
+            return compat.get_optimizer(optimizer, self._model)
+        except InputError as error:
+            raise InputError(f"{error} Return another optimizer from optimizer.tf.") from None
 
     def _cannot_use(self, part: Part, declared: str, error: Exception) -> None:
         cause = str(error).strip().partition("\n")[0][:200]
         advice = f"It failed ({cause}). Give it as {part}.tf."
+        if isinstance(error, InputError):  # A factory that gave the same would be refused too.
+            advice = f"{error} Give another as {part}.tf."
         self.recipe.unexecuted.append(Unexecuted(declared, advice, [part]))
 
 
@@ -158,14 +157,17 @@ def _compiled_with(spec: ReplicaSpec, model: keras.Model) -> tuple[Any, Any, Any
     """The optimizer, loss and loss weights. A file's stay serialized, as any may fail to load."""
     path = spec.config.model.tf
     if not (path and is_saved_model(path)):
-        return (model.optimizer, *compat.compiled_loss(model)) if model.compiled else (None,) * 3
-    if zipfile.is_zipfile(path):
+        compiled = compat.is_compiled(model)
+        return (model.optimizer, *compat.compiled_loss(model)) if compiled else (None,) * 3
+    if Path(path).is_dir():
+        arguments = compat.folder_training_config(path)
+    elif zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             arguments = json.loads(archive.read("config.json")).get("compile_config") or {}
     else:
         with h5py.File(path) as file:
             arguments = json.loads(file.attrs.get("training_config", "{}"))
-        arguments["optimizer"] = arguments.get("optimizer_config")
+    arguments.setdefault("optimizer", arguments.get("optimizer_config"))
     arguments = in_precision(_short_floats(arguments), spec.config.dtype)
     return arguments.get("optimizer"), arguments.get("loss"), arguments.get("loss_weights")
 
@@ -179,7 +181,7 @@ def _short_floats(value: Any) -> Any:
     return value
 
 
-def _changed(optimizer: keras.Optimizer, changes: dict[str, Any]) -> Any:
+def _changed(optimizer: keras.optimizers.Optimizer, changes: dict[str, Any]) -> Any:
     """An unbuilt copy with changed settings. It drops loss scaling, which changes no update."""
     inner = unwrapped(optimizer)
     changed = type(inner).from_config(inner.get_config() | changes)
@@ -191,7 +193,7 @@ def _deserialized(loss: Any) -> Any:
     """A `compile` argument with a function in the place of each name or saved config."""
 
     def function(each: Any) -> Any:
-        return None if each is None else keras.losses.get(each)
+        return None if each is None else compat.get_loss(each)
 
     return (
         function(loss)

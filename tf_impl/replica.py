@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from tf_impl import profiling
-from tf_impl.build import build_model
+from tf_impl import compat, profiling
+from tf_impl.build import build_model, load_weights
 from tf_impl.compat import compiled
 from tf_impl.inspect import catalog, optimizers
 from tf_impl.inspect.construction import BuildMonitor
@@ -38,6 +38,8 @@ class KerasReplica:
         with self._monitor.active():
             self.model = build_model(spec)
             passes = first_call(spec, self.model)
+            load_weights(spec, self.model)
+        self.seeds = compat.prepare(self.model)
         self.data_on_device = spec.data_on_device
         self._user_tf32 = tf.config.experimental.tensor_float_32_execution_enabled()
         if spec.on_gpu:
@@ -59,11 +61,10 @@ class KerasReplica:
         self._evaluate = compiled(self.objective.evaluate)
         self._rates = np.empty(0)
         self.statistics = [v for n, (v, _) in traced.weights.items() if n.endswith(STATISTICS)]
-        self.seeds = [v for v in self.model.variables if v.name == "seed_generator_state"]
         known = {id(variable) for variable in (*self.seeds, *variables)}
         # State that is in no neutral layer, such as a `Normalization` layer's mean.
         self._unnamed: catalog.Weights = {
-            f"tf/model/{index}": (variable, variable.shape)
+            f"tf/model/{index}": (variable, tuple(variable.shape))
             for index, variable in enumerate(self.model.non_trainable_variables)
             if id(variable) not in known and variable.dtype != "string"
         }
@@ -81,18 +82,18 @@ class KerasReplica:
             recipe=recipe,
             untrained=self._untrained,
             squares_each_row=any(
-                name.endswith("/embeddings") and settings.squares_each_row
+                name.endswith("/embeddings") and compat.squares_each_row(settings)
                 for name, settings in self.observer.optimizer_settings().items()
             ),
             loaded=[name for name, (v, _) in weights if self._monitor.was_loaded(v)],
             low_precision=sorted(self._monitor.low_precision),
             half_layers=sorted({name.rpartition("/")[0] for name in half}),
-            averages_weights=optimizers.unwrapped(self.updater.optimizer).use_ema,
+            averages_weights=compat.unwrapped(self.updater.optimizer).use_ema,
             tf32=dict.fromkeys(("matrix products", "convolutions"), self._user_tf32),
             warnings=self._warnings,
             operations=self._traced.operations,
             dropout_switched_off=self._traced.dropout_switched_off,
-            loss_notes=self._divisor[1],
+            loss_notes=self._divisor[1] + compat.notes(str(self.spec.config.model.tf)),
         )
 
     @property
@@ -119,7 +120,7 @@ class KerasReplica:
 
     def set_unnamed(self, native: Tensors) -> list[str]:
         assign((v, native[name]) for name, (v, _) in self._unnamed.items() if name in native)
-        return [v.path for name, (v, _) in self._unnamed.items() if name not in native]
+        return [compat.path_of(v) for name, (v, _) in self._unnamed.items() if name not in native]
 
     def planned_rates(self, steps: int) -> np.ndarray:
         if self.recipe.follows_plan:

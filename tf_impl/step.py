@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_impl import compat
 from tf_impl.compat import compiled
 from tf_impl.input_pipeline import DeviceDataset, from_host, shares
 from tf_impl.replica import KerasReplica
@@ -38,7 +38,7 @@ def timed_allreduce(
     return [tf.cast(each, config.dtype) for each in sums[:count]], sums[count:], seconds
 
 
-def seed_state(variable: keras.Variable, index: int, seed: tf.Tensor) -> tf.Tensor:
+def seed_state(variable: compat.Variable, index: int, seed: tf.Tensor) -> tf.Tensor:
     """The state in which the model's `index`th seed generator starts a step."""
     return tf.cast(tf.stack([seed + index, tf.zeros_like(seed)]), variable.dtype)
 
@@ -111,7 +111,7 @@ class TrainStep:
         seconds = tf.zeros((), tf.float64)
         if allreduce := self._allreduce:
             share = tf.cast(scalars[4], sums.dtype)
-            others = [*(share * variable.value for variable in self._replica.statistics), sums]
+            others = [*(share * compat.value_of(each) for each in self._replica.statistics), sums]
             gradients, others, seconds = timed_allreduce(self._config, allreduce, gradients, others)
             *averages, sums = others
             for variable, average in zip(self._replica.statistics, averages, strict=True):

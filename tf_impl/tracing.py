@@ -6,6 +6,7 @@ from dataclasses import replace
 import keras
 import tensorflow as tf
 
+from tf_impl import compat
 from tf_impl.inspect import catalog
 from tf_impl.inspect.describe import TracedModel, trace
 from tf_impl.passes import (
@@ -65,8 +66,8 @@ def choose_pass(
             stock = replace(stock, loss=builder.loss(traced, overridden=runs_override))
     advice = "model.recipe=own runs it."
     if runs_override:
-        if not model.compiled:
-            model.compile(optimizer=None, jit_compile=False)  # A step may read `self.metrics`.
+        if not compat.is_compiled(model):
+            compat.compile_empty(model)  # A step may read `self.metrics`.
         passes = _PASSES[methods[0]](**vars(stock))
         try:
             with _first_use(spec, f"The Keras model's {methods[0]}"):

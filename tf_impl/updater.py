@@ -10,15 +10,15 @@ import tensorflow as tf
 
 from tf_impl import compat
 from tf_impl.inspect.catalog import Weights
-from tf_impl.inspect.optimizers import kind_of, unwrapped
+from tf_impl.inspect.optimizers import kind_of
 from twinrun.shared.model.description import Tensors
 from twinrun.shared.model.gradients import SparseRows, StepGradients
-from twinrun.shared.model.optimizer import AVERAGE, nadam_momenta
+from twinrun.shared.model.optimizer import AVERAGE
 from twinrun.shared.model.state import TrainingState
 from twinrun.shared.train.checkpoints import require_same_optimizer
 
 Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
-Read = Callable[[list[keras.Variable]], Sequence[np.ndarray]]
+Read = Callable[[list[compat.Variable]], Sequence[np.ndarray]]
 """Fetches the values of variables, from a local device or a parameter server."""
 
 
@@ -30,7 +30,11 @@ class Updater:
     """
 
     def __init__(
-        self, optimizer: keras.Optimizer, weights: Weights, follows_plan: bool, prefix: str = "tf"
+        self,
+        optimizer: keras.optimizers.Optimizer,
+        weights: Weights,
+        follows_plan: bool,
+        prefix: str = "tf",
     ) -> None:
         self.optimizer = optimizer
         self.weights = weights
@@ -48,14 +52,14 @@ class Updater:
         known += [variable for variable, _ in self.slots.values()]
         self._numbered = {f"{prefix}/optimizer/{i}": v for i, v in enumerate(optimizer.variables)}
         self.native: Weights = {
-            name: (variable, variable.shape)
+            name: (variable, tuple(variable.shape))
             for name, variable in self._numbered.items()
             if not any(variable is each for each in known)
         }
 
     def gradients(self, tape: tf.GradientTape, loss: tf.Tensor) -> list[Gradient]:
         """Gives zeros for a weight that the loss does not reach. Like `fit`, `apply` skips it."""
-        sources = {name: variable.value for name, variable in self.trained.items()}
+        sources = {name: compat.value_of(variable) for name, variable in self.trained.items()}
         found = tape.gradient(loss, sources)
         self._unconnected.update(name for name in found if found[name] is None)
         return [tf.zeros_like(v) if found[n] is None else found[n] for n, v in sources.items()]
@@ -82,22 +86,22 @@ class Updater:
     def set_rate_if_planned(self, planned: tf.Tensor) -> tf.Tensor:
         """Sets the planned learning rate, if it is followed. Returns the next update's rate."""
         if not self._follows_plan:
-            return tf.cast(self.optimizer.learning_rate, tf.float64)
-        self.optimizer.learning_rate = tf.cast(planned, keras.config.floatx())
+            return tf.cast(compat.current_rate(self.optimizer), tf.float64)
+        self.optimizer.learning_rate = tf.cast(planned, keras.backend.floatx())
         return planned
 
     def apply(self, gradients: list[Gradient]) -> None:
         optimizer = self.optimizer
-        if optimizer.loss_scale_factor or optimizer is not unwrapped(optimizer):
+        if compat.scales_loss(optimizer):
             # `fit` scales the loss, and the optimizer divides the gradients again.
-            scale = optimizer.scale_loss(tf.ones((), keras.config.floatx()))
+            scale = optimizer.scale_loss(tf.ones((), keras.backend.floatx()))
             gradients = [tf.math.scalar_mul(tf.cast(scale, g.dtype), g) for g in gradients]
         pairs = zip(gradients, self.trained.items(), strict=True)
         optimizer.apply_gradients([(g, v) for g, (n, v) in pairs if n not in self._unconnected])
 
     def finalize(self) -> None:
         """With `use_ema`, replaces the weights with their averages, as `fit` does at its end."""
-        optimizer = unwrapped(self.optimizer)
+        optimizer = compat.unwrapped(self.optimizer)
         # The averages are zero until the first step.
         if optimizer.use_ema and int(compat.step_counter(optimizer).numpy()):
             for variable in self.trained.values():
@@ -109,12 +113,8 @@ class Updater:
         saved = {id(v): state.native[n] for n, v in self._numbered.items() if n in state.native}
         slots = {name: saved[id(v)] for name, (v, _) in self.slots.items() if id(v) in saved}
         kind = self.kind if state.optimizer_kind == self._native_kind else state.optimizer_kind
-        derived = {}
-        if type(self.optimizer) is keras.optimizers.Nadam:
-            # Its one variable that is no slot is the product of its momenta so far.
-            updates = state.step // (self.optimizer.gradient_accumulation_steps or 1)
-            product = np.array(nadam_momenta(self.optimizer.beta_1, updates).prod())
-            derived = dict.fromkeys(self.native, product)
+        value = compat.derived_state(self.optimizer, state.step)
+        derived = {} if value is None else dict.fromkeys(self.native, value)
         return replace(
             state,
             optimizer=slots | state.optimizer,
@@ -123,9 +123,10 @@ class Updater:
         )
 
 
-def assign(pairs: Iterable[tuple[keras.Variable, Any]]) -> None:
+def assign(pairs: Iterable[tuple[compat.Variable, Any]]) -> None:
     for variable, value in pairs:
-        variable.assign(np.reshape(value, variable.shape).astype(variable.dtype, copy=False))
+        dtype = tf.as_dtype(variable.dtype).as_numpy_dtype
+        variable.assign(np.reshape(value, tuple(variable.shape)).astype(dtype, copy=False))
 
 
 def to_neutral(variables: Weights, read: Read) -> Tensors:
@@ -139,7 +140,7 @@ def state_of(updaters: list[Updater], step: int, read: Read) -> TrainingState:
     return TrainingState(step, weights, slots, updaters[0].kind, native)
 
 
-def assignments(updaters: list[Updater], state: TrainingState) -> list[tuple[keras.Variable, Any]]:
+def assignments(updaters: list[Updater], state: TrainingState) -> list[tuple[compat.Variable, Any]]:
     """Pairs each variable with the value that restores `state`."""
     for updater in updaters:
         state = updater.completed(state)

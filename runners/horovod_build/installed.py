@@ -53,7 +53,7 @@ def installed_in(python: str) -> Installed:
 
 def installed_here() -> Installed:
     versions = {"python": platform.python_version()}
-    for name in ("twinrun", *_FRAMEWORKS, "horovod", "numpy"):
+    for name in ("twinrun", *_FRAMEWORKS, "tf_keras", "horovod", "numpy"):
         for distribution in metadata.distributions(name=name):
             versions.setdefault(name.removesuffix("-cpu"), distribution.version)
     record = _file_of("horovod", "horovod/metadata.json")

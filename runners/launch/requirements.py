@@ -5,14 +5,22 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from runners.horovod_build.installed import Installed, installed_in
 from twinrun.shared.config.keys import as_flat
 from twinrun.shared.config.loading import FACTORIES
-from twinrun.shared.config.schema import Config, Framework, is_asynchronous, side_of, uses_horovod
+from twinrun.shared.config.schema import (
+    Config,
+    Framework,
+    is_asynchronous,
+    is_built_in,
+    side_of,
+    uses_horovod,
+)
 from twinrun.shared.errors import InputError
-from twinrun.shared.files import sha256_of
 from twinrun.shared.model import factories
+from twinrun.shared.model.advice import KERAS_2_EXTRA
 
 _LIBRARIES = {"tf": ["tensorflow", "keras"], "torch": ["torch"]}
 
@@ -46,6 +54,8 @@ def require(config: Config, framework: Framework) -> None:
             f"framework={framework} needs {' and '.join(missing)}, which {python} lacks. "
             f"Install twinrun there, or set python.{side_of(framework)}."
         )
+    if side_of(framework) == "tf" and config.model.keras == "2":
+        _require_keras_2(config, framework, installed)
     problem = installed.horovod_problem(needed[0])
     if problem and uses_horovod(framework, config.layout.workers):
         raise InputError(
@@ -60,6 +70,20 @@ def require(config: Config, framework: Framework) -> None:
         )
     if is_asynchronous(framework) and config.layout.compression != "none":
         raise InputError(f"layout.compression is for an allreduce, and {framework} has none.")
+
+
+def _require_keras_2(config: Config, framework: Framework, installed: Installed) -> None:
+    if is_built_in(config.model.tf):
+        raise InputError("The built-in models are written for Keras 3. Leave out model.keras=2.")
+    if "tf_keras" not in installed.versions:
+        raise InputError(
+            f"model.tf={config.model.tf} runs under Keras 2, so "
+            f"{interpreter(config, framework)} needs {KERAS_2_EXTRA}."
+        )
+    if framework != "tf":
+        raise InputError(f"framework={framework} cannot run a Keras 2 model. Use framework=tf.")
+    if "bfloat16" in (config.precision, *(config.bench.precisions or ())):
+        raise InputError("twinrun cannot run a Keras 2 model in bfloat16. Use float32 or float64.")
 
 
 def require_nccl(config: Config) -> None:
@@ -89,12 +113,16 @@ def fingerprint(config: Config, frameworks: Sequence[Framework]) -> dict[str, st
         for key in (key for key in FACTORIES if key.endswith(side) and values[key]):
             factories.validate(key, values[key])
             if file := factories.file_of(values[key]):
-                found[f"the hash of {file}"] = sha256_of(file)[:16]
+                found[f"the hash of {file}"] = factories.hash_of(file)[:16]
+        if side == "tf" and (weights := config.model.weights):
+            factories.require_file("model.weights", Path(weights))
+            found[f"the hash of {weights}"] = factories.hash_of(Path(weights))[:16]
     for framework in frameworks:
         require(config, framework)
         versions = installed_for(config, framework).versions
         horovod = ["horovod"] if uses_horovod(framework, config.layout.workers) else []
-        for name in ("twinrun", *_libraries(framework), *horovod):
+        keras_2 = ["tf_keras"] if framework == "tf" and config.model.keras == "2" else []
+        for name in ("twinrun", *_libraries(framework), *horovod, *keras_2):
             found[f"{name}'s version"] = versions.get(name, "").partition("+")[0]
     return found
 

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,13 @@ from twinrun.shared.config.keys import KEYS, Flat, as_flat, build, flatten, nest
 from twinrun.shared.config.schema import Config, is_built_in
 from twinrun.shared.errors import InputError
 from twinrun.shared.files import expanded
+from twinrun.shared.model import keras_version
 from twinrun.shared.model.factories import file_of, is_saved_model
 
 HEADER = "# Written by twinrun. To repeat the run, pass experiment=THIS_FILE.\n"
 
 _CONFIGS = Path(__file__).resolve().parents[2] / "configs"
-_PATHS = ("out", "resume", "data.path", "parity.baseline", "layout.ssh_config")
+_PATHS = ("out", "resume", "data.path", "model.weights", "parity.baseline", "layout.ssh_config")
 _NOT_SAVED = ("out", "overwrite", "resume", *hosts.TASK_KEYS)
 FACTORIES = tuple(f"{a}.{b}" for a in ("model", "optimizer", "loss") for b in ("tf", "torch"))
 _EXPLICIT = "model.explicit_keys"
@@ -52,12 +54,20 @@ def load_settings(settings: Mapping[str, str], launched_workers: int | None = No
     if resuming and (launched_workers or (layout | overrides).get("layout.hosts")):
         saved.pop("layout.workers", None)
     values = _overlay(saved, layout | _with_explicit_keys(overrides))
-    if is_saved_model(str(values.get("model.tf"))):
+    if is_saved_model(str(values.get("model.tf"))) or values.get("model.weights"):
         values.setdefault("model.init", "keras")
     if values.get("data.load") and not values.get("model.recipe"):
         values["model.recipe"] = "own"  # The config's loss is no guess for such data.
     resolved = resolve(nest(values))
-    return hosts.with_workers(build(resolved), "layout.workers" in values, launched_workers)
+    config = hosts.with_workers(build(resolved), "layout.workers" in values, launched_workers)
+    if config.model.weights and config.model.init != "keras":
+        raise InputError(
+            f"model.init={config.model.init} would not start both sides from model.weights. "
+            "Set model.init=keras."
+        )
+    # It is saved with the run, so that a resumed or exported one keeps its Keras.
+    keras = config.model.keras or keras_version.choose(config)
+    return replace(config, model=replace(config.model, keras=keras))
 
 
 def to_yaml(config: Config) -> str:
@@ -151,13 +161,15 @@ def _read_yaml(path: Path) -> dict[Any, Any]:
 
 def _overlay(base: Flat, changes: Flat) -> Flat:
     """`base` updated with `changes`, less what no longer applies: an accuracy floor for another
-    model or other data, and the default PyTorch model beside another Keras model."""
+    model or other data, and the Keras version and default PyTorch model of another Keras model."""
     other_model = changes.get("model.tf", base.get("model.tf")) != base.get("model.tf")
     other_data = changes.get("data.name", base.get("data.name")) != base.get("data.name")
     other_data |= bool(changes.get("data.path")) and base.get("data.name") == "mnist_sample"
     other_data |= bool(changes.get("data.load"))
     if other_model or other_data:
         base = {key: base[key] for key in base if key not in ("parity.floor", "parity.target")}
+    if other_model and base.get("model.tf"):
+        base = {key: base[key] for key in base if key != "model.keras"}
     if other_model and base.get("name") == "quickstart" and is_built_in(base.get("model.torch")):
         base = base | {"model.torch": None}
     explicit = base.get(_EXPLICIT, []), changes.get(_EXPLICIT, [])
@@ -176,6 +188,7 @@ def _with_absolute_paths(values: Flat, folder: Path) -> Flat:
         is_hostfile = key == "layout.hosts" and os.path.isfile(folder / expanded(value))  # noqa: PTH113
         is_interpreter = key.startswith("python.") and os.sep in value
         is_source = key in (*FACTORIES, "data.load") and file_of(value)
+        is_source = is_source or (key == "model.tf" and os.path.isdir(folder / expanded(value)))  # noqa: PTH112
         if key in _PATHS or is_hostfile or is_interpreter or is_source:
             absolute[key] = os.path.normpath(base / expanded(value))
     return absolute

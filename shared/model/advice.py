@@ -1,9 +1,11 @@
 """Advice for users whose code was written for Horovod, TensorFlow 1 or Keras 2."""
 
 import re
+import sys
 
 from twinrun.shared.errors import InputError
 
+KERAS_2_EXTRA = "tf_keras (pip install 'twinrun[keras2]')"
 _PLAIN_OPTIMIZER = (
     "Return the plain optimizer, without hvd.init or hvd.DistributedOptimizer: "
     "twinrun combines the gradients itself."
@@ -12,21 +14,33 @@ _ADVICE = {
     r"[Hh]orovod|hvd\.": _PLAIN_OPTIMIZER,
     r"tensorflow\.contrib|disable_(v2|eager)|not compatible with eager execution"
     r"|'tensorflow(\._api[\w.]*)?' has no attribute": (
-        "This looks like TensorFlow 1 code. Pass a function that builds a keras.Model with "
-        "Keras 3, or a model saved as .keras or .h5."
+        "This looks like TensorFlow 1 code. Pass a function that builds a keras.Model without "
+        "sessions, placeholders or tf.contrib."
     ),
-    r"tf_keras|No module named '(tensorflow\.)?keras\.|cannot import name .* from '.*keras"
-    r"|optimizers\.legacy|not recognized: \{'lr'": (
-        "This looks like Keras 2 code. Update it to Keras 3, or save the model from Keras 2 with "
-        "model.save('model.h5') and pass model.tf=model.h5."
+    r"No module named '(tensorflow\.)?keras\.(layers\.|engine|utils\.)": (
+        "This looks like Keras 2 code that imports Keras's inner modules. Import the same names "
+        "from keras.layers, keras.models or keras.utils. To keep Keras 2's behaviour, add "
+        f"model.keras=2, which needs {KERAS_2_EXTRA}."
     ),
 }
+_KERAS_2_CODE = (
+    r"tf_keras|No module named '(tensorflow\.)?keras\.|cannot import name .* from '.*keras"
+    r"|optimizers\.legacy|not recognized: \{'lr'|KerasTensor cannot be used as input"
+    r"|module '[\w.]*keras[\w.]*' has no attribute|Unrecognized keyword arguments"
+)
 
 
 def advice_for(traceback: str) -> str:
     """A line to add below a user's traceback, or nothing."""
     text = "\n".join(line for line in traceback.splitlines() if 'File "' not in line)
-    return next((f"\n{_ADVICE[pattern]}" for pattern in _ADVICE if re.search(pattern, text)), "")
+    advice = dict(_ADVICE)
+    if getattr(sys.modules.get("keras"), "__name__", None) == "tf_keras":
+        advice[r"keras"] = "This ran under Keras 2. If it is Keras 3 code, set model.keras=3."
+    else:
+        advice[_KERAS_2_CODE] = (
+            f"This may be Keras 2 code. Run it with model.keras=2, which needs {KERAS_2_EXTRA}."
+        )
+    return next((f"\n{advice[pattern]}" for pattern in advice if re.search(pattern, text)), "")
 
 
 def refuse_horovod_wrapper(key: str, optimizer: object) -> None:

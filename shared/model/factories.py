@@ -1,7 +1,9 @@
 """Importing and calling the model, optimizer and loss factories that a config names."""
 
+import hashlib
 import importlib
 import importlib.util
+import os
 import re
 import sys
 import sysconfig
@@ -25,7 +27,16 @@ _COLOR_CODE = re.compile(r"\x1b\[\d*m")  # Keras puts these in its errors.
 
 
 def is_saved_model(reference: str) -> bool:
-    return reference.lower().endswith((".keras", ".h5", ".hdf5"))
+    """Whether it names a model's file or a SavedModel folder, and no function."""
+    return reference.lower().endswith((".keras", ".h5", ".hdf5")) or os.path.isdir(reference)  # noqa: PTH112
+
+
+def hash_of(path: Path) -> str:
+    """The SHA-256 of a file, or of the parts of a SavedModel folder that twinrun reads."""
+    if not path.is_dir():
+        return sha256_of(path)
+    files = sorted([*path.glob("keras_metadata.pb"), *path.glob("variables/variables.*")])
+    return hashlib.sha256("".join(map(sha256_of, files)).encode()).hexdigest()
 
 
 def file_of(reference: str) -> Path | None:
@@ -42,7 +53,14 @@ def validate(key: str, reference: str) -> None:
     saved = key == "model.tf" and is_saved_model(reference)
     if not saved and not (place and function.isidentifier()):
         raise InputError(f"{key}={reference} must be file.py:function or module:function.")
-    if (file := file_of(reference)) and not file.is_file():
+    if file := file_of(reference):
+        require_file(key, file)
+
+
+def require_file(key: str, file: Path) -> None:
+    if file.is_dir() and not (file / "saved_model.pb").is_file():
+        raise InputError(f"{key}: {file} is a folder with no saved_model.pb. Check the path.")
+    if not file.exists():
         raise InputError(f"{key}: there is no file {file}. Check the path.")
 
 
@@ -71,7 +89,7 @@ class Factories:
     def remember(self, file: Path) -> None:
         """Hashes a source file now, since it may be edited while the run goes on."""
         if str(file) not in self._hashes:
-            self._hashes[str(file)] = sha256_of(file)
+            self._hashes[str(file)] = hash_of(file)
 
     def hashes(self) -> dict[str, str]:
         return dict(sorted(self._hashes.items()))

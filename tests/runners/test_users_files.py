@@ -113,7 +113,7 @@ def test_each_side_can_run_alone_from_the_same_start(warm, tmp_path, precision, 
     ("key", "file", "name", "message"),
     [
         ("model.tf", "originals", "for_tensorflow_1", "TensorFlow 1 code. Pass a function"),
-        ("model.tf", "originals", "for_keras_2", r"Keras 2 code.*model\.h5"),
+        ("model.tf", "originals", "for_keras_2", r"Keras 2 code.*from keras\.layers"),
         ("optimizer.tf", "originals", "wrapped_for_horovod", "Return the plain optimizer"),
         ("optimizer.torch", "faulty", "wrapped_for_horovod", "Return the plain optimizer"),
         ("model.tf", "originals", "adam", "Return a Keras 3 keras.Model"),

@@ -1,4 +1,4 @@
-"""Each private name in `tf_impl/compat.py` works as twinrun expects, and is used only there."""
+"""Each private name in `tf_impl/compat` works as twinrun expects, and is used only there."""
 
 import ast
 import importlib
@@ -202,8 +202,8 @@ def test_a_name_that_keras_no_longer_sets_is_named():
     ):
         compat.copy_decay_exclusions(keras.optimizers.SGD(), keras.optimizers.SGD())
     with patch.dict(sys.modules), pytest.raises(RunError, match=r"keras\.src\.dtype_policies"):
-        del sys.modules["keras.src.dtype_policies"], sys.modules["tf_impl.compat"]
-        importlib.import_module("tf_impl.compat")
+        del sys.modules["keras.src.dtype_policies"], sys.modules["tf_impl.compat.keras3"]
+        importlib.import_module("tf_impl.compat.keras3")
 
 
 def private_names(source):
@@ -229,5 +229,22 @@ def test_no_other_file_uses_a_private_name():
         for file in (ROOT / "tf_impl").rglob("*.py")
         if (names := private_names(file.read_text()))
     }
-    assert found.pop("compat.py") >= {"keras.src", "_iterations", "_keras_logits"}
-    assert not found
+    assert found["compat/common.py"] >= {"_iterations", "_keras_logits"}
+    assert "keras.src" in found["compat/keras3.py"]
+    assert not [name for name in found if not name.startswith("compat/")]
+
+
+def public_names(file):
+    names = set()
+    for node in ast.parse((ROOT / "tf_impl" / "compat" / file).read_text()).body:
+        match node:
+            case ast.FunctionDef(name) | ast.ClassDef(name):
+                names.add(name)
+            case ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name)):
+                names.add(name)
+    return {name for name in names if not name.startswith("_")}
+
+
+def test_both_keras_versions_define_the_same_names():
+    mirrored_only = {"disable_gradient_allreduce"}
+    assert public_names("keras2.py") == public_names("keras3.py") - mirrored_only

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import keras
 from keras import layers
 
 from tf_impl import compat
 from twinrun.shared.model.description import pooling, pooling_padding
 
-Weights = dict[str, tuple[keras.Variable, tuple[int, ...]]]
+Weights = dict[str, tuple[compat.Variable, tuple[int, ...]]]
 """Variables by name, each with the shape that it has in the neutral form."""
 
 _CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
@@ -45,7 +44,7 @@ class Part:
     suffix: str = ""
 
 
-def named_layers(layer: keras.Layer, path: str = "") -> Iterator[tuple[str, keras.Layer]]:
+def named_layers(layer: layers.Layer, path: str = "") -> Iterator[tuple[str, layers.Layer]]:
     """Every sublayer by its path, without descending into those that have a neutral form."""
     for child in compat.sublayers(layer, recursive=False):
         yield path + child.name, child
@@ -53,16 +52,16 @@ def named_layers(layer: keras.Layer, path: str = "") -> Iterator[tuple[str, kera
             yield from named_layers(child, f"{path}{child.name}.")
 
 
-def is_recognized(layer: keras.Layer) -> bool:
+def is_recognized(layer: layers.Layer) -> bool:
     """Whether its calls are worth recording."""
     return has_neutral_form(layer) or bool(operation_of(layer)) or is_augmentation(layer)
 
 
-def is_augmentation(layer: keras.Layer) -> bool:
-    return type(layer).__module__.startswith("keras.") and "preprocessing" in type(layer).__module__
+def is_augmentation(layer: layers.Layer) -> bool:
+    return compat.is_builtin(type(layer)) and "preprocessing" in type(layer).__module__
 
 
-def has_neutral_form(layer: keras.Layer) -> bool:
+def has_neutral_form(layer: layers.Layer) -> bool:
     if isinstance(layer, layers.TimeDistributed):
         return has_neutral_form(layer.layer)
     if isinstance(layer, layers.RNN):
@@ -73,30 +72,31 @@ def has_neutral_form(layer: keras.Layer) -> bool:
     return isinstance(layer, _CONVOLUTIONS + _TRANSPOSED + _DEPTHWISE + _SEPARABLE + others)
 
 
-def neutral_parts(layer: keras.Layer, input_shape: tuple[int, ...]) -> list[Part]:
+def neutral_parts(layer: layers.Layer, input_shape: tuple[int, ...]) -> list[Part]:
     """The neutral form of a built layer for which `has_neutral_form` holds."""
     if isinstance(layer, layers.TimeDistributed):
         return neutral_parts(layer.layer, input_shape[1:])
     if isinstance(layer, layers.Dense):
         return [Part("dense", _weights(layer, "kernel", "bias"))]
+    if isinstance(layer, _TRANSPOSED):  # First, since it may be a subclass of a convolution.
+        settings = {"strides": list(layer.strides), "dilation": list(layer.dilation_rate)}
+        settings["padding"] = _cropping(layer)
+        return [Part("conv_transpose", _weights(layer, "kernel", "bias"), settings)]
     if isinstance(layer, _CONVOLUTIONS):
         settings = _window(layer, input_shape) | {"groups": layer.groups}
         return [Part("conv", _weights(layer, "kernel", "bias"), settings)]
     if isinstance(layer, _DEPTHWISE):
-        depthwise = _depthwise(layer, layer.kernel, input_shape)
+        depthwise = _depthwise(layer, compat.attribute(layer, "kernel"), input_shape)
         return [replace(depthwise, weights=depthwise.weights | _weights(layer, "bias"))]
     if isinstance(layer, _SEPARABLE):
         kernel = layer.pointwise_kernel
         pointwise = {"kernel": (kernel, tuple(kernel.shape))} | _weights(layer, "bias")
         depthwise = _depthwise(layer, layer.depthwise_kernel, input_shape)
         return [replace(depthwise, suffix=".depthwise"), Part("conv", pointwise, {}, ".pointwise")]
-    if isinstance(layer, _TRANSPOSED):
-        settings = {"strides": list(layer.strides), "dilation": list(layer.dilation_rate)}
-        settings["padding"] = _cropping(layer)
-        return [Part("conv_transpose", _weights(layer, "kernel", "bias"), settings)]
     if isinstance(layer, layers.BatchNormalization):
         weights = _weights(layer, "gamma", "beta", "moving_mean", "moving_variance")
-        settings = {"epsilon": layer.epsilon, "momentum": layer.momentum, "variance": "biased"}
+        settings = {"epsilon": layer.epsilon, "momentum": layer.momentum}
+        settings["variance"] = compat.running_variance(layer)
         return [Part("batch_norm", weights, settings)]
     if isinstance(layer, layers.LayerNormalization):
         weights = _weights(layer, "gamma", "beta")
@@ -121,13 +121,13 @@ def neutral_parts(layer: keras.Layer, input_shape: tuple[int, ...]) -> list[Part
     return [Part(kind, _weights(layer.cell, "kernel", "recurrent_kernel", "bias"), settings)]
 
 
-def operation_of(layer: keras.Layer) -> str | None:
+def operation_of(layer: layers.Layer) -> str | None:
     """The name of what a layer without weights does, such as `relu`, alike for both frameworks."""
     if isinstance(layer, layers.Activation):
         return activation_name(layer.activation)
     if isinstance(layer, layers.ReLU | layers.LeakyReLU):
-        if layer.negative_slope:
-            return f"leaky_relu({layer.negative_slope:.6g})"
+        if slope := compat.attribute(layer, "negative_slope"):
+            return f"leaky_relu({slope:.6g})"
         limit = getattr(layer, "max_value", None)
         return "relu" if limit is None else f"relu{limit:g}"
     for kind, classes in _POOLINGS.items():
@@ -136,42 +136,45 @@ def operation_of(layer: keras.Layer) -> str | None:
     return next((name for name, of in _PLAIN_OPERATIONS.items() if isinstance(layer, of)), None)
 
 
-def padding_of(layer: keras.Layer, input_shape: tuple[int, ...]) -> str | None:
+def padding_of(layer: layers.Layer, input_shape: tuple[int, ...]) -> str | None:
     """The operation that stands for a pooling's padding."""
     if not isinstance(layer, _POOLINGS["max"] + _POOLINGS["average"]):
         return None
     return pooling_padding(_padding(layer, input_shape, layer.pool_size))
 
 
-def loose_settings(layer: keras.Layer) -> dict[str, Any]:
+def loose_settings(layer: layers.Layer) -> dict[str, Any]:
     """The settings of a layer whose weights are each of kind `weight`."""
-    is_rms = isinstance(layer, layers.RMSNormalization)
+    is_rms = isinstance(layer, compat.RMS_NORMS)
     return {"normalization": "RMSNorm", "epsilon": layer.epsilon} if is_rms else {}
 
 
 def activation_name(activation: Any) -> str | None:
-    if isinstance(activation, keras.Layer):
+    if isinstance(activation, layers.Layer):
         return operation_of(activation)
     name = getattr(activation, "__name__", "<lambda>")
-    return {"linear": None, "<lambda>": None, "leaky_relu": "leaky_relu(0.2)"}.get(name, name)
+    renamed = {"linear": None, "<lambda>": None, "leaky_relu": "leaky_relu(0.2)", "swish": "silu"}
+    return renamed.get(name, name)
 
 
-def _weights(layer: keras.Layer, *roles: str) -> Weights:
+def _weights(layer: layers.Layer, *roles: str) -> Weights:
     found = {role: getattr(layer, role, None) for role in roles}
     return {role: (v, tuple(v.shape)) for role, v in found.items() if v is not None}
 
 
-def _window(layer: keras.Layer, input_shape: tuple[int, ...]) -> dict[str, Any]:
+def _window(layer: layers.Layer, input_shape: tuple[int, ...]) -> dict[str, Any]:
     padding = _padding(layer, input_shape, _spans(layer))
     return {"strides": [*layer.strides], "dilation": [*layer.dilation_rate], "padding": padding}
 
 
-def _spans(layer: keras.Layer) -> list[int]:
+def _spans(layer: layers.Layer) -> list[int]:
     axes = zip(layer.kernel_size, layer.dilation_rate, strict=False)
     return [(kernel - 1) * dilation + 1 for kernel, dilation in axes]
 
 
-def _padding(layer: keras.Layer, input_shape: tuple[int, ...], spans: list[int]) -> list[list[int]]:
+def _padding(
+    layer: layers.Layer, input_shape: tuple[int, ...], spans: list[int]
+) -> list[list[int]]:
     padding = []
     lengths = input_shape[2 if layer.data_format == "channels_first" else 1 :]
     for length, span, stride in zip(lengths, spans, layer.strides, strict=False):
@@ -183,7 +186,7 @@ def _padding(layer: keras.Layer, input_shape: tuple[int, ...], spans: list[int])
     return padding
 
 
-def _cropping(layer: keras.Layer) -> list[list[int]]:
+def _cropping(layer: layers.Layer) -> list[list[int]]:
     """How much a transposed convolution takes off each end of its full output."""
     cropping = []
     extras = layer.output_padding or [None] * len(layer.strides)
@@ -197,21 +200,21 @@ def _cropping(layer: keras.Layer) -> list[list[int]]:
     return cropping
 
 
-def _depthwise(layer: keras.Layer, kernel: keras.Variable, input_shape: tuple[int, ...]) -> Part:
+def _depthwise(layer: layers.Layer, kernel: compat.Variable, input_shape: tuple[int, ...]) -> Part:
     """Expresses a depthwise convolution as a convolution with a group for each channel."""
     *window, channels, multiplier = kernel.shape
     settings = _window(layer, input_shape) | {"groups": channels}
     return Part("conv", {"kernel": (kernel, (*window, 1, channels * multiplier))}, settings)
 
 
-def _attention(layer: keras.Layer) -> Part:
+def _attention(layer: layers.Layer) -> Part:
     """Expresses attention as four dense layers, by merging the head and feature axes."""
     weights: Weights = {}
     for name in ("query", "key", "value", "output"):
-        dense = getattr(layer, f"{name}_dense")
+        dense = compat.attribute(layer, f"{name}_dense")
         split = 2 if name == "output" else 1
         shape = math.prod(dense.kernel.shape[:split]), math.prod(dense.kernel.shape[split:])
         weights[f"{name}_kernel"] = dense.kernel, shape
         if dense.bias is not None:
             weights[f"{name}_bias"] = dense.bias, shape[1:]
-    return Part("attention", weights, {"heads": layer.num_heads})
+    return Part("attention", weights, {"heads": compat.attribute(layer, "num_heads")})

@@ -1,7 +1,7 @@
 """Monitors a Keras model being built: which weights are loaded, and which dtypes it asks for."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial, partialmethod
 from typing import Any
 from unittest.mock import patch
@@ -23,9 +23,9 @@ class BuildMonitor:
         self._dtype = config.dtype
         self._policy = "mixed_bfloat16" if config.precision == "bfloat16" else config.dtype
         # The keys are `id`s. The values hold the objects, so that no id is reused.
-        self._assigned: dict[int, keras.Variable] = {}
-        self._widened_policies: dict[int, keras.DTypePolicy] = {}
-        self._created: dict[int, tuple[keras.Variable, Any, tuple[str, str]]] = {}
+        self._assigned: dict[int, compat.Variable] = {}
+        self._widened_policies: dict[int, Any] = {}
+        self._created: dict[int, tuple[compat.Variable, Any, tuple[str, str]]] = {}
         # By layer and variable name, since a saved model is built again from its widened config.
         self._half_names: set[tuple[str, str]] = set()
         self.low_precision: set[str] = set()
@@ -34,13 +34,13 @@ class BuildMonitor:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        def assign(variable: keras.Variable, original: Callable[..., Any], value: Any) -> Any:
+        def assign(variable: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             self._assigned[id(variable)] = variable
-            return original(variable, value)
+            return original(variable, *args, **kwargs)
 
         def add_weight(layer: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             variable = original(layer, *args, **kwargs)
-            name = layer.name, variable.name
+            name = layer.name, compat.role_of(variable)
             self._created[id(variable)] = variable, kwargs.get("initializer"), name
             if id(layer.dtype_policy) in self._widened_policies:
                 self._half_names.add(name)
@@ -48,36 +48,41 @@ class BuildMonitor:
 
         def new_node(node: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
             original(node, *args, **kwargs)
-            self.lines.setdefault(id(node.operation), users_line())
+            self.lines.setdefault(id(compat.called_by(node)), users_line())
 
         policies = compat.dtype_policies
-        keras.config.set_floatx(self._dtype)
-        keras.config.set_dtype_policy(self._policy)
-        with (
-            patch.object(policies, "get", partial(self._widened_policy, policies.get)),
-            patch("keras.Variable.assign", partialmethod(assign, keras.Variable.assign)),
-            patch("keras.Layer.add_weight", partialmethod(add_weight, keras.Layer.add_weight)),
-            patch.object(compat.Node, "__init__", partialmethod(new_node, compat.Node.__init__)),
-        ):
+        keras.backend.set_floatx(self._dtype)
+        keras.mixed_precision.set_global_policy(self._policy)
+        widened = partial(self._widened_policy, getattr(policies, compat.POLICY_GETTER))
+        wrappers = [
+            *((owner, name, assign) for owner, name in compat.ASSIGNERS),
+            (keras.layers.Layer, "add_weight", add_weight),
+            (compat.Node, "__init__", new_node),
+        ]
+        with ExitStack() as stack:
+            stack.enter_context(patch.object(policies, compat.POLICY_GETTER, widened))
+            for owner, name, wrapper in wrappers:
+                method = partialmethod(wrapper, getattr(owner, name))  # type: ignore[arg-type]
+                stack.enter_context(patch.object(owner, name, method))
             yield
-        keras.config.set_dtype_policy(self._policy)
+        keras.mixed_precision.set_global_policy(self._policy)
 
-    def was_loaded(self, variable: keras.Variable) -> bool:
+    def was_loaded(self, variable: compat.Variable) -> bool:
         """Whether the value was assigned, or comes from a user's deterministic initializer."""
         _, initializer, _ = self._created.get(id(variable), (None, None, None))
         if id(variable) in self._assigned or isinstance(initializer, keras.initializers.Constant):
             return True
         if not callable(initializer) or hasattr(initializer, "seed"):
             return False
-        if initializer.__module__.startswith("keras."):
+        if compat.is_builtin(initializer):
             return False
         draw = partial(initializer, variable.shape, dtype=variable.dtype)
         return np.array_equal(draw(), draw())
 
-    def was_half(self, variable: keras.Variable) -> bool:
+    def was_half(self, variable: compat.Variable) -> bool:
         return id(variable) in self._created and self._created[id(variable)][2] in self._half_names
 
-    def _widened_policy(self, get: Callable[[Any], Any], identifier: Any) -> keras.DTypePolicy:
+    def _widened_policy(self, get: Callable[[Any], Any], identifier: Any) -> Any:
         policy = get(identifier)
         if self._policy != self._dtype:  # The config itself asks for mixed precision.
             return policy

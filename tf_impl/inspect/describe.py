@@ -203,7 +203,7 @@ def trace(
         for role, weight in parts[layer.own_name].weights.items()
     }
     for variable, _ in weights.values():
-        _require_dtype(variable.path, variable.dtype)
+        _require_dtype(compat.path_of(variable), tf.as_dtype(variable.dtype).name)
     cut_off = upstream - upstream_of([*ends, *seen.penalties], (*SHAPE_OPS, "StopGradient"))
     stopped = {id(handle) for handle, inner in seen.graph.captures if inner.op in cut_off}
     calls = [call for call in seen.hooks.calls if call.path in first_and_last]
@@ -253,7 +253,7 @@ def _layers(
     parts: dict[str, catalog.Part] = {}
     layers: dict[str, tuple[int, Layer]] = {}
     first_and_last = {}
-    compute_dtype = keras.config.dtype_policy().compute_dtype
+    compute_dtype = keras.mixed_precision.global_policy().compute_dtype
     for call in calls:
         if not catalog.has_neutral_form(call.layer):
             operation = catalog.operation_of(call.layer)
@@ -276,7 +276,7 @@ def _layers(
                 layers[name] = order, replace(layer, shared=True)
             else:
                 parts[name] = part
-                layers[name] = _call_order(call), _layer(name, part, flow, updates)
+                layers[name] = compat.call_order(call.layer), _layer(name, part, flow, updates)
             flow = Flow((name,))
         first_and_last[call.path] = call.path + layer_parts[0].suffix, name
         fused = vars(call.layer).get("activation")
@@ -302,9 +302,10 @@ def _add_loose_weights(
     unused = []
     for variable in model.trainable_weights:
         if (handle := compat.handle_of(variable)) not in captured | claimed:
-            unused.append(variable.path)
+            unused.append(compat.path_of(variable))
         elif handle not in claimed:
-            name = variable.path if variable.path not in parts else f"{variable.path}#{len(parts)}"
+            name = compat.path_of(variable)
+            name = f"{name}#{len(parts)}" if name in parts else name
             shape = tuple(size for size in variable.shape if size != 1)
             value = {"value": (variable, shape)}
             parts[name] = catalog.Part("weight", value, settings.get(id(variable), {}))
@@ -320,15 +321,9 @@ def _handles(part: catalog.Part) -> set[int]:
 def _require_no_other_updates(model: keras.Model, graph: tf.Graph) -> None:
     assigned = assigned_handles(graph)
     for variable in model.weights:
-        if variable.name not in STATISTICS and compat.handle_of(variable) in assigned:
-            raise UnsupportedStepError(f"it changes {variable.path} without self.optimizer")
-
-
-def _call_order(call: LayerCall) -> int:
-    """A functional model reorders parallel layers. Their outputs' numbers keep the code's order."""
-    nodes = compat.inbound_nodes(call.layer)
-    number = nodes[0].outputs[0].name.rpartition("_")[2] if nodes else ""
-    return int(number) if number.isdigit() else 0
+        if compat.role_of(variable) not in STATISTICS and compat.handle_of(variable) in assigned:
+            path = compat.path_of(variable)
+            raise UnsupportedStepError(f"it changes {path} without self.optimizer")
 
 
 def _layer(name: str, part: catalog.Part, flow: Flow, updates_statistics: bool) -> Layer:
@@ -345,7 +340,7 @@ def _layer(name: str, part: catalog.Part, flow: Flow, updates_statistics: bool) 
 
 
 def _require_dtype(name: str, found: str, also: str = "") -> None:
-    wanted = keras.config.floatx()
+    wanted = keras.backend.floatx()
     if found not in (wanted, also):
         error = Float64UnavailableError if wanted == "float64" else InputError
         raise error(f"The Keras model's {name} is {found}, not {wanted}. Leave its dtype unset.")

@@ -119,8 +119,7 @@ class OperationLog:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        call_operation = keras.Operation.__call__
-        call_layer = keras.Layer.__call__
+        call_operation = compat.Operation.__call__
 
         def logged(operation: Any, *args: Any, **kwargs: Any) -> Any:
             result = call_operation(operation, *args, **kwargs)
@@ -138,8 +137,10 @@ class OperationLog:
             self._left_in_inference |= asks
             return result
 
-        with patch("keras.Operation.__call__", logged), patch("keras.Layer.__call__", watched):
-            yield
+        with patch.object(compat.Operation, "__call__", logged):
+            call_layer = keras.layers.Layer.__call__  # Only now, since the two classes may be one.
+            with patch.object(keras.layers.Layer, "__call__", watched):
+                yield
 
     def leading_to(self, tensors: list[tf.Tensor], stop_at: Container[Any]) -> list[str]:
         """The last operations before the tensors, back to those in `stop_at`, in their order."""
@@ -165,14 +166,10 @@ class OperationLog:
 
     def _log(self, operation: Any, inputs: list[Any], outputs: list[Any]) -> None:
         kind = type(operation)
-        container = isinstance(operation, keras.Layer) and compat.sublayers(
+        container = isinstance(operation, keras.layers.Layer) and compat.sublayers(
             operation, recursive=False
         )
-        if (
-            kind.__module__.startswith("keras.")
-            and kind is not keras.layers.Lambda
-            and not container
-        ):
+        if compat.is_builtin(kind) and kind is not keras.layers.Lambda and not container:
             words = kind.__name__ + (self._lines.get(id(operation)) or users_line())
             call = _Logged(words, list(filter(tf.is_symbolic_tensor, inputs)))
             for output in filter(tf.is_symbolic_tensor, outputs):

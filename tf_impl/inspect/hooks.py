@@ -23,7 +23,7 @@ class LayerCall:
     """One call of a layer, with its tensors in the traced graph."""
 
     path: str
-    layer: keras.Layer
+    layer: keras.layers.Layer
     inputs: list[tf.Tensor]
     outputs: list[tf.Tensor]
     before_activation: tf.Tensor | None
@@ -51,14 +51,14 @@ class Hooks:
     calls: list[LayerCall] = field(default_factory=list)
     fused_dropout: dict[str, float] = field(default_factory=dict)
     """The dropout rate inside each recurrent layer, by path."""
-    _running: tuple[str, keras.Layer] | None = None
+    _running: tuple[str, keras.layers.Layer] | None = None
 
     @contextmanager
     def active(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for module in compat.backend_random, tf.nn:
+            for module in compat.DROPOUT_MODULES:
                 patch(stack, module, "dropout", partial(self._dropout, module.dropout))
-            for module in compat.backend_random, tf.random:
+            for module in compat.RANDOM_MODULES:
                 patch(stack, module, "normal", partial(self._draw, "normal", module.normal))
                 patch(stack, module, "uniform", partial(self._draw, "uniform", module.uniform))
             unique = {id(layer): (path, layer) for path, layer in catalog.named_layers(self.model)}
@@ -67,7 +67,7 @@ class Hooks:
                     patch(stack, layer, "call", self._hook(path, layer))
             yield
 
-    def _hook(self, path: str, layer: keras.Layer) -> Callable[..., Any]:
+    def _hook(self, path: str, layer: keras.layers.Layer) -> Callable[..., Any]:
         call = layer.call
         graph = tf.compat.v1.get_default_graph()
 
@@ -86,7 +86,8 @@ class Hooks:
             outputs = tf.nest.flatten(result)
             if getattr(outputs[0], "graph", None) is graph:  # Not inside a loop or a branch.
                 given = tf.nest.flatten([args, [v for k, v in kwargs.items() if "mask" not in k]])
-                masks = tf.nest.flatten([v for k, v in kwargs.items() if "mask" in k])
+                keywords = compat.call_keywords(layer, args, kwargs)
+                masks = tf.nest.flatten([v for k, v in keywords.items() if "mask" in k])
                 before = activation_inputs[-1] if activation_inputs else outputs[0]
                 recorded = LayerCall(
                     path,
@@ -96,7 +97,7 @@ class Hooks:
                     before_activation=None
                     if isinstance(layer, keras.layers.TimeDistributed)
                     else before,
-                    training=bool(kwargs.get("training")),
+                    training=bool(keywords.get("training")),
                     masked=any(mask is not None and mask is not False for mask in masks),
                 )
                 self.calls.append(recorded)
@@ -113,7 +114,9 @@ class Hooks:
         if path and isinstance(layer, keras.layers.RNN):
             self.fused_dropout.setdefault(path, float(rate))
             return x if self.disable_fused_dropout else native(x, rate, noise_shape, **kwargs)
-        wanted = [None] * x.shape.rank if noise_shape is None else noise_shape
+        wanted = (
+            [None] * x.shape.rank if noise_shape is None else compat.static_noise_shape(noise_shape)
+        )
         call = DropoutCall(
             x,
             float(rate),

@@ -39,7 +39,7 @@ class KerasObserver(HasAlternatives):
     def attach(
         cls,
         model: keras.Model,
-        optimizer: keras.Optimizer,
+        optimizer: keras.optimizers.Optimizer,
         loss: Loss,
         sample: Examples,
     ) -> Self:
@@ -50,7 +50,7 @@ class KerasObserver(HasAlternatives):
     def __init__(
         self,
         passes: StockPass,
-        optimizer: keras.Optimizer,
+        optimizer: keras.optimizers.Optimizer,
         traced: TracedModel,
         follows_plan: bool = False,
     ) -> None:
@@ -62,13 +62,13 @@ class KerasObserver(HasAlternatives):
         self.description = self._traced.description
         self.device_index = 0
         """Under `MirroredStrategy`, the device whose copy of each variable is read."""
-        if not optimizer.built:  # `fit` would do the same in its first step.
+        if not compat.is_built(optimizer):  # `fit` would do the same in its first step.
             optimizer.build(model.trainable_variables)
         self.updater = Updater(optimizer, self._traced.weights, follows_plan)
         self._alternative_states: dict[tuple[bool, bool], list[np.ndarray]] = {}
         self._compile()
 
-    def read(self, variables: list[keras.Variable]) -> list[np.ndarray]:
+    def read(self, variables: list[compat.Variable]) -> list[np.ndarray]:
         return [compat.device_copies(each)[self.device_index].numpy() for each in variables]
 
     def weights(self) -> Tensors:
@@ -142,14 +142,14 @@ class KerasObserver(HasAlternatives):
             if (dense, unconstrained) in self._alternative_states:
                 assign(zip(state, self._alternative_states[dense, unconstrained], strict=True))
             for variable, constraint in constrained:
-                variable.constraint = None if unconstrained else constraint
+                compat.set_constraint(variable, None if unconstrained else constraint)
             updater.set_rate_if_planned(tf.constant(rate, tf.float64))
             given = updater.native_gradients(StepGradients(gradients.dense) if dense else gradients)
             self._strategy.run(updater.apply, (given,))
             self._alternative_states[dense, unconstrained] = self.read(state)
             alternative = Update(self.weights(), self.optimizer_state(), dense, unconstrained)
             for variable, constraint in constrained:
-                variable.constraint = constraint
+                compat.set_constraint(variable, constraint)
             assign(zip([*trained, *state], real_values, strict=True))
             yield alternative
 

@@ -13,7 +13,6 @@ import tensorflow as tf
 from tf_impl import compat
 from tf_impl.compat import compiled
 from tf_impl.input_pipeline import DeviceBatch, from_host
-from tf_impl.inspect.optimizers import unwrapped
 from tf_impl.replica import KerasReplica
 from tf_impl.step import seed_state, timed_allreduce, with_xla
 from tf_impl.strategies import process
@@ -66,13 +65,13 @@ class _MirroredStepper:
         self._replica = replica
         self._config = replica.spec.config
         self._strategy = replica.model.distribute_strategy
-        if unwrapped(replica.updater.optimizer).gradient_accumulation_steps:
+        if compat.unwrapped(replica.updater.optimizer).gradient_accumulation_steps:
             raise InputError(
                 "Keras's gradient_accumulation_steps does not run under MirroredStrategy. "
                 "Use framework=tf, or train.backward_passes in its place."
             )
         # The gradients are summed here, and the optimizer would sum them a second time.
-        compat.disable_gradient_allreduce(unwrapped(replica.updater.optimizer))
+        compat.disable_gradient_allreduce(compat.unwrapped(replica.updater.optimizer))
         dataset = self._strategy.distribute_datasets_from_function(lambda _: self._dataset(loops))
         self.elements = iter(dataset)
         self._run_passes = with_xla(self._passes, self._config.compile)
