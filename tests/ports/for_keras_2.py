@@ -18,18 +18,25 @@ def convolutions(optimizer=None):
     return model
 
 
-def recurrent(dropout=0.0):
+def recurrent():
     model = keras.Sequential(
         [
             keras.Input((12,), dtype="int32"),
             layers.Embedding(20, 4),
-            layers.LSTM(5, return_sequences=True, dropout=dropout),
+            layers.LSTM(5, return_sequences=True),
             layers.GRU(5),
             layers.Dense(3),
         ]
     )
     optimizer = keras.optimizers.legacy.Adam(0.01, decay=0.1)
     model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    return model
+
+
+def simple_rnn(dropout=0.0):
+    rnn = layers.SimpleRNN(3, dropout=dropout)
+    model = keras.Sequential([keras.Input((12,)), layers.Embedding(20, 4), rnn, layers.Softmax()])
+    model.compile(keras.optimizers.legacy.Nadam(0.01), "sparse_categorical_crossentropy")
     return model
 
 

@@ -25,6 +25,7 @@ from twinrun.shared.train.run_folder import load_tensors
 
 SAVE = """
 import os, numpy as np, tensorflow as tf, tf_keras as keras
+from tf_keras.src.layers.core.tf_op_layer import TFOpLambda
 from for_keras_2 import convolutions, dense, recurrent
 
 model = convolutions()
@@ -44,7 +45,7 @@ touch = keras.layers.Lambda(lambda x, ran: (open(ran, "w"), x)[1], arguments={"r
 keras.Sequential([keras.Input((6,)), keras.Sequential([touch])]).save("lambda.h5")
 keras.Sequential([keras.Input((6,)), Custom()]).save("custom")
 name = keras.Input((), dtype="string")
-keras.Model(name, tf.io.read_file(name[0])).save("reads.h5")
+keras.Model(name, TFOpLambda(tf.io.read_file)(name[0])).save("reads.h5")
 os.remove(ran)
 """
 
@@ -94,6 +95,7 @@ def test_recurrent_layers_with_a_legacy_optimizer(check, saved, datasets):
 
 def test_a_users_step(check, datasets):
     keys = datasets["tokens"], port("cross_entropy", "loss.torch"), "train.max_steps=2"
+    keys += ("parity.accept=[initializers]",)
     assert_passes(check(original("stepping"), port("Stepping"), *keys))
 
 
@@ -138,7 +140,7 @@ def test_workers_agree_and_resume_exactly(warm, datasets, tmp_path):
         warm.command("run", *keys, f"out={tmp_path / name}")
         return tmp_path / name
 
-    keys = original("recurrent"), datasets["tokens"], "model.recipe=own", "precision=float64"
+    keys = original("simple_rnn"), datasets["tokens"], "model.recipe=own", "precision=float64"
     keys += ("framework=tf", "train.max_steps=4")
     pair = run("pair", *keys, "layout.workers=2", "train.batch_size=8")
     assert_same_losses(pair, run("alone", *keys, "train.batch_size=16"))

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from unittest.mock import patch
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_impl.compat import keras2_batch_norm, keras2_files, keras2_optimizers
@@ -147,8 +148,11 @@ def attribute(layer: keras.layers.Layer, name: str) -> Any:
     return private(layer, next(renamed, name))
 
 
-def running_variance(layer: keras.layers.BatchNormalization) -> str:
-    return "unbiased" if layer.fused else "biased"
+def running_statistics(layer: keras.layers.BatchNormalization) -> dict[str, Any]:
+    if layer.fused:
+        return {"momentum": layer.momentum, "variance": "unbiased"}
+    # The new value's weight passes through float32, even in a float64 model.
+    return {"momentum": 1 - float(np.float32(1 - layer.momentum)), "variance": "biased"}
 
 
 def call_keywords(layer: keras.layers.Layer, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

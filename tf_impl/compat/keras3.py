@@ -102,8 +102,9 @@ def attribute(layer: keras.Layer, name: str) -> Any:
     return getattr(layer, name)
 
 
-def running_variance(layer: keras.layers.BatchNormalization) -> str:
-    return "biased"
+def running_statistics(layer: keras.layers.BatchNormalization) -> dict[str, Any]:
+    """The settings by which it updates its running mean and variance."""
+    return {"momentum": layer.momentum, "variance": "biased"}
 
 
 def call_keywords(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

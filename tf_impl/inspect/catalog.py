@@ -95,8 +95,7 @@ def neutral_parts(layer: layers.Layer, input_shape: tuple[int, ...]) -> list[Par
         return [replace(depthwise, suffix=".depthwise"), Part("conv", pointwise, {}, ".pointwise")]
     if isinstance(layer, layers.BatchNormalization):
         weights = _weights(layer, "gamma", "beta", "moving_mean", "moving_variance")
-        settings = {"epsilon": layer.epsilon, "momentum": layer.momentum}
-        settings["variance"] = compat.running_variance(layer)
+        settings = {"epsilon": layer.epsilon} | compat.running_statistics(layer)
         return [Part("batch_norm", weights, settings)]
     if isinstance(layer, layers.LayerNormalization):
         weights = _weights(layer, "gamma", "beta")
