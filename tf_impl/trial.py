@@ -1,7 +1,6 @@
 """`python -m tf_impl.trial MAJOR JSON` exits with 0 if that Keras can build the user's model."""
 
 import json
-import os
 import sys
 from typing import Any
 
@@ -23,4 +22,3 @@ def build(references: dict[str, str], arguments: dict[str, Any]) -> None:
 if __name__ == "__main__":
     activate(int(sys.argv[1]))
     build(*json.loads(sys.argv[2]))
-    os._exit(0)  # TensorFlow's own teardown is slow.

@@ -96,6 +96,7 @@ class Updater:
             # `fit` scales the loss, and the optimizer divides the gradients again.
             scale = optimizer.scale_loss(tf.ones((), keras.backend.floatx()))
             gradients = [tf.math.scalar_mul(tf.cast(scale, g.dtype), g) for g in gradients]
+        compat.start_averages(optimizer, list(self.trained.values()))
         pairs = zip(gradients, self.trained.items(), strict=True)
         optimizer.apply_gradients([(g, v) for g, (n, v) in pairs if n not in self._unconnected])
 

@@ -188,7 +188,7 @@ def _with_absolute_paths(values: Flat, folder: Path) -> Flat:
         is_hostfile = key == "layout.hosts" and os.path.isfile(folder / expanded(value))  # noqa: PTH113
         is_interpreter = key.startswith("python.") and os.sep in value
         is_source = key in (*FACTORIES, "data.load") and file_of(value)
-        is_source = is_source or (key == "model.tf" and os.path.isdir(folder / expanded(value)))  # noqa: PTH112
-        if key in _PATHS or is_hostfile or is_interpreter or is_source:
+        is_model_folder = key == "model.tf" and os.path.isdir(folder / expanded(value))  # noqa: PTH112
+        if key in _PATHS or is_hostfile or is_interpreter or is_source or is_model_folder:
             absolute[key] = os.path.normpath(base / expanded(value))
     return absolute

@@ -12,7 +12,9 @@ from tf_keras.optimizers import legacy
 OPTIMIZERS = {
     "adam": lambda: optimizers.Adam(optimizers.schedules.ExponentialDecay(0.0625, 1, 0.5)),
     "sgd": lambda: optimizers.SGD(0.1, momentum=0.9),
-    "ema": lambda: optimizers.RMSprop(0.01, use_ema=True, ema_momentum=0.5, clipnorm=0.1),
+    "ema": lambda: optimizers.RMSprop(
+        0.01, use_ema=True, ema_momentum=0.5, ema_overwrite_frequency=2, clipnorm=0.1
+    ),
     # Legacy settings are float32 variables, so these are exact in float32.
     "legacy_adam": lambda: legacy.Adam(0.0625, 0.875, 0.96875, clipvalue=0.01),
     "legacy_decay": lambda: legacy.SGD(0.125, momentum=0.5, nesterov=True, decay=1.0),
@@ -46,6 +48,7 @@ def build(model, optimizer):
     draw = np.random.default_rng(0)
     built.set_weights([draw.uniform(0.1, 0.9, each.shape) for each in built.get_weights()])
     built.compile(OPTIMIZERS[optimizer](), "sparse_categorical_crossentropy")
+    built.layers[-1].trainable = False  # Too late: `fit` trains it.
     return built
 
 

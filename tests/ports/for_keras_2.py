@@ -5,7 +5,7 @@ import tf_keras as keras
 from tf_keras import layers
 
 
-def convolutions(optimizer=None):
+def convolutions():
     """Depthwise, a fused and a frozen BatchNorm, TensorFlow's operations and dropout."""
     x = inputs = keras.Input((28, 28, 1))
     x = layers.Conv2D(4, 3, strides=3, use_bias=False, kernel_regularizer="l2")(x * 2.0)
@@ -14,7 +14,7 @@ def convolutions(optimizer=None):
     x = layers.BatchNormalization(momentum=0.9, trainable=False)(tf.nn.relu(x))
     x = layers.Dropout(0.25)(tf.reduce_mean(x[:, 1:], axis=[1, 2]))
     model = keras.Model(inputs, layers.Dense(10, activation="softmax")(x))
-    model.compile(optimizer or keras.optimizers.AdamW(0.01), "sparse_categorical_crossentropy")
+    model.compile(keras.optimizers.AdamW(0.01), "sparse_categorical_crossentropy")
     return model
 
 
@@ -40,10 +40,10 @@ def simple_rnn(dropout=0.0):
     return model
 
 
-def dense():
+def dense(optimizer=None):
     hidden = layers.Dense(5, activation="tanh", input_shape=(6,))
     model = keras.Sequential([hidden, layers.Dense(1)])
-    model.compile(keras.optimizers.legacy.RMSprop(0.01), "mse")
+    model.compile(optimizer or keras.optimizers.legacy.RMSprop(0.01), "mse")
     return model
 
 

@@ -48,7 +48,7 @@ class Recurrent(nn.Module):
         return self.head(self.gru(self.lstm(self.embedding(x))[0])[0][:, -1])
 
 
-def dense():
+def dense(optimizer=None):
     return nn.Sequential(nn.Linear(6, 5), nn.Tanh(), nn.Linear(5, 1))
 
 

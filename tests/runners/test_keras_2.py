@@ -43,7 +43,7 @@ class Custom(keras.layers.Layer):
 ran = os.path.abspath("ran")
 touch = keras.layers.Lambda(lambda x, ran: (open(ran, "w"), x)[1], arguments={"ran": ran})
 keras.Sequential([keras.Input((6,)), keras.Sequential([touch])]).save("lambda.h5")
-keras.Sequential([keras.Input((6,)), Custom()]).save("custom")
+keras.Sequential([*model.layers, Custom()]).save("custom")
 name = keras.Input((), dtype="string")
 keras.Model(name, TFOpLambda(tf.io.read_file)(name[0])).save("reads.h5")
 os.remove(ran)
@@ -99,6 +99,12 @@ def test_a_users_step(check, datasets):
     assert_passes(check(original("stepping"), port("Stepping"), *keys))
 
 
+@pytest.mark.parametrize("name", ["rmsprop", "adagrad", "adadelta", "adamax"])
+def test_pytorch_matches_the_later_optimizers(check, datasets, name):
+    keys = datasets["regression"], f"model.args.optimizer={name}", "train.max_steps=2"
+    assert_passes(check(original("dense"), port("dense"), *keys))
+
+
 def test_a_legacy_formula_has_no_match_but_runs(check, datasets):
     keys = original("dense"), port("dense"), datasets["regression"]
     assert check(*keys)["verdict"] == "inconclusive"
@@ -117,6 +123,14 @@ def test_both_sides_start_from_a_weights_file(warm, saved, datasets, tmp_path):
     assert any("ran under Keras 2" in note for note in result["notes"])
     warm.command("export", tmp_path / "torch")
     assert (tmp_path / "torch" / "export" / "model.keras").is_file()
+
+
+def test_a_refused_folder_gives_its_weights_to_a_factory(warm, saved, datasets, tmp_path):
+    keys = original("dense"), f"model.weights={saved}/custom", datasets["regression"]
+    still = "framework=tf", "precision=float64", "optimizer.lr=0", "train.max_steps=1"
+    warm.command("run", *keys, *still, f"out={tmp_path}")
+    kernel = load_tensors(tmp_path / "weights.safetensors")["dense_1/kernel"]
+    np.testing.assert_array_equal(kernel, np.load(saved / "kernel.npy"))
 
 
 def test_weights_of_another_model_are_refused(check, saved, datasets):

@@ -20,6 +20,7 @@ model = tiny()
 model.set_weights([weight + 0.01 for weight in model.get_weights()])
 model.save("tiny.keras")
 model.save("tiny.h5")
+model.save_weights("tiny.weights.h5")
 np.save("bias.npy", model.get_weights()[1])
 
 # A whole path, since the worker has another folder. With no output_shape, loading calls it.
@@ -71,10 +72,13 @@ def test_a_keras_2_file(check, saved, tmp_path):
         file.attrs.update(model_config=json.dumps(config), keras_version="2.13.1")
     result = check(f"model.tf={old}", factory("model.torch", "faithful", "tiny"))
     assert (result["verdict"], result["precision"]) == ("pass", "float64")
+    assert any(note.startswith("Keras 3") for note in result["notes"])
 
 
-def test_a_saved_model_keeps_its_weights_on_both_sides(warm, saved, tmp_path):
-    arguments = f"model.tf={saved}/tiny.keras", factory("model.torch", "faithful", "tiny")
+@pytest.mark.parametrize("given", ["model.tf={}/tiny.keras", "model.weights={}/tiny.weights.h5"])
+def test_saved_weights_are_kept_on_both_sides(warm, saved, tmp_path, given):
+    original, port = models("tiny", "tiny")
+    arguments = given.format(saved), port, *[original] * ("weights" in given.partition("=")[0])
     still = "optimizer.lr=0", "train.max_steps=2", "frameworks=[tf,torch]"
     warm.command("compare", *arguments, *still, f"out={tmp_path}")
     for side in ("tf", "torch"):

@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from tf_impl.compat import keras2_batch_norm, keras2_files, keras2_optimizers
 from tf_impl.compat.common import inbound_nodes, private, rate_source, slots_at, sublayers
-from twinrun.shared.model.optimizer import CLIPS, OptimizerSettings
+from twinrun.shared.model.optimizer import AVERAGE, CLIPS, OptimizerSettings
 
 _module = partial(private, sys.modules)
 _tf = tf.compat.v2  # Keras 2 calls TensorFlow through these modules, which are not `tf`'s own.
@@ -93,12 +93,14 @@ def notes(model_reference: str) -> list[str]:
 
 
 def prepare(model: keras.Model) -> list[Variable]:
+    if is_compiled(model):  # `fit` ignores what was frozen or thawed after `compile`.
+        private(model, "_set_trainable_state")(private(model, "_compiled_trainable_state"))
     # Freezing a layer leaves its variables' own flag as it was.
     for variable in model.non_trainable_weights:
         private(variable, "_trainable")
         variable._trainable = False
     # A layer draws from hidden state, which neither a step's seed nor a checkpoint could set.
-    states = []
+    states: list[Variable] = []
     for layer in sublayers(model, recursive=True):
         if generator := vars(layer).get("_random_generator"):
             states.append(tf.Variable([len(states), 0], dtype=tf.int64, trainable=False))
@@ -289,6 +291,13 @@ def squares_each_row(settings: OptimizerSettings) -> bool:
 def slots(optimizer: keras.optimizers.Optimizer, variable: Variable) -> dict[str, Variable]:
     key = private(optimizer, "_var_key")(variable)
     return slots_at(optimizer, private(optimizer, "_index_dict")[key])
+
+
+def start_averages(optimizer: keras.optimizers.Optimizer, variables: list[Variable]) -> None:
+    # They were copied from the weights when it was built, and twinrun sets the weights later.
+    for variable in variables if optimizer.use_ema else ():
+        average = slots(optimizer, variable)[AVERAGE]
+        average.assign(tf.where(optimizer.iterations > 0, average, variable))
 
 
 def derived_state(optimizer: keras.optimizers.Optimizer, step: int) -> None:

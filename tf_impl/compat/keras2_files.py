@@ -3,14 +3,18 @@
 import importlib
 import json
 import re
+import sys
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import h5py
 import keras
+import tensorflow as tf
 
+from tf_impl.compat.common import private
 from twinrun.shared.errors import InputError
 
 _NAMESPACES = (
@@ -67,11 +71,21 @@ def load_model(path: str, edit: Callable[[Any], Any]) -> keras.Model:
 
 
 def load_weights(model: keras.Model, path: str) -> None:
-    if Path(path).is_dir():
-        status = model.load_weights(str(Path(path) / "variables" / "variables"))
-        status.expect_partial().assert_existing_objects_matched()
-    else:
+    if not Path(path).is_dir():
         model.load_weights(path)
+        return
+    prefix = str(Path(path) / "variables" / "variables")
+    stored = tf.train.load_checkpoint(prefix).get_variable_to_dtype_map()
+    io_ops = private(sys.modules, "tensorflow.python.ops.io_ops")
+    restore = io_ops.restore_v2
+
+    def cast(file: Any, names: Any, slices: Any, dtypes: Any) -> list[tf.Tensor]:
+        """A checkpoint gives a tensor only in the dtype in which it was saved."""
+        values = restore(file, names, slices, [stored[name] for name in names])
+        return list(map(tf.cast, values, dtypes))
+
+    with patch.object(io_ops, "restore_v2", cast):
+        model.load_weights(prefix).expect_partial().assert_existing_objects_matched()
 
 
 def folder_training_config(path: str) -> dict[str, Any]:

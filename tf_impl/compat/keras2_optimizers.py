@@ -66,7 +66,7 @@ def _from_legacy(optimizer: Any, model: keras.Model) -> keras.optimizers.Optimiz
 
 
 class _Shell(keras.optimizers.Optimizer):
-    """Holds the rate, the step count and the state of a legacy optimizer, which makes the updates."""
+    """Holds the rate, step count and state of a legacy optimizer, which makes the updates."""
 
     legacy_class: Any
 
@@ -74,9 +74,9 @@ class _Shell(keras.optimizers.Optimizer):
         super().__init__(name=type(self).__name__)
         self._learning_rate = self._build_learning_rate(learning_rate)
         # Past Keras's tracking, which would wrap the dict and save the optimizer twice.
-        vars(self)["settings"] = settings = {k: v for k, v in settings.items() if v is not None}
-        vars(self)["legacy"] = legacy = self.legacy_class(**settings)
-        vars(self).update({key: value for key, value in settings.items() if key != "name"})
+        self.__dict__["settings"] = settings = {k: v for k, v in settings.items() if v is not None}
+        self.__dict__["legacy"] = legacy = self.legacy_class(**settings)
+        self.__dict__.update({key: value for key, value in settings.items() if key != "name"})
         legacy.iterations = self.iterations
         hyper = private(legacy, "_hyper")
         # As numbers they would become float32 variables, even in a float64 model.

@@ -225,6 +225,10 @@ def slots(optimizer: keras.Optimizer, variable: Variable) -> dict[str, Variable]
     return slots_at(optimizer, private(optimizer, "_get_variable_index")(variable))
 
 
+def start_averages(optimizer: keras.Optimizer, variables: list[Variable]) -> None:
+    """Before an update, readies the weights' averages. Keras 3's first update does that itself."""
+
+
 def derived_state(optimizer: keras.Optimizer, step: int) -> np.ndarray | None:
     """Nadam's one variable that is no slot: the product of its momenta so far."""
     if type(optimizer) is not keras.optimizers.Nadam:

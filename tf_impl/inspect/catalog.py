@@ -79,7 +79,7 @@ def neutral_parts(layer: layers.Layer, input_shape: tuple[int, ...]) -> list[Par
     if isinstance(layer, layers.Dense):
         return [Part("dense", _weights(layer, "kernel", "bias"))]
     if isinstance(layer, _TRANSPOSED):  # First, since it may be a subclass of a convolution.
-        settings = {"strides": list(layer.strides), "dilation": list(layer.dilation_rate)}
+        settings: dict[str, Any] = {"strides": [*layer.strides], "dilation": [*layer.dilation_rate]}
         settings["padding"] = _cropping(layer)
         return [Part("conv_transpose", _weights(layer, "kernel", "bias"), settings)]
     if isinstance(layer, _CONVOLUTIONS):

@@ -62,7 +62,7 @@ class BuildMonitor:
         with ExitStack() as stack:
             stack.enter_context(patch.object(policies, compat.POLICY_GETTER, widened))
             for owner, name, wrapper in wrappers:
-                method = partialmethod(wrapper, getattr(owner, name))  # type: ignore[arg-type]
+                method = partialmethod(wrapper, getattr(owner, name))
                 stack.enter_context(patch.object(owner, name, method))
             yield
         keras.mixed_precision.set_global_policy(self._policy)
