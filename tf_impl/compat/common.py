@@ -1,6 +1,7 @@
 """The private names that are alike in Keras 3 and Keras 2."""
 
 import sys
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -83,10 +84,10 @@ def cast_with_logits(outputs: tf.Tensor, dtype: str) -> tf.Tensor:
     return cast
 
 
-def slots_at(optimizer: keras.optimizers.Optimizer, index: int) -> dict[str, Any]:
-    """The optimizer's state for its `index`th variable, as far as it has neutral names."""
+def slots_at(optimizer: keras.optimizers.Optimizer, index: Callable[[], int]) -> dict[str, Any]:
+    """The optimizer's state for the variable at `index()`, as far as it has neutral names."""
     return {
-        slot: private(optimizer, attribute)[index]
+        slot: private(optimizer, attribute)[index()]
         for kind, slot, attribute, setting in SLOTS
         if isinstance(optimizer, kind) and (setting is None or getattr(optimizer, setting, None))
     }

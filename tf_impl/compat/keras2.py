@@ -290,7 +290,7 @@ def squares_each_row(settings: OptimizerSettings) -> bool:
 
 def slots(optimizer: keras.optimizers.Optimizer, variable: Variable) -> dict[str, Variable]:
     key = private(optimizer, "_var_key")(variable)
-    return slots_at(optimizer, private(optimizer, "_index_dict")[key])
+    return slots_at(optimizer, lambda: private(optimizer, "_index_dict")[key])
 
 
 def start_averages(optimizer: keras.optimizers.Optimizer, variables: list[Variable]) -> None:

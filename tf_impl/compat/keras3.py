@@ -220,9 +220,7 @@ def squares_each_row(settings: OptimizerSettings) -> bool:
 
 def slots(optimizer: keras.Optimizer, variable: Variable) -> dict[str, Variable]:
     """The optimizer's state for a variable, as far as it has neutral names."""
-    if optimizer is not unwrapped(optimizer) and not optimizer.use_ema:
-        return {}
-    return slots_at(optimizer, private(optimizer, "_get_variable_index")(variable))
+    return slots_at(optimizer, lambda: private(optimizer, "_get_variable_index")(variable))
 
 
 def start_averages(optimizer: keras.Optimizer, variables: list[Variable]) -> None:
