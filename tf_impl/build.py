@@ -33,7 +33,7 @@ def build_model(spec: ReplicaSpec) -> keras.Model:
 
 def load_model(path: str, precision: str) -> keras.Model:
     try:
-        return compat.load_model(path, lambda config: in_precision(config, precision))
+        model = compat.load_model(path, lambda config: in_precision(config, precision))
     except InputError:
         raise
     except Exception as error:
@@ -43,6 +43,15 @@ def load_model(path: str, precision: str) -> keras.Model:
             "For such a model, or a file of weights alone, pass a function that builds it: "
             "model.tf=file.py:function model.weights=FILE."
         ) from error
+    refresh_normalization(model)
+    return model
+
+
+def refresh_normalization(model: keras.Model) -> None:
+    """A `Normalization` layer computes with copies of its weights, which `set_weights` leaves."""
+    for layer in compat.sublayers(model, recursive=True):
+        if isinstance(layer, keras.layers.Normalization):
+            layer.finalize_state()
 
 
 def load_weights(spec: ReplicaSpec, model: keras.Model) -> None:
@@ -58,6 +67,7 @@ def load_weights(spec: ReplicaSpec, model: keras.Model) -> None:
             "model.tf must build the layers that were saved, under the Keras that saved them "
             "(model.keras)."
         ) from error
+    refresh_normalization(model)
 
 
 def _first_line(error: Exception) -> str:

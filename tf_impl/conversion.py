@@ -9,7 +9,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_impl.build import build_model
+from tf_impl import compat
+from tf_impl.build import build_model, load_weights, refresh_normalization
 from tf_impl.inspect import catalog
 from tf_impl.inspect.construction import BuildMonitor
 from tf_impl.inspect.describe import trace
@@ -78,12 +79,12 @@ class _Model:
         with monitor.active():
             self.model = model = build_model(spec)
             self._stock = first_call(spec, model)
+            load_weights(spec, model)
+        compat.prepare(model)
         model.trainable = True  # A frozen weight of a custom layer would have no neutral name.
         if weights is not None:
             model.set_weights(weights)
-        for _, layer in catalog.named_layers(model):
-            if isinstance(layer, keras.layers.Normalization):
-                layer.finalize_state()  # It computes with copies, which `set_weights` leaves stale.
+            refresh_normalization(model)
         passes = _InferencePass(**vars(self._stock))
         with first_use("The Keras model's first call", self.precision, self._hint):
             self._traced = traced = trace(
@@ -117,7 +118,7 @@ class _Model:
                 found |= {f"{path}/mean": layer.mean, f"{path}/variance": layer.variance}
                 known |= set(map(id, layer.weights))
         others = (v for v in self.model.non_trainable_weights if id(v) not in known)
-        found |= {each.path: each for each in others if "float" in each.dtype}
+        found |= {compat.path_of(v): v for v in others if tf.as_dtype(v.dtype).is_floating}
         return {name: np.array(value) for name, value in found.items()}
 
     def _trial(self, name: str, weights: Tensors) -> Trial:

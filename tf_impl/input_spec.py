@@ -15,7 +15,7 @@ from tf_impl.inspect.construction import BuildMonitor
 from tf_impl.inspect.describe import trace
 from tf_impl.inspect.hooks import patch
 from tf_impl.passes import StockPass
-from tf_impl.recipe import _compiled_with
+from tf_impl.recipe import compiled_with
 from twinrun.shared.config.schema import Config
 from twinrun.shared.data.arrays import mapped, members, packed_like
 from twinrun.shared.data.dataset import Dataset, Examples, TargetKind
@@ -83,7 +83,7 @@ def _declared_inputs(model: keras.Model) -> Any:
         return nested[0] if isinstance(nested, list | tuple) and len(nested) == 1 else nested
     shape = (model.get_build_config() or {}).get("input_shape")
     is_one = isinstance(shape, list | tuple) and all(isinstance(n, int | None) for n in shape)
-    return keras.Input(batch_shape=shape) if shape and is_one else None
+    return keras.Input(shape[1:]) if shape and is_one else None
 
 
 def _working_inputs(model: keras.Model, declared: Any) -> Any:
@@ -103,17 +103,18 @@ def _working_inputs(model: keras.Model, declared: Any) -> Any:
 
 
 def _input_spec(declared: Any, free_length: int) -> InputSpec:
-    if not isinstance(declared, keras.KerasTensor) or declared.dtype == "string":
+    dtype = tf.as_dtype(getattr(declared, "dtype", "string"))
+    if dtype == tf.string:
         raise InputError(
             "Inputs can be made up only for one flat list or dict of numbers, and the Keras "
             f"model takes {declared}. {GIVE_DATA}"
         )
     shape = tuple(length or free_length for length in declared.shape[1:])
-    if "float" in declared.dtype:
+    if dtype.is_floating:
         return InputSpec(shape, "floats")
-    if declared.dtype == "uint8":
+    if dtype == tf.uint8:
         return InputSpec(shape, "bytes")
-    return InputSpec(shape, "flags" if declared.dtype == "bool" else "integers")
+    return InputSpec(shape, "flags" if dtype.is_bool else "integers")
 
 
 def _with_vocabularies(model: keras.Model, inputs: Any) -> Any:
@@ -177,7 +178,7 @@ def _losses(spec: ReplicaSpec, model: keras.Model, outputs: list[Output]) -> lis
     if config.loss.tf:
         loss = spec.factories.call("loss.tf", config.loss.tf)
     elif config.model.recipe == "own" and config.loss.name == "auto":
-        loss = _compiled_with(spec, model)[1]
+        loss = compiled_with(spec, model)[1]
     if isinstance(loss, dict) and "class_name" not in loss:
         return [loss.get(output.own_name) for output in outputs]
     if isinstance(loss, list | tuple):

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_impl import compat
 from tf_impl.input_pipeline import DeviceBatch
 from tf_impl.inspect import sampling
 from tf_impl.inspect.describe import output_tensors
@@ -35,7 +36,8 @@ class Objective:
         loss_share = tf.cast(batch.loss_share, self.spec.config.dtype)
         examples = self.spec.data.train.nested(batch.arrays)
         sampler = sampling.shared(batch.masks, training=True)
-        with Hooks(self.passes.model, sampler, self.spec.disable_fused_dropout).active():
+        hooks = Hooks(self.passes.model, sampler, self.spec.disable_fused_dropout)
+        with hooks.active(), compat.unscaled_losses():
             found = self.passes.run(examples, training=True, share=share, loss_share=loss_share)
         correct = tf.sign(loss_share) * self._count_correct(examples, found.outputs)
         gradients = self.updater.gradients(found.tape, found.total)

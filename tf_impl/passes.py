@@ -106,6 +106,8 @@ class TrainStepPass(StockPass):
     def run(
         self, examples: Examples, *, training: bool, share: Any = 1, loss_share: Any = 1
     ) -> Computed:
+        if tf.distribute.has_strategy():
+            raise UnsupportedStepError("that needs framework=tf, and not tf_mirrored")
         model = self.model
         optimizer = _RecordingOptimizer(loss_share)
         differentiated: list[tf.Tensor] = []

@@ -38,7 +38,7 @@ class RecipeBuilder:
         self._config = spec.config
         self._model = model
         self.recipe = Recipe()
-        self._saved_optimizer, self._saved_loss, self._loss_weights = _compiled_with(spec, model)
+        self._saved_optimizer, self._saved_loss, self._loss_weights = compiled_with(spec, model)
         for name in (name for name in _BYPASSED if overrides(model, name)):
             self.recipe.skip(
                 self._config, f"the Keras model's {name}", ["loss", "optimizer"], OVERRIDE_ADVICE
@@ -153,7 +153,7 @@ class RecipeBuilder:
         self.recipe.unexecuted.append(Unexecuted(declared, advice, [part]))
 
 
-def _compiled_with(spec: ReplicaSpec, model: keras.Model) -> tuple[Any, Any, Any]:
+def compiled_with(spec: ReplicaSpec, model: keras.Model) -> tuple[Any, Any, Any]:
     """The optimizer, loss and loss weights. A file's stay serialized, as any may fail to load."""
     path = spec.config.model.tf
     if not (path and is_saved_model(path)):

@@ -77,10 +77,8 @@ class KerasReplica:
             rates = self.planned_rates(self.spec.plan.full_steps)[0]
             optimizer_spec = optimizers.spec_of(self.updater.optimizer, self.updater.trained, rates)
             recipe = replace(recipe, optimizer_spec=optimizer_spec)
-        notes = compat.notes(str(self.spec.config.model.tf))
         return ModelInfo(
-            # A check shows the description's notes, and a run the others.
-            description=replace(self.description, notes=self.description.notes + notes),
+            description=self.description,
             recipe=recipe,
             untrained=self._untrained,
             squares_each_row=any(
@@ -95,7 +93,7 @@ class KerasReplica:
             warnings=self._warnings,
             operations=self._traced.operations,
             dropout_switched_off=self._traced.dropout_switched_off,
-            loss_notes=self._divisor[1] + notes,
+            run_notes=self._divisor[1] + compat.notes(str(self.spec.config.model.tf)),
         )
 
     @property

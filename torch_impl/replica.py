@@ -108,7 +108,7 @@ class TorchReplica:
             warnings=self._traced.warnings,
             eval_undone=self._eval_undone,
             operations=self._traced.operations,
-            loss_notes=self._divisor[1],
+            run_notes=self._divisor[1],
         )
 
     def update(self, step: int, planned_rate: float) -> float:

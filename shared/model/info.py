@@ -39,13 +39,14 @@ class ModelInfo:
     """By layer or output, what ran on the way to it from the layers before, with file and line."""
     dropout_switched_off: list[str] = field(default_factory=list)
     """Keras `Dropout` layers that a nested model's `training=False` has switched off."""
-    loss_notes: list[str] = field(default_factory=list)
+    run_notes: list[str] = field(default_factory=list)
+    """What else the user should know of how it runs, such as under which Keras."""
 
     @property
     def notes(self) -> list[str]:
         """Sentences for the user on what twinrun replaced or cast in this model."""
         widened = [f"twinrun widened the model's {each}." for each in self.low_precision]
-        return self.recipe.notes + widened + self.loss_notes
+        return self.recipe.notes + widened + self.run_notes
 
 
 @contextmanager

@@ -205,7 +205,10 @@ def _unseen(sides: Sides, measures: list[Measure]) -> Iterator[Finding]:
 
 
 def _notes(sides: Sides, evidence: Evidence, measures: list[Measure]) -> Iterator[Finding]:
-    yield from (Finding("model", "{text}", text=n) for model in sides.models for n in model.notes)
+    for info in sides.infos:
+        yield from (
+            Finding("model", "{text}", text=n) for n in info.description.notes + info.run_notes
+        )
     yield from evidence.notes.values()
     if steps := sorted({each.step for each in measures if each.at_kink}):
         words = (

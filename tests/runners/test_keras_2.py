@@ -125,6 +125,15 @@ def test_both_sides_start_from_a_weights_file(warm, saved, datasets, tmp_path):
     assert (tmp_path / "torch" / "export" / "model.keras").is_file()
 
 
+def test_a_weights_file_is_converted(warm, saved, tmp_path):
+    import torch
+
+    keys = original("dense"), port("dense"), f"model.weights={saved}/dense.h5"
+    assert warm.command("convert", *keys, f"out={tmp_path}") == 0
+    first, *_ = torch.load(tmp_path / "state_dict.pt", weights_only=True).values()
+    np.testing.assert_array_equal(first.T, np.load(saved / "kernel.npy"))
+
+
 def test_a_refused_folder_gives_its_weights_to_a_factory(warm, saved, datasets, tmp_path):
     keys = original("dense"), f"model.weights={saved}/custom", datasets["regression"]
     still = "framework=tf", "precision=float64", "optimizer.lr=0", "train.max_steps=1"

@@ -4,7 +4,7 @@ import inspect
 import itertools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -256,6 +256,10 @@ def recording_terms(loss: CompileLoss) -> Iterator[list[tf.Tensor]]:
     recording = [each and recorded(each) for each in terms] if loss.paths else terms
     with patch.object(loss.container, "_losses", recording):
         yield values
+
+
+def unscaled_losses() -> AbstractContextManager[Any]:
+    return nullcontext()  # It never runs under a strategy.
 
 
 def unwrapped(optimizer: keras.optimizers.Optimizer) -> keras.optimizers.Optimizer:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -171,6 +171,13 @@ def recording_terms(loss: keras.Loss) -> Iterator[list[tf.Tensor]]:
 
     with patch.object(loss, "_call_loss", record):
         yield values
+
+
+def unscaled_losses() -> AbstractContextManager[Any]:
+    """Keeps losses from being divided by a strategy's number of replicas. Shares do that here."""
+    return patch.object(
+        _module("keras.src.losses.loss"), "scale_loss_for_distribution", lambda x: x
+    )
 
 
 def get_optimizer(given: Any, model: keras.Model) -> Any:

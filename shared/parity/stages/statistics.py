@@ -88,10 +88,9 @@ class RunningStatistics:
             candidate = reference if self._variance_fits(momentum, self._unbiased) else "unbiased"
         if reference and candidate and reference != candidate:
             words = "BatchNorm's running variance is {values}"
-            fix = (
-                "Use torch_impl.layers.BatchNorm, or accept it with "
-                "parity.accept=[batchnorm_variance]."
-            )
+            in_keras = reference if self._sides.names.reference.startswith("tf") else candidate
+            like = "torch_impl.layers.BatchNorm" if in_keras == "biased" else "nn.BatchNorm2d"
+            fix = f"Use {like}, or accept it with parity.accept=[batchnorm_variance]."
             values = Pair(reference, candidate)
             causes.append(Finding("batchnorm_variance", words, fix, values=values))
         return causes
