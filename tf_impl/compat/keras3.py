@@ -213,7 +213,7 @@ def is_built(optimizer: keras.Optimizer) -> bool:
 
 def current_rate(optimizer: keras.Optimizer) -> tf.Tensor:
     """The learning rate of the next update."""
-    return keras.ops.convert_to_tensor(optimizer.learning_rate)
+    return tf.convert_to_tensor(optimizer.learning_rate)
 
 
 def optimizer_can_match(optimizer: keras.Optimizer, trained: list[str]) -> bool:
