@@ -41,9 +41,9 @@ def tiny():
 
 
 def noisy():
-    return _small(
-        layers.Dense(16, activation="relu"), layers.GaussianNoise(0.1), layers.Dropout(0.25)
-    )
+    """twinrun shares no truncated normal draws."""
+    noise = layers.Lambda(lambda x: x + tf.random.truncated_normal(tf.shape(x), 0, 0.1, x.dtype))
+    return _small(layers.Dense(16, activation="relu"), noise, layers.Dropout(0.25))
 
 
 def float32_only():

@@ -53,7 +53,6 @@ def test_kinds_of_model(check, datasets, reference, candidate, data):
     [
         (("recurrent", "Recurrent"), "recurrent_dropout"),
         (("stacked", "Stacked"), ""),
-        (("Transformer", "Transformer"), ""),
     ],
 )
 def test_fused_dropout_is_switched_off_and_the_verdict_says_so(check, datasets, names, accepted):
@@ -61,6 +60,12 @@ def test_fused_dropout_is_switched_off_and_the_verdict_says_so(check, datasets, 
     assert {each["name"] for each in result["accepted"]} == set(accepted.split())
     assert_passes(result)
     assert sum("was switched off" in warning for warning in result["warnings"]) == 2
+
+
+def test_attention_dropout_is_shared_and_not_switched_off(check, datasets):
+    result = check(*models("Transformer", "Transformer"), datasets["tokens"])
+    assert_passes(result)
+    assert not any("was switched off" in warning for warning in result["warnings"])
 
 
 @pytest.mark.parametrize(
@@ -237,7 +242,7 @@ def test_ambiguous_layers_are_shown_and_can_be_paired_by_hand(check):
     [
         (
             models("net", "without_a_bias", "faulty"),
-            r"(?s)last in torch.*! +dense_2.*kernel 16x10\n",
+            r"dense bias: present in tf and absent in torch\n +dense\S* / last\n",
         ),
         (models("with_a_slope", "tiny"), r"slope/alpha in tf"),
     ],
