@@ -5,11 +5,13 @@ and the reverse. Only names and views change. A wrong grouping fails the forward
 pairing does.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from torch_impl.inspect.catalog import Part
@@ -153,6 +155,7 @@ def regroup(
                 _split_attention(layers, name)
     _join_parallel(layers, guide, roles)
     _swap_pointwise(layers, guide)
+    _loosen(layers, guide)
 
 
 def _split(
@@ -242,15 +245,42 @@ def _join_parallel(layers: Layers, guide: Description, roles: dict[str, int]) ->
 
 
 def _swap_pointwise(layers: Layers, guide: Description) -> None:
-    """A convolution of size 1 is a dense layer over the channels."""
+    """A convolution of size 1 is a dense layer over the channels, and one whose stride is its size
+    is a dense layer over patches."""
     for name, layer in list(layers.described.items()):
         if layer.kind not in ("dense", "conv") or not _surplus(layers, guide)[_key(layer)]:
             continue
         *window, inputs, outputs = layer.shapes["kernel"]
-        for kind, shape in missing_from(layers, guide):
-            pointwise = shape[-2:] == (inputs, outputs) and {*shape[:-2], *window} == {1}
-            if pointwise and {kind, layer.kind} == {"dense", "conv"}:
-                weights = layers.parts[name].weights
-                part = Part(kind, weights | {"kernel": weights["kernel"].reshaped(shape)})
-                layers.exchange([name], {name: (part, layer.input)})
-                break
+        if layer.kind == "dense":
+            wanted = [("conv", (*[1] * rank, inputs, outputs)) for rank in (1, 2, 3)]
+        else:
+            tiles = layer.settings["strides"] == window
+            wanted = [("dense", (math.prod(window) * inputs, outputs))] * tiles
+        for kind, shape in [key for key in wanted if missing_from(layers, guide)[key]][:1]:
+            weights = layers.parts[name].weights
+            part = Part(kind, weights | {"kernel": weights["kernel"].reshaped(shape)})
+            layers.exchange([name], {name: (part, layer.input)})
+
+
+def _loosen(layers: Layers, guide: Description) -> None:
+    """A custom Keras layer holds as loose weights what a port holds in a `Linear` or a table."""
+    for name, layer in list(layers.described.items()):
+        if layer.kind not in ("dense", "embedding") or not _surplus(layers, guide)[_key(layer)]:
+            continue
+        missing = missing_from(layers, guide)
+        loose = {}
+        for role, weight in layers.parts[name].weights.items():
+            shape = tuple(length for length in layer.shapes[role] if length != 1)
+            if role == "embeddings" and not missing["weight", shape]:  # As a codebook may be.
+                weight = Weight(weight.tensors, torch.t)
+            elif shape != layer.shapes[role]:
+                weight = Weight(weight.tensors, torch.squeeze)
+            loose[f"{name}.{role}"] = Part("weight", {"value": weight}), Flow()
+        shapes = (("weight", part.weights["value"].read().shape) for part, _ in loose.values())
+        if Counter[_Key](shapes) <= missing:
+            layers.exchange([name], loose)
+            for each in loose:
+                placed = replace(layers.described[each], applied_to=layer.input.sources)
+                layers.described[each] = placed
+            layers.redirected[name] = layer.input
+            layers.move_hooks([name])

@@ -343,3 +343,27 @@ def shifted():
 
 def resnet50():
     return keras.applications.ResNet50(weights=None, input_shape=(32, 32, 3), classes=10)
+
+
+class Scored(layers.Layer):
+    """A custom layer that holds its own kernel, bias and scoring vector."""
+
+    def build(self, shape):
+        self.kernel = self.add_weight((shape[-1], 6))
+        self.bias = self.add_weight((6,), "zeros")
+        self.score = self.add_weight((6,))
+
+    def call(self, x):
+        hidden = ops.tanh(ops.matmul(x, self.kernel) + self.bias)
+        return hidden * ops.sum(hidden * self.score, axis=-1, keepdims=True)
+
+
+def custom_weights():
+    return attending(Scored())
+
+
+def patches():
+    inputs = keras.Input((8, 8, 3))
+    tiles = ops.transpose(ops.reshape(inputs, (-1, 2, 4, 2, 4, 3)), (0, 1, 3, 2, 4, 5))
+    embedded = layers.Dense(WIDTH, "tanh")(ops.reshape(tiles, (-1, 4, 48)))
+    return compiled(keras.Model(inputs, layers.Dense(3)(layers.Flatten()(embedded))))

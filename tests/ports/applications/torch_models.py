@@ -375,3 +375,16 @@ def resnet50():
     import torchvision
 
     return torchvision.models.resnet50(num_classes=10)
+
+
+def custom_weights():
+    def forward(net, x):
+        hidden = net.mix(x).tanh()
+        return net.head((hidden * net.score(hidden)).mean(1))
+
+    layers = {"mix": nn.Linear(WIDTH, 6), "score": nn.Linear(6, 1, bias=False)}
+    return Net(forward, **layers, head=nn.Linear(6, 3))
+
+
+def patches():
+    return classifier(4 * WIDTH, nn.Conv2d(3, WIDTH, 4, 4), nn.Tanh())

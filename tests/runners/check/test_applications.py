@@ -38,6 +38,8 @@ RIGHT_PORTS = {
     ),
     "a convolution for a Dense": ("pictures", "pointwise", "pointwise"),
     "instance norm, PReLU, SimpleRNN and RMSNorm": ("series", "small_layers", "small_layers"),
+    "a convolution for a Dense on patches": ("pictures", "patches", "patches"),
+    "Linears for a custom layer's weights": ("wide_series", "custom_weights", "custom_weights"),
     "Gaussian noise": ("pictures", "noisy", "noisy"),
     "Bernoulli for dropout": ("vectors", "depth_by_dropout", "depth_by_bernoulli"),
     "uniform for dropout": ("vectors", "depth_by_dropout", "depth_by_uniform"),
