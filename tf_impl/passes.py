@@ -94,6 +94,7 @@ class ComputeLossPass(StockPass):
         inputs = self.model_inputs(examples.inputs)
         with ExitStack() as stack:
             self._as_compiled(stack)
+            patch(stack, self.model, "optimizer", _RecordingOptimizer(1))  # It refuses to be read.
             total = compat.compute_loss(self.model)(
                 inputs, examples.targets, outputs, examples.weights, training=training
             )
@@ -133,7 +134,10 @@ class TrainStepPass(StockPass):
             inputs = self.model_inputs(examples.inputs)
             model.train_step(keras.utils.pack_x_y_sample_weight(inputs, *examples[1:]))
         if optimizer.gradients is None or not differentiated:
-            raise UnsupportedStepError("it gives self.optimizer no gradients from a GradientTape")
+            raise UnsupportedStepError(
+                "it gives self.optimizer no gradients from a GradientTape. A step with "
+                "optimizers of its own, such as a GAN's, cannot be checked"
+            )
         # The gradients come as one sum, so the penalty cannot have a share of its own.
         total = loss_share * tf.cast(differentiated[-1], keras.backend.floatx())
         penalty = loss_share * regularization(model)
@@ -176,6 +180,11 @@ class _RecordingOptimizer:
 
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
         return loss  # `Updater.apply` scales the gradients.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("_share", "_graph", "gradients"):
+            raise UnsupportedStepError(f"it sets self.optimizer.{name}")
+        vars(self)[name] = value
 
     def __getattr__(self, name: str) -> Any:
         raise UnsupportedStepError(

@@ -35,6 +35,7 @@ class KerasReplica:
         self.spec = spec
         self._monitor = BuildMonitor(spec.config)
         self._warnings: list[str] = []
+        self._divisor_notes: list[str] = []
         with self._monitor.active():
             self.model = build_model(spec)
             passes = first_call(spec, self.model)
@@ -93,12 +94,14 @@ class KerasReplica:
             warnings=self._warnings,
             operations=self._traced.operations,
             dropout_switched_off=self._traced.dropout_switched_off,
-            run_notes=self._divisor[1] + compat.notes(str(self.spec.config.model.tf)),
+            run_notes=self._divisor_notes + compat.notes(str(self.spec.config.model.tf)),
         )
 
     @property
     def divisor(self) -> Divisor | None:
-        return self._divisor[0]
+        """Found at first use, since it takes the run's initial weights: zeros would hide it."""
+        divisor, self._divisor_notes = self._divisor
+        return divisor
 
     @cached_property
     def _divisor(self) -> tuple[Divisor | None, list[str]]:

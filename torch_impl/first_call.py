@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
 
+import torch
+
 from torch_impl.build import defines
 from torch_impl.inspect.calling import (
     InputLayout,
@@ -21,6 +23,7 @@ from twinrun.shared.model.factories import first_use, inputs_hint, users_traceba
 from twinrun.shared.model.recipe import OVERRIDE_ADVICE
 from twinrun.shared.train.replica import ReplicaSpec
 
+_LATE_BATCH = 10**6
 _Call = tuple[InputLayout, TrainingStep | None]
 
 
@@ -47,6 +50,8 @@ def choose_call(spec: ReplicaSpec, hooked: HookedModel, sample: Examples) -> str
         )
         try:
             _choose(spec, hooked, sample, steps)
+            with first_call(spec, hooked, sample):
+                _require_the_same_at_each_batch(spec, hooked, sample)
         except InputError as error:
             if isinstance(error, Float64UnavailableError) or not defines(model, "forward"):
                 raise
@@ -95,6 +100,25 @@ def _choose(
     hooked.layout, hooked.step = running[0] if running else first
     with first_call(spec, hooked, sample):
         _run(hooked, sample)
+
+
+def _require_the_same_at_each_batch(
+    spec: ReplicaSpec, hooked: HookedModel, sample: Examples
+) -> None:
+    """Tries the step in training mode, at an epoch's first batch and at later ones."""
+    step = hooked.step
+    assert step
+    losses = set()
+    for step.batch_index in (spec.plan.steps_per_epoch - 1, _LATE_BATCH, _LATE_BATCH + 1, 0):
+        with (
+            torch.random.fork_rng([]),
+            torch.no_grad(),
+            hooked.keeping_buffers(),
+            hooked.op_overrides(),
+        ):
+            losses.add(repr(float(hooked.run(hooked.model_inputs(sample.inputs), sample)[1] or 0)))
+    if len(losses) > 1:
+        raise UnsupportedStepError("its loss changes with batch_idx, or from one call to the next")
 
 
 def _run(hooked: HookedModel, sample: Examples) -> None:

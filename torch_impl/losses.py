@@ -183,7 +183,9 @@ def _options(
     if not traced.output_orders[output.name].is_identity:
         return [(0, options[0][1]), (0, laid_out), *options[1:]]
     if not target.is_floating_point():
-        return [(0, laid_out), *options]
+        # A loader's targets keep their shape if the loss takes it, so that a broadcast shows.
+        as_floats = [(-1, options[1][1])] * (data.kind == "loaded")
+        return [*as_floats, (0, laid_out), *options]
     return [options[0], (2, laid_out), *((rank + 1, each) for rank, each in options[1:])]
 
 

@@ -49,6 +49,7 @@ class TorchReplica:
     def __init__(self, spec: ReplicaSpec) -> None:
         config = spec.config
         self.spec = spec
+        self._divisor_notes: list[str] = []
         self.device = torch.device("cuda" if spec.on_gpu else "cpu")
         sample = tensors(spec.probe(), torch.device("cpu"))
         self._build_and_trace(sample)
@@ -108,7 +109,7 @@ class TorchReplica:
             warnings=self._traced.warnings,
             eval_undone=self._eval_undone,
             operations=self._traced.operations,
-            run_notes=self._divisor[1],
+            run_notes=self._divisor_notes,
         )
 
     def update(self, step: int, planned_rate: float) -> float:
@@ -219,7 +220,9 @@ class TorchReplica:
 
     @property
     def divisor(self) -> Divisor | None:
-        return self._divisor[0]
+        """Found at first use, since it takes the run's initial weights: zeros would hide it."""
+        divisor, self._divisor_notes = self._divisor
+        return divisor
 
     @cached_property
     def _divisor(self) -> tuple[Divisor | None, list[str]]:

@@ -30,6 +30,9 @@ class Examples(NamedTuple):
     def arrays(self) -> list[Any]:
         return [array for part in self for array in members(part)]
 
+    def without_last(self) -> "Examples":
+        return Examples(*(mapped(lambda array: array[:-1], part) for part in self))
+
 
 @dataclass(frozen=True)
 class Split:

@@ -146,6 +146,15 @@ class TraceStep:
         return "targets" in self.batch and self.batch["targets"].dtype.kind != "f"
 
 
+@dataclass(frozen=True)
+class ConfidentLoss:
+    """The loss with the last layers' weights times `gain`, so that the model is sure of itself."""
+
+    gain: float
+    loss: float
+    penalty: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class Probes:
     """Extra passes over the first batch, for what the steps of an untrained model do not reach."""
@@ -156,6 +165,8 @@ class Probes:
     """`fitted output`s, near the targets; and `dropout`, the first output with fused dropout on."""
     fitted_loss: float | None
     """The loss of the `fitted` outputs. None if the sides cannot be compared on them."""
+    confident: ConfidentLoss | None = None
+    """It stands for `fitted_loss` where outputs cannot be put into a loss."""
     constrained: TensorMap | None = None
     """What the reference's constraints make of the weights of their probe. None if unknown."""
     gradient_norm: float | None = None

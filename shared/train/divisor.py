@@ -116,7 +116,8 @@ def _candidates(data: Dataset, declared: Sequence[Divisor]) -> Iterator[Divisor]
     found = [Divisor()]
     for index, labels in enumerate(members(split.targets)):
         if data.target_kinds[index] == "labels":
-            ends = {0, int(labels.min()), int(labels.max())}
+            values, counts = np.unique(labels[:_SURVEYED_SAMPLES], return_counts=True)
+            ends = {0, int(labels.min()), int(labels.max()), int(values[counts.argmax()])}
             found += [Divisor("targets", index, ignored) for ignored in sorted(ends)]
             found += [replace(each, index=index) for each in declared]
     for index, values in enumerate(members(split.inputs)):

@@ -74,6 +74,7 @@ class ReplicaSpec:
         plain = recipe.sources["loss"] == "config" or (
             terms is not None and all(term.ignore_class is None for term in terms)
         )
+        declared = [*declared, *(Divisor(ignored=term.ignore_class) for term in terms or ())]
         if plain or not self.plan.splits_batches:
             return None, []
         return find_divisor(self.data, loss_of, _LOSS_PRECISION[self.config.precision], declared)

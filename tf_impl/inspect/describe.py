@@ -19,6 +19,7 @@ from twinrun.shared.errors import Float64UnavailableError, InputError
 from twinrun.shared.model.description import (
     MASKED_MEAN,
     NAMING,
+    PROBE_SAMPLES,
     RECURRENT_KINDS,
     STATISTICS,
     Description,
@@ -129,6 +130,13 @@ class _TracedPass:
 
         specs = Examples(*(mapped(lambda a: tf.TensorSpec(a.shape, a.dtype), p) for p in sample))
         self.graph = compat.compiled(run).get_concrete_function(specs).graph
+        sites = self.sampler.sites
+        if len(sample.arrays[0]) >= PROBE_SAMPLES and any(s.draws != "mask" for s, _, _ in sites):
+            # Noise on a weight may have a multiple of the samples for its length by chance.
+            fewer = _TracedPass(passes, sample.without_last(), {}, training=training).sampler.sites
+            for index, ((site, x, y), (_, other, _)) in enumerate(zip(sites, fewer, strict=False)):
+                if site.draws != "mask" and x.shape == other.shape:
+                    sites[index] = replace(site, size=0), x, y
 
 
 def trace(

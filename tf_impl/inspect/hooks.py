@@ -61,6 +61,8 @@ class Hooks:
             for module in compat.RANDOM_MODULES:
                 patch(stack, module, "normal", partial(self._draw, "normal", module.normal))
                 patch(stack, module, "uniform", partial(self._draw, "uniform", module.uniform))
+                if randint := vars(module).get("randint"):
+                    patch(stack, module, "randint", partial(self._draw, "uniform", randint))
             unique = {id(layer): (path, layer) for path, layer in catalog.named_layers(self.model)}
             for path, layer in unique.values():
                 if catalog.is_recognized(layer):
@@ -131,19 +133,21 @@ class Hooks:
         drawn = native(*args, **kwargs)
         # A port would augment in its input pipeline, with other draws.
         augments = self._running and catalog.is_augmentation(self._running[1])
-        if not self.sampler or augments or not drawn.dtype.is_floating:
+        if not self.sampler or augments:
             return drawn
         given = inspect.signature(native).bind(*args, **kwargs).arguments
-        if (noise := self.sampler.draw(kind, drawn, _repeats(native, given.get("seed")))) is None:
+        like = drawn if drawn.dtype.is_floating else tf.cast(drawn, tf.float64)
+        if (noise := self.sampler.draw(kind, like, _repeats(native, given.get("seed")))) is None:
             return drawn
 
         def argument(name: str, default: float) -> tf.Tensor:
             value = default if given.get(name) is None else given[name]
-            return tf.cast(tf.convert_to_tensor(value, dtype_hint=drawn.dtype), drawn.dtype)
+            return tf.cast(tf.convert_to_tensor(value, dtype_hint=like.dtype), like.dtype)
 
         if kind == "normal":
             return argument("mean", 0) + argument("stddev", 1) * noise
-        return argument("minval", 0) + (argument("maxval", 1) - argument("minval", 0)) * noise
+        value = argument("minval", 0) + (argument("maxval", 1) - argument("minval", 0)) * noise
+        return value if drawn.dtype.is_floating else tf.cast(tf.floor(value), drawn.dtype)
 
 
 def _repeats(function: Any, seed: Any) -> bool:

@@ -1,6 +1,7 @@
 """Describes a PyTorch model from its traced passes."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -114,12 +115,12 @@ def trace(
             seen = run_pass()
             # A checkpointed block may make its graph only in the backward pass.
             reached = reached if seen.uses_checkpointing else _reached_from(seen.ends, model)
-        fixed_seed = False
         if hooked.disable_fused_dropout and seen.tracker.sites:
-            rng_state = torch.get_rng_state()
-            with torch.no_grad():
-                run_pass()
-            fixed_seed = torch.equal(rng_state, torch.get_rng_state())
+            _mark_fixed_seeds(seen.tracker.sites, run_pass)
+        fewer = partial(TracedPass, hooked, sample.without_last(), config.keep_order, guide)
+        _mark_draws_for_all_samples(seen.tracker.sites, fewer)
+        with hooked.evaluating():
+            _mark_draws_for_all_samples(in_evaluation, fewer)
 
     samples = seen.samples
     noise = [site for site in in_evaluation if site.draws != "mask"]
@@ -128,8 +129,8 @@ def trace(
         for key, each in seen.outputs.items()
     }
     unnamed = replace(
-        _description(seen, orders, fixed_seed, guide),
-        evaluation_draws=[_site(seen, site, False) for site in noise],
+        _description(seen, orders, guide),
+        evaluation_draws=[_site(seen, site) for site in noise],
         dropout_in_evaluation=[
             f"rate {site.rate:g}" for site in in_evaluation if site.draws == "mask"
         ],
@@ -177,8 +178,27 @@ def trace(
     )
 
 
+def _mark_fixed_seeds(sites: list[TrackedSite], run_pass: Callable[[], TracedPass]) -> None:
+    """Noise is compared with another pass's. Two small masks may be equal by chance."""
+    rng_state = torch.get_rng_state()
+    with torch.no_grad():
+        again = run_pass().tracker.sites
+    reseeded = torch.equal(rng_state, torch.get_rng_state())
+    for site, other in zip(sites, again, strict=False):
+        is_noise = site.draws != "mask" and site.output.is_floating_point()
+        site.fixed_seed = torch.equal(site.output, other.output) if is_noise else reseeded
+
+
+def _mark_draws_for_all_samples(sites: list[TrackedSite], fewer: Callable[[], TracedPass]) -> None:
+    """Noise on a weight may have a multiple of the samples for its size by chance."""
+    if any(site.draws != "mask" for site in sites):
+        with torch.no_grad():
+            for site, other in zip(sites, fewer().tracker.sites, strict=False):
+                site.per_sample = site.draws == "mask" or site.mask_shape != other.mask_shape
+
+
 def _description(
-    seen: TracedPass, orders: dict[str, Permutation], fixed_seed: bool, guide: Description | None
+    seen: TracedPass, orders: dict[str, Permutation], guide: Description | None
 ) -> Description:
     """The description of a pass in training mode, with the layers' own names."""
     resolved = seen.layers.resolved
@@ -199,7 +219,7 @@ def _description(
             )
             for layer in seen.layers.described.values()
         ],
-        dropouts=[_site(seen, site, fixed_seed) for site in seen.tracker.sites],
+        dropouts=[_site(seen, site) for site in seen.tracker.sites],
         output=flow(seen.ends[0]),
         output_shape=(),
         outputs=[
@@ -222,15 +242,15 @@ def _reached_from(ends: list[Tensor], model: nn.Module) -> set[Tensor]:
     return {node.variable for node in graph_of(ends) if hasattr(node, "variable")}
 
 
-def _site(seen: TracedPass, site: TrackedSite, fixed_seed: bool) -> DropoutSite:
+def _site(seen: TracedPass, site: TrackedSite) -> DropoutSite:
     size, rest = divmod(math.prod(site.mask_shape), seen.samples)
+    rest = rest or not site.per_sample
     if site.draws != "mask":
-        rest = rest or not any(length % seen.samples == 0 for length in site.mask_shape)
         return DropoutSite(
             rate=0.0,
             size=0 if rest else size,
             input=Flow(),
-            fixed_seed=fixed_seed,
+            fixed_seed=site.fixed_seed,
             draws=site.draws,
         )
     if rest and site.input and site.input.keys.shape == site.mask_shape:
@@ -244,7 +264,7 @@ def _site(seen: TracedPass, site: TrackedSite, fixed_seed: bool) -> DropoutSite:
         input=flow,
         broadcast=broadcast_shape(*shapes),
         discarded=id(site.output) not in {*seen.tracker.used, *map(id, seen.ends)},
-        fixed_seed=fixed_seed,
+        fixed_seed=site.fixed_seed,
         in_attention=in_attention,
     )
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.nn.utils.rnn import PackedSequence
 
 from torch_impl.compat import tensors_in
@@ -64,7 +65,7 @@ class HookedModel:
         modes = {module: module.training for module in self.model.modules()}
         self.model.eval()
         try:
-            with torch.no_grad():
+            with torch.no_grad(), self.keeping_buffers() if self.step else nullcontext():
                 yield
         finally:
             if self.calls_train:
@@ -72,6 +73,16 @@ class HookedModel:
             else:
                 for module, training in modes.items():
                     module.training = training
+
+    @contextmanager
+    def keeping_buffers(self) -> Iterator[None]:
+        """Puts the buffers back, which a `training_step` may change in any mode."""
+        before = [(each, each.clone()) for each in self.model.buffers() if not is_lazy(each)]
+        try:
+            yield
+        finally:
+            for buffer, value in before:
+                buffer.detach().copy_(value)
 
     @contextmanager
     def fused_dropout_on(self) -> Iterator[None]:

@@ -51,6 +51,8 @@ class TrackedSite:
     """Of the tensor that it is applied to."""
     attention: str = ""
     """The attention layer whose weights it drops."""
+    fixed_seed: bool = False
+    per_sample: bool = True
 
 
 class Piece(NamedTuple):

@@ -25,6 +25,7 @@ _DRAWS: dict[Any, tuple[Draws, tuple[str, ...]]] = {
     **dict.fromkeys(
         (torch.bernoulli, Tensor.bernoulli, Tensor.bernoulli_), ("mask", ("input", "p"))
     ),
+    torch.randint: ("uniform", ("low", "high", "size")),
     torch.normal: ("normal", ("mean", "std")),
     Tensor.normal_: ("normal", ("input", "mean", "std")),
     Tensor.uniform_: ("uniform", ("input", "from", "to")),
@@ -85,6 +86,10 @@ class DrawCall:
             return None
         draws, names = _DRAWS[function]
         given = dict(zip(names, arguments, strict=False)) | keywords
+        if function is torch.randint:  # With one bound, that is the upper.
+            bounds = [each for each in arguments if isinstance(each, int)]
+            bounds += [keywords[name] for name in ("low", "high") if name in keywords]
+            given = dict(zip(("from", "to"), [0, *bounds][-2:], strict=True)) | {"whole": True}
         if draws == "mask":
             given.setdefault("p", 0.5 if function is Tensor.bernoulli_ else given["input"])
             if isinstance(chance := given["p"], Tensor):
@@ -109,7 +114,8 @@ class DrawCall:
         if self.draws == "normal":
             return torch.as_tensor(given.get("mean", 0) + given.get("std", 1) * standard)
         low = given.get("from", 0)
-        return torch.as_tensor(low + (given.get("to", 1) - low) * standard)
+        value = torch.as_tensor(low + (given.get("to", 1) - low) * standard)
+        return value.floor() if "whole" in given else value
 
 
 def can_unfuse(module: nn.MultiheadAttention) -> bool:
@@ -196,7 +202,8 @@ class SharedSampler(TorchFunctionMode):
         result = func(*args, **kwargs)
         shared = draw and (self._training or draw.draws != "mask")
         if draw and shared and (standard := self._next(result.shape, draw.rate)) is not None:
-            result.detach().copy_(draw.result(standard.to(result)).detach())
+            dtype = result.dtype if result.is_floating_point() else torch.float64
+            result.detach().copy_(draw.result(standard.to(result.device, dtype)).detach())
         return result
 
     def _next(self, shape: Sequence[int], rate: float) -> Tensor | None:

@@ -33,8 +33,12 @@ def compare(sides: Sides, evidence: Evidence, traces: Pair[Trace]) -> None:
     if "dropout" in probes.candidate.outputs and not [*dropout.latent_causes(sides), *accepted]:
         results.append(_dropout_effect(sides, step, forward, probes))
     alike = not loss.counts_penalty_as_loss(traces.map(lambda trace: trace.steps[0].forward))
-    if probes.candidate.fitted_loss is not None and alike and "loss" not in evidence.excused:
-        results.append(_late_loss(sides, step, probes))
+    if "loss" not in evidence.excused:
+        fitted = probes.candidate.fitted_loss is not None and alike
+        results.append(_late_loss(sides, step, probes) if fitted else _confident_loss(probes))
+    if sides.reference.fused_dropout and "dropout" not in probes.candidate.outputs:
+        words = "The dropout that was switched off could not be probed: a step returns no outputs."
+        evidence.doubts.append(Finding("dropout_effect", words, "Have the step call the model."))
     with np.errstate(all="ignore"):
         amplified = Forward(sides, step, probes.map(lambda each: each.amplified))
         results.append(_large_activations(amplified, forward.not_compared))
@@ -72,6 +76,18 @@ def _late_loss(sides: Sides, step: TraceStep, probes: Pair[Probes]) -> _Result:
     (cause,) = loss.causes(sides, step.batch, outputs, losses) or [unnamed]
     words = "once the outputs near their targets, {cause}"
     return [measure], [Finding(cause.kind, words, cause.fix, cause=cause)]
+
+
+def _confident_loss(probes: Pair[Probes]) -> _Result:
+    expected, actual = probes.map(lambda each: each.confident)
+    if not (expected and actual):
+        return [], []
+    apart = expected.loss - actual.loss
+    apart = min(abs(apart), abs(apart + expected.penalty - actual.penalty))
+    size = max(abs(expected.loss), abs(expected.loss + expected.penalty))
+    measure = Measure(1, "probe", "loss", "confident", apart, LOOSE_RTOL * size, size)
+    words = "the losses part once the model is sure of its outputs"
+    return [measure], [Finding("loss", words, "Look for a clamp or an epsilon in one of them.")]
 
 
 def _dropout_effect(

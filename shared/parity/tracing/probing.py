@@ -14,11 +14,14 @@ from twinrun.shared.model.losses import with_targets
 from twinrun.shared.parity.measures import Measure, distance
 from twinrun.shared.parity.observer import Observer
 from twinrun.shared.parity.tolerances import perturbed
+from twinrun.shared.parity.trace import ConfidentLoss
 from twinrun.shared.train import rng
 from twinrun.shared.train.plan import Batch
 
 _OUTER_GAIN = 64
 _INNER_GAIN = 8
+_CONFIDENT_GAINS = (16, 8, 4, 2)
+_CONFIDENT_LOSS_GROWTH = 2.5
 _RIGHT_MARGIN = 4
 _WRONG_MARGIN = 8
 _DROPOUT_PASSES = 16
@@ -38,6 +41,25 @@ def amplified(model: Description, weights: Tensors) -> Tensors:
         for role in gains.keys() & layer.shapes.keys():
             changed[f"{layer.name}/{role}"] = weights[f"{layer.name}/{role}"] * gains[role]
     return changed
+
+
+def confident(model: Description, weights: Tensors, gain: float) -> Tensors:
+    """The weights, with the kernels of the layers that feed no other times `gain`."""
+    feeding = {source for layer in model.layers for source in layer.input.sources}
+    last = (f"{layer.name}/kernel" for layer in model.layers if layer.name not in feeding)
+    return weights | {name: weights[name] * gain for name in last if name in weights}
+
+
+def confident_loss(
+    observer: Observer, weights: Tensors, batch: Batch, usual: float, *, gradients: bool
+) -> ConfidentLoss:
+    """At the largest gain that keeps the loss moderate. Beyond, right losses clip unalike."""
+    for gain in _CONFIDENT_GAINS:
+        observer.set_weights(confident(observer.description, weights, gain))
+        seen = observer.observe(batch.arrays, gradients=gradients)
+        if abs(seen.loss) <= _CONFIDENT_LOSS_GROWTH * abs(usual):
+            break
+    return ConfidentLoss(gain, seen.loss, seen.penalty)
 
 
 def nearly_fitted(model: Description, outputs: Tensors, batch: Batch) -> Tensors:

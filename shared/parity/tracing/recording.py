@@ -112,6 +112,12 @@ class Recording(Tracer):
             self.observer.set_weights(large)
             seen = self.observer.observe(batch.arrays, gradients=True)
             self._large_gradient_sizes = sizes_of(seen.gradients)
+        confident = None
+        if not self.spec.config.model.built_in:
+            usual = self._forward.loss
+            confident = probing.confident_loss(
+                self.observer, weights, batch, usual, gradients=gradients
+            )
         self.observer.set_weights(weights)
         fitted = probing.nearly_fitted(self.description, outputs, batch)
         probed = {f"fitted {name}": each for name, each in fitted.items()}
@@ -122,6 +128,7 @@ class Recording(Tracer):
             amplified=ForwardPass(values=self.files.local("amplified", values), noise=noise),
             outputs=self.files.local("probes", probed),
             fitted_loss=fitted_loss if np.isfinite(fitted_loss) else None,
+            confident=confident,
             constrained=self._constrained(weights),
             gradient_norm=next(filter(math.isfinite, self._large_gradient_sizes[:1]), None),
         )

@@ -29,7 +29,7 @@ from twinrun.shared.parity.stages import loss, settings
 from twinrun.shared.parity.stages.forward import Forward, epsilon_differences
 from twinrun.shared.parity.stages.gradients import Gradients, sizes_of
 from twinrun.shared.parity.tolerances import LOOSE_RTOL
-from twinrun.shared.parity.trace import Constraints, ForwardPass, Probes, Trace
+from twinrun.shared.parity.trace import ConfidentLoss, Constraints, ForwardPass, Probes, Trace
 from twinrun.shared.parity.tracing import constraints, probing
 from twinrun.shared.parity.tracing.soak import soak
 from twinrun.shared.parity.tracing.tracer import CheckReply, Tracer
@@ -163,6 +163,12 @@ class Replay(Tracer):
         paired = len(names) == len(outputs) == len(self._sides.reference.outputs)
         if expected.fitted_loss is not None and paired and all(map(is_alike, names)):
             fitted_loss = self.observer.loss_of(fitted, batch.arrays)
+        confident = None
+        if expected.confident:
+            gain = expected.confident.gain
+            self.observer.set_weights(probing.confident(self._sides.reference, weights, gain))
+            seen = self.observer.observe(batch.arrays, gradients=False)
+            confident = ConfidentLoss(gain, seen.loss, seen.penalty)
         limited = expected.gradient_norm
         # Asked first: mirrored replicas share their weights, and take turns at each gather.
         with_gradients = self._any_worker(limited is not None)
@@ -177,6 +183,7 @@ class Replay(Tracer):
                 "probes", probed | {f"fitted {n}": v for n, v in fitted.items()}
             ),
             fitted_loss=None if np.isnan(fitted_loss) else fitted_loss,
+            confident=confident,
             gradient_norm=gradient_norm,
         )
 

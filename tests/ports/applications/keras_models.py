@@ -367,3 +367,39 @@ def patches():
     tiles = ops.transpose(ops.reshape(inputs, (-1, 2, 4, 2, 4, 3)), (0, 1, 3, 2, 4, 5))
     embedded = layers.Dense(WIDTH, "tanh")(ops.reshape(tiles, (-1, 4, 48)))
     return compiled(keras.Model(inputs, layers.Dense(3)(layers.Flatten()(embedded))))
+
+
+class SetsItsRate(OwnStep):
+    def train_step(self, data):
+        self.optimizer.learning_rate = 0.01
+        return super().train_step(data)
+
+
+class WarmsUp(ConfidencePenalty):
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+        late = ops.cast(self.optimizer.iterations > 1000, y_pred.dtype)
+        return super().compute_loss(x, y, y_pred) + late * ops.mean(y_pred)
+
+
+def setting_its_rate():
+    return overriding(SetsItsRate)
+
+
+def warming_up():
+    return overriding(WarmsUp)
+
+
+class Jitter(layers.Layer):
+    """A whole number for each sample, and a draw for no sample in particular that is not used."""
+
+    def call(self, x):
+        steps = tf.random.uniform((tf.shape(x)[0], 1), 2, 9, tf.int64)
+        return x * ops.cast(steps, x.dtype) + 0 * tf.random.normal((6,), dtype=x.dtype)
+
+
+def jittered():
+    return stack((6,), Jitter(), layers.Dense(3))
+
+
+def ratings_by_features():
+    return stack((6,), layers.Dense(WIDTH, "tanh"), layers.Dense(1), loss="mse")

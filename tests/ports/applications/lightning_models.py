@@ -45,3 +45,19 @@ class Recommender(LightningModule):
         user, item, rating, weight = batch
         both = functional.pad(self.users(user), (0, 4)) + functional.pad(self.items(item), (4, 0))
         return (weight * (self.mlp(both).squeeze(1) - rating) ** 2).mean()
+
+
+class ChangesLateInAnEpoch(ConfidencePenalty):
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx)["loss"] * (2 if batch_idx > 50 else 1)
+
+
+class ClampsItsProbabilities(LightningModule):
+    """Its step does not go through `forward`."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3), nn.Sigmoid())
+
+    def training_step(self, batch, batch_idx):
+        return functional.binary_cross_entropy(self.net(batch[0]).clamp(0.01, 0.99), batch[1])

@@ -388,3 +388,25 @@ def custom_weights():
 
 def patches():
     return classifier(4 * WIDTH, nn.Conv2d(3, WIDTH, 4, 4), nn.Tanh())
+
+
+def jittered():
+    def forward(net, x):
+        return net.head(x * torch.randint(2, 9, (len(x), 1)) + 0 * torch.randn(6))
+
+    return Net(forward, head=nn.Linear(6, 3))
+
+
+def repeating_noise():
+    def forward(net, x):
+        x = net.conv(x)
+        if net.training:
+            x = x + 0.3 * torch.randn(x.shape, generator=torch.Generator().manual_seed(1))
+            x = x * torch.empty(x.shape).normal_(1, math.sqrt(0.2 / 0.8))
+        return net.head(x.flatten(1))
+
+    return Net(forward, conv=nn.Conv2d(3, 4, 3), head=nn.Linear(144, 3))
+
+
+def one_column():
+    return nn.Sequential(nn.Linear(6, WIDTH), nn.Tanh(), nn.Linear(WIDTH, 1))

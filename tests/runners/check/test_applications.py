@@ -40,6 +40,7 @@ RIGHT_PORTS = {
     "instance norm, PReLU, SimpleRNN and RMSNorm": ("series", "small_layers", "small_layers"),
     "a convolution for a Dense on patches": ("pictures", "patches", "patches"),
     "Linears for a custom layer's weights": ("wide_series", "custom_weights", "custom_weights"),
+    "random integers": ("vectors", "jittered", "jittered"),
     "Gaussian noise": ("pictures", "noisy", "noisy"),
     "Bernoulli for dropout": ("vectors", "depth_by_dropout", "depth_by_bernoulli"),
     "uniform for dropout": ("vectors", "depth_by_dropout", "depth_by_uniform"),
@@ -78,6 +79,15 @@ FAULTS = {
     "no noise": (
         ("pictures", "noisy", "noiseless"),
         ("dropout_missing", "only tf has normal draw 2"),
+    ),
+    "noise that repeats": (("pictures", "noisy", "repeating_noise"), ("dropout_seed",)),
+    "whole-number targets that broadcast": (
+        ("vectors", "ratings_by_features", "one_column", "squared_error"),
+        ("loss", "broadcast"),
+    ),
+    "a clamp in a step that returns no outputs": (
+        ("multi_hot", "multi_label", "lightning.ClampsItsProbabilities"),
+        ("loss", "sure of its outputs"),
     ),
     "more noise": (("pictures", "noisy", "noisier"), ("unknown",)),
     "another VAE loss": (("no_target", "vae", "vae", "half_the_divergence"), ("unknown",)),
@@ -143,6 +153,9 @@ def test_where_no_cause_fits_each_sides_operations_are_shown(check):
     [
         ("shrinking", "lightning.ConfidencePenalty", "kernel without self.optimizer"),
         ("annealing", "lightning.ConfidencePenalty", "self.optimizer.iterations"),
+        ("setting_its_rate", "lightning.ConfidencePenalty", "sets self.optimizer.learning_rate"),
+        ("warming_up", "lightning.ConfidencePenalty", "self.optimizer.iterations"),
+        ("by_train_step", "lightning.ChangesLateInAnEpoch", "changes with batch_idx"),
         ("by_train_step", "lightning.Anneals", "self.current_epoch"),
     ],
 )
