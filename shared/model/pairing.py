@@ -55,7 +55,10 @@ def require_paired(models: dict[str, Description]) -> None:
             "Some layers have no partner with the same weights. The models differ in:\n"
             f"{differences}\n" + advice
         )
-    unpaired = {reference_name: _unpaired(first, other), name: _unpaired(other, first)}
+    # One layer too many shifts the names of all that follow, which are not to blame.
+    unpaired = {reference_name: _without_like(first, other), name: _without_like(other, first)}
+    if not any(unpaired.values()):
+        unpaired = {reference_name: _unpaired(first, other), name: _unpaired(other, first)}
     lists = [f"{_listed(names)} in {side}" for side, names in unpaired.items() if names]
     raise InputError(
         f"These layers have no partner with the same weights: {'; '.join(lists)}.\n\n"
@@ -145,6 +148,12 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + f" and {rest} more" if rest > 1 else ", ".join(names)
 
 
+def _without_like(model: Description, other: Description) -> list[str]:
+    """The layers of whose kind and shapes the other model has fewer."""
+    own, others = (Counter(repr(x.signature) for x in each.layers) for each in (model, other))
+    return [layer.own_name for layer in model.layers if repr(layer.signature) in own - others]
+
+
 def _unpaired(model: Description, other: Description) -> list[str]:
     return [each.own_name for each in model.layers if not _matches(each, other.layer(each.name))]
 
@@ -165,4 +174,6 @@ def _advice(first: Description, second: Description) -> str:
         ranks = {len(layer.shapes.get("bias", ())) for layer in (one, other)}
         if one.kind == other.kind == "gru" and ranks == {1, 2}:
             return "PyTorch has no GRU like Keras's with reset_after=False."
-    return f"Give both models the same layers, biases included. {_MAP_ADVICE}"
+    advice = "Give both models the same layers, biases included."
+    shapes = [sorted(repr(layer.signature) for layer in each.layers) for each in (first, second)]
+    return f"{advice} {_MAP_ADVICE}" if shapes[0] == shapes[1] else advice

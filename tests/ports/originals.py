@@ -40,10 +40,22 @@ def tiny():
     return _small(layers.Dense(16, activation="relu"), layers.Dropout(0.25))
 
 
-def noisy():
+class TruncatedNoise(layers.Layer):
     """twinrun shares no truncated normal draws."""
-    noise = layers.Lambda(lambda x: x + tf.random.truncated_normal(tf.shape(x), 0, 0.1, x.dtype))
-    return _small(layers.Dense(16, activation="relu"), noise, layers.Dropout(0.25))
+
+    def __init__(self):
+        super().__init__()
+        self.seed = keras.random.SeedGenerator()
+
+    def call(self, x, training=False):
+        shape = keras.ops.shape(x)
+        return (
+            x + keras.random.truncated_normal(shape, 0, 0.1, x.dtype, self.seed) if training else x
+        )
+
+
+def noisy():
+    return _small(layers.Dense(16, activation="relu"), TruncatedNoise(), layers.Dropout(0.25))
 
 
 def float32_only():
