@@ -109,10 +109,7 @@ def _summary_lines(result: ConvertResult, config: Config, folder: Path) -> Itera
             names = ", ".join(f"{layer} in {side}" for side, layer in found.own_names.items())
             yield f"  where: {names or found.layer}, {found.tensor}{probe}"
             yield f"  by:    {found.amount}, on {inputs}"
-        for cause in found.causes:
-            yield f"  cause: {cause.words}" + (f"\n  fix:   {cause.fix}" if cause.fix else "")
-        if found.pairing:
-            yield found.pairing
+        yield from found.explanation()
         return
     if result.reason:
         yield f"INCONCLUSIVE: nothing differs, but that proves little. {result.reason}"

@@ -97,15 +97,11 @@ class KerasReplica:
             run_notes=self._divisor_notes + compat.notes(str(self.spec.config.model.tf)),
         )
 
-    @property
+    @cached_property
     def divisor(self) -> Divisor | None:
         """Found at first use, since it takes the run's initial weights: zeros would hide it."""
-        divisor, self._divisor_notes = self._divisor
+        divisor, self._divisor_notes = self.spec.find_divisor(self, self.recipe)
         return divisor
-
-    @cached_property
-    def _divisor(self) -> tuple[Divisor | None, list[str]]:
-        return self.spec.find_divisor(self, self.recipe)
 
     def weights(self) -> Tensors:
         return self.observer.weights()

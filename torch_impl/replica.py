@@ -218,19 +218,15 @@ class TorchReplica:
             squared_error = float((outputs.flatten() - examples.targets.flatten()).square().mean())
         return EvalMetrics(loss, penalty, correct, squared_error)
 
-    @property
+    @cached_property
     def divisor(self) -> Divisor | None:
         """Found at first use, since it takes the run's initial weights: zeros would hide it."""
-        divisor, self._divisor_notes = self._divisor
-        return divisor
-
-    @cached_property
-    def _divisor(self) -> tuple[Divisor | None, list[str]]:
         declared = DeclaredDivisors()
         if self.spec.plan.splits_batches:
             with declared:
                 self.evaluate(HostBatch(self.spec.probe(), []))
-        return self.spec.find_divisor(self, self.recipe, declared.found)
+        divisor, self._divisor_notes = self.spec.find_divisor(self, self.recipe, declared.found)
+        return divisor
 
     def set_unnamed(self, native: Tensors) -> list[str]:
         named = {tensor for weight in self._traced.weights.values() for tensor in weight.tensors}

@@ -53,10 +53,7 @@ def summary_lines(result: CheckResult) -> Iterator[str]:
             yield f"FAIL: {name} does not train like {reference}."
             yield f"  where: step {found.step}, {found.stage}, {layer}, {found.tensor}"
             yield f"  by:    {found.amount}"
-            for cause in found.causes:
-                yield f"  cause: {cause.words}" + (f"\n  fix:   {cause.fix}" if cause.fix else "")
-            if found.pairing:
-                yield found.pairing
+            yield from found.explanation()
         elif port.reason:
             yield f"INCONCLUSIVE for {name} against {reference}. {port.reason}"
         else:

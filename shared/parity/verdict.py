@@ -38,6 +38,13 @@ class Divergence:
     causes: list[Cause]
     pairing: str | None
 
+    def explanation(self) -> Iterator[str]:
+        """A summary's lines on each cause and its fix, and on any doubtful pairing."""
+        for cause in self.causes:
+            yield f"  cause: {cause.words}" + (f"\n  fix:   {cause.fix}" if cause.fix else "")
+        if self.pairing:
+            yield self.pairing
+
 
 @dataclass(frozen=True)
 class PairedLayer:

@@ -43,3 +43,12 @@ def compare(warm, tmp_path):
         return result_in(out)
 
     return run
+
+
+@pytest.fixture
+def run(warm, tmp_path):
+    def on_warm_workers(name, *arguments):
+        warm.command("run", *arguments, f"out={tmp_path / name}")
+        return tmp_path / name
+
+    return on_warm_workers

@@ -90,4 +90,4 @@ def test_the_losses_are_those_of_fit(warm, tmp_path):
     pairs = [f"{model}={loader}" for model, loader in FITTED.items()]
     subprocess.run([sys.executable, PORTS / "applications/fit.py", tmp_path, *pairs], check=True)
     for model, losses in found.items():
-        np.testing.assert_allclose(losses, np.load(tmp_path / f"{model}.npy"), rtol=1e-6)
+        np.testing.assert_allclose(losses, np.load(tmp_path / f"{model}.npy"), rtol=1e-9)

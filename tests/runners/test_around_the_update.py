@@ -36,15 +36,6 @@ AVERAGING = (
 )
 
 
-@pytest.fixture
-def run(warm, tmp_path):
-    def start(name, *keys):
-        warm.command("run", *keys, f"out={tmp_path / name}")
-        return tmp_path / name
-
-    return start
-
-
 def weights_in(folder):
     return load_tensors(folder / "weights.safetensors")
 

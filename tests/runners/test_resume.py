@@ -34,15 +34,6 @@ OWN_OPTIMIZER_AT_A_GIVEN_RATE = "model.recipe=own", "optimizer.lr=0.01"
 
 
 @pytest.fixture
-def run(warm, tmp_path):
-    def on_warm_workers(name, *arguments):
-        warm.command("run", *arguments, f"out={tmp_path / name}")
-        return tmp_path / name
-
-    return on_warm_workers
-
-
-@pytest.fixture
 def begun(run):
     return run("begun", "framework=torch", *TINY, "train.max_steps=6", "train.checkpoint_every=2")
 

@@ -5,7 +5,7 @@ Both optimizers get the reference's gradients, so whatever differs here is the o
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -25,6 +25,7 @@ from twinrun.shared.parity.causes.optimizer_formulas import (
     StepInput,
     subsample,
 )
+from twinrun.shared.parity.causes.update_history import SubsampledStep, UpdateHistory
 from twinrun.shared.parity.evidence import Evidence
 from twinrun.shared.parity.findings import Finding
 from twinrun.shared.parity.measures import (
@@ -52,46 +53,6 @@ _OF_ANY_OPTIMIZER = ("weight_decay", "amsgrad", "gradient_accumulation_steps", "
 """The fields that mean the same in an optimizer whose formula twinrun does not know."""
 
 
-@dataclass(frozen=True)
-class _SubsampledStep:
-    """A few hundred elements of one tensor at one step, and the measure of its whole update."""
-
-    given: StepInput
-    rates: Pair[float]
-    updates: Pair[np.ndarray]
-    measure: Measure
-
-
-@dataclass
-class _History:
-    """The updates of one tensor that both sides train, and the formulas that they declare."""
-
-    formulas: Pair[Formula]
-    steps: list[_SubsampledStep] = field(default_factory=list)
-    expected: Formula | None = None
-    """The reference's formula with the accepted differences, if it is one that twinrun knows."""
-    simulations: tuple[Simulation, Simulation] | None = None
-    """Of the reference's formula without and with the accepted differences, if there are any."""
-
-    def fitted_formula(self, side: int) -> Formula | None:
-        """Of the formulas that reproduce a side's updates, the nearest to the one it declares."""
-        variants = self.formulas[side].variants(self.formulas.reference)
-        return next((each for each in variants if self.is_reproduced_by(each, side)), None)
-
-    def is_reproduced_by(self, formula: Formula, side: int, rates_of: int | None = None) -> bool:
-        """Whether `formula` gives the updates of a side: 0 is the reference and 1 the candidate."""
-        simulation = Simulation(formula)
-        for each in self.steps:
-            observed = each.updates[side]
-            growth = max(1, magnitude(observed) / (each.measure.size or math.inf))
-            rate = each.rates[side if rates_of is None else rates_of]
-            with np.errstate(all="ignore"):
-                update = simulation.update(each.given, rate)
-            if not distance(update, observed) <= each.measure.tolerance * growth:
-                return False
-        return True
-
-
 class Updates:
     """The two optimizers' updates. They are measured step by step, and diagnosed at the end."""
 
@@ -104,7 +65,7 @@ class Updates:
         self._constrained_alike = set(constraints.proven)
         self._constrained_otherwise = {measure.name for measure in constraints.wrong}
         self._measures: list[Measure] = []
-        self._histories: dict[str, _History] = {}
+        self._histories: dict[str, UpdateHistory] = {}
         self._accepted: list[Finding] = []
         self._changed_by_hooks: set[str] = set()
         self._accumulated: Tensors = {}
@@ -281,7 +242,7 @@ class Updates:
             if reference.number % reference.optimizer[name].steps_per_update:  # It uses none.
                 rates = Pair(rates.reference, rates.reference)
             updates = Pair(expected, actual).map(subsample)
-            self._histories[name].steps.append(_SubsampledStep(given, rates, updates, measures[0]))
+            self._histories[name].steps.append(SubsampledStep(given, rates, updates, measures[0]))
         if not chosen.dense:
             return measures
         of_keras_fit = next(each for each in options if each.unconstrained == chosen.unconstrained)
@@ -320,7 +281,7 @@ class Updates:
         """Notes a tensor's formulas. Returns what the accepted differences between them change in
         the reference's update and slots."""
         reference, candidate = formulas = self._declared_formulas(name)
-        history = self._histories.setdefault(name, _History(formulas))
+        history = self._histories.setdefault(name, UpdateHistory(formulas))
         history.formulas = formulas
         if reference.known and reference.kind == candidate.kind:
             accepted = [*accepted_fields(self._sides), *self._fields_left_to_the_loop()]
