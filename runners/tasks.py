@@ -67,6 +67,7 @@ def _spec(job: Job, rank: int) -> ReplicaSpec:
         on_gpu=bool(job.place(rank).gpus),
         disable_fused_dropout=checking,
         defer_gradient_hooks=checking,
+        unround_constants=checking,
         keras_recipe=job.keras_recipe,
         guide=job.guide,
     )

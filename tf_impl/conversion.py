@@ -17,7 +17,7 @@ from tf_impl.inspect.describe import trace
 from tf_impl.inspect.hooks import patch
 from tf_impl.inspect.observer import KerasObserver
 from tf_impl.passes import StockPass
-from tf_impl.tracing import first_call
+from tf_impl.tracing import first_call, with_fingerprint
 from twinrun.shared.conversion.passes import (
     RECORD,
     Batches,
@@ -87,11 +87,12 @@ class _Model:
             refresh_normalization(model)
         passes = _InferencePass(**vars(self._stock))
         with first_use("The Keras model's first call", self.precision, self._hint):
-            self._traced = traced = trace(
+            traced = trace(
                 passes, spec.probe(), spec.config.model.pairs, spec.naming, monitor.lines
             )
         if not traced.description.outputs:
             raise InputError("The Keras model gives no tensor with a row for each sample.")
+        self._traced = traced = with_fingerprint(model, traced)
         self._info = inference_info(
             traced.description, traced.operations, sorted(monitor.low_precision)
         )
@@ -112,10 +113,9 @@ class _Model:
 
     def state(self) -> Tensors:
         known = {id(variable) for variable, _ in self._traced.weights.values()}
-        found: dict[str, Any] = {}
-        for path, layer in catalog.named_layers(self.model):
-            if isinstance(layer, keras.layers.Normalization):  # Given values are no variables.
-                found |= {f"{path}/mean": layer.mean, f"{path}/variance": layer.variance}
+        found = catalog.normalization_constants(self.model)  # Given values are no variables.
+        for _, layer in catalog.named_layers(self.model):
+            if isinstance(layer, keras.layers.Normalization):
                 known |= set(map(id, layer.weights))
         others = (v for v in self.model.non_trainable_weights if id(v) not in known)
         found |= {compat.path_of(v): v for v in others if tf.as_dtype(v.dtype).is_floating}

@@ -15,8 +15,9 @@ from tf_impl.inspect.construction import BuildMonitor
 from tf_impl.inspect.observer import KerasObserver
 from tf_impl.objective import Objective
 from tf_impl.recipe import RecipeBuilder
-from tf_impl.tracing import choose_pass, first_call
+from tf_impl.tracing import choose_pass, first_call, with_fingerprint
 from tf_impl.updater import assign, assignments, state_of, to_neutral
+from twinrun.shared.config.schema import is_built_in
 from twinrun.shared.files import replacing
 from twinrun.shared.model.description import STATISTICS, Tensors
 from twinrun.shared.model.info import ModelInfo, collecting_warnings
@@ -48,6 +49,8 @@ class KerasReplica:
         with collecting_warnings(self._warnings):
             self.recipe_builder = RecipeBuilder(spec, self.model)
             passes, traced = choose_pass(spec, passes, self.recipe_builder, self._monitor.lines)
+        if not is_built_in(str(spec.config.model.tf)):
+            traced = with_fingerprint(self.model, traced)
         self._traced = traced
         self.description = traced.description
         self.recipe = self.recipe_builder.recipe

@@ -17,10 +17,12 @@ from tf_impl.passes import (
     overrides,
 )
 from tf_impl.recipe import RecipeBuilder
+from tf_impl.updater import assign
 from twinrun.shared.data.arrays import mapped
 from twinrun.shared.data.dataset import Examples
 from twinrun.shared.errors import Float64UnavailableError, InputError
 from twinrun.shared.model.factories import first_use, inputs_hint, users_traceback
+from twinrun.shared.model.fingerprint import fingerprint_of, fingerprint_weights
 from twinrun.shared.model.recipe import OVERRIDE_ADVICE, Part
 from twinrun.shared.train.replica import ReplicaSpec
 
@@ -89,6 +91,21 @@ def choose_pass(
         recipe.skip(spec.config, f"the Keras model's {name}", parts, advice)
     assert traced
     return stock, traced
+
+
+def with_fingerprint(model: keras.Model, traced: TracedModel) -> TracedModel:
+    """Adds the fingerprint to the description. The model's variables end as they were."""
+    before = [(variable, variable.numpy()) for variable in model.weights]
+    weights = fingerprint_weights(traced.description)
+    assign((variable, weights[name]) for name, (variable, _) in traced.weights.items())
+    try:
+        outputs = {name: each.numpy() for name, each in traced.sample_pass().items()}
+    except tf.errors.OpError:  # These weights may not suit it. A fault of its own shows in a step.
+        outputs = {}
+    for variable, value in before:
+        variable.assign(value)
+    description = replace(traced.description, fingerprint=fingerprint_of(outputs))
+    return replace(traced, description=description)
 
 
 def _first_use(

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch_impl.build import build_model
 from torch_impl.first_call import choose_call, first_call
 from torch_impl.input_pipeline import tensors
-from torch_impl.inspect.describe import trace
 from torch_impl.inspect.hooks import HookedModel
 from torch_impl.inspect.observer import TorchObserver
+from torch_impl.inspect.pairing import trace_paired
 from torch_impl.objective import Objective
 from torch_impl.updater import Updater
 from twinrun.shared.config.schema import Precision
@@ -163,7 +163,7 @@ class _Port:
         with self._hooked.half.watch_autocast():
             choose_call(spec, self._hooked, sample)
             with first_call(spec, self._hooked, sample):
-                self._traced = trace(self._hooked, sample, spec.config.model, spec.guide)
+                self._traced = trace_paired(self._hooked, sample, spec.config.model, spec.guide)
         models = dict(zip(NAMES, (spec.guide, self._traced.description), strict=True))
         self.shares_otherwise = bool(sharing_difference(models))
         if not self.shares_otherwise:

@@ -12,12 +12,13 @@ from torch import Tensor, nn
 
 from torch_impl.build import build_model, lightning_base
 from torch_impl.compat import gradient_hooks
+from torch_impl.constants import unround
 from torch_impl.first_call import choose_call, first_call
 from torch_impl.gradients import from_rows, gradient_of, to_rows
 from torch_impl.input_pipeline import from_host, tensors
-from torch_impl.inspect.describe import trace
 from torch_impl.inspect.hooks import HookedModel
 from torch_impl.inspect.observer import TorchObserver
+from torch_impl.inspect.pairing import trace_paired
 from torch_impl.inspect.precision import HalfPrecisionOverride
 from torch_impl.losses import DeclaredDivisors
 from torch_impl.objective import Objective
@@ -54,6 +55,9 @@ class TorchReplica:
         sample = tensors(spec.probe(), torch.device("cpu"))
         self._build_and_trace(sample)
         self.description = self._traced.description
+        self._notes: list[str] = []
+        if spec.unround_constants and spec.guide and spec.guide.constants:
+            self._notes = unround(self._unnamed(), spec.guide.constants)
         self.data_on_device = spec.data_on_device
         self._user_tf32 = {name: op.fp32_precision == "tf32" for name, op in _TF32_OPS.items()}
         # A GPU gains from channels-last only with its tensor cores, and else pays for transposes.
@@ -109,7 +113,7 @@ class TorchReplica:
             warnings=self._traced.warnings,
             eval_undone=self._eval_undone,
             operations=self._traced.operations,
-            run_notes=self._divisor_notes,
+            run_notes=self._notes + self._divisor_notes,
         )
 
     def update(self, step: int, planned_rate: float) -> float:
@@ -284,7 +288,7 @@ class TorchReplica:
             self._eval_undone = _call_train(model) if hooked.calls_train else []
             self._step_advice = choose_call(self.spec, hooked, sample)
             with first_call(self.spec, hooked, sample):
-                self._traced = trace(hooked, sample, config.model, self.spec.guide)
+                self._traced = trace_paired(hooked, sample, config.model, self.spec.guide)
 
     def _try_channels_last(self, sample: Examples) -> None:
         """Makes convolutions faster, unless the model calls `view` on their output and fails."""

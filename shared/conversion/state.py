@@ -42,7 +42,7 @@ def find_placement(
     `built` has the port's tensors that could take state. `differences` counts the layers and
     outputs that differ from Keras's once those tensors have the given values.
     """
-    options = _options(list(_sources(state)), built)
+    options = _options(list(sources_of(state)), built)
     if not options:
         return {}
 
@@ -63,7 +63,7 @@ def find_placement(
     }
 
 
-def _sources(state: Mapping[str, np.ndarray]) -> Iterator[Source]:
+def sources_of(state: Mapping[str, np.ndarray]) -> Iterator[Source]:
     for name, value in state.items():
         layer, _, role = name.rpartition("/")
         yield Source(layer, role, value)

@@ -20,11 +20,29 @@ def aligned(guide: Description, model: Description) -> Description:
     )
 
 
+def names_in_order(guide: Description, model: Description) -> dict[str, str]:
+    """By own name, the guide's names for layers that have its shapes in other places.
+
+    Empty if the names pair as they are, or cannot. A loop in a graph hides the flow of data.
+    """
+    wanted, found = (sorted(each.layers, key=lambda x: x.signature) for each in (guide, model))
+    if [x.signature for x in wanted] != [x.signature for x in found]:
+        return {}
+    if all((other := guide.layer(x.name)) and other.signature == x.signature for x in found):
+        return {}
+    return {own.own_name: other.name for own, other in zip(found, wanted, strict=True)}
+
+
 def _matched_outputs(expected: list[Output], outputs: list[Output]) -> list[Output]:
     """In the model's order. Pairs by key, then by the layers that they come from, then by size."""
 
     def size(output: Output) -> int:
         return math.prod(output.shape)
+
+    def is_in_parts(whole: Output, others: list[Output]) -> bool:
+        """Such an output has no partner, and is compared through the loss."""
+        parts = [each for each in others if set(each.flow.sources) <= set(whole.flow.sources)]
+        return len(parts) > 1 and sum(map(size, parts)) == size(whole)
 
     names: dict[int, str] = {}
     for alike in (
@@ -32,7 +50,7 @@ def _matched_outputs(expected: list[Output], outputs: list[Output]) -> list[Outp
         lambda a, b: a.flow == b.flow and size(a) == size(b),
         lambda a, b: a.flow.sources == b.flow.sources and size(a) == size(b),
         lambda a, b: size(a) == size(b),
-        lambda a, b: True,
+        lambda a, b: not (is_in_parts(a, outputs) or is_in_parts(b, expected)),
     ):
         for wanted in (each for each in expected if each.name not in names.values()):
             free = (i for i, each in enumerate(outputs) if i not in names and alike(wanted, each))

@@ -17,6 +17,9 @@ from twinrun.shared.errors import InputError
 Tensors = dict[str, np.ndarray]
 """Arrays in Keras's layouts, by neutral name: `conv_1/kernel`."""
 
+Fingerprint = dict[str, list[float]]
+"""What `fingerprint.py` makes of each layer's output, and each of the model's."""
+
 Draws = Literal["mask", "uniform", "normal"]
 
 STATISTICS = ("moving_mean", "moving_variance")
@@ -27,8 +30,9 @@ COUNTS_PADDING = " counting the padding"
 """Ends the name of an average pooling whose divisor includes the padding."""
 RECURRENT_KINDS = ("lstm", "gru", "rnn")
 NAMING = 2
-"""The version of the rules for neutral names. In 1, a SimpleRNN's and an instance norm's weights
-were of kind `weight`, and each module with a tied weight was a layer of its own."""
+"""The version of the rules for neutral names. In 1, the weights of a SimpleRNN, a recurrent cell, a
+ConvLSTM, an `EinsumDense` and an instance norm were of kind `weight`, and each module with a tied
+weight was a layer of its own."""
 PROBE_SAMPLES = 3
 """The size of the batch with which a model is traced."""
 
@@ -113,6 +117,8 @@ class DropoutSite:
     """Other draws than a mask have a rate of 0. Those of size 0 are left to the framework."""
     in_attention: bool = False
     """It drops the attention weights of the layer that is its source."""
+    threshold: float | None = None
+    """The constant that a uniform draw in 0..1 is compared with."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,6 +168,10 @@ class Description:
     after_flatten: list[str] = field(default_factory=list)
     """Kernels whose rows are in another order than Keras's, since they follow a flatten."""
     notes: list[str] = field(default_factory=list)
+    constants: dict[str, list[float]] = field(default_factory=dict)
+    """The `mean` and `variance` of each of Keras's `Normalization` layers, after its path."""
+    fingerprint: Fingerprint = field(default_factory=dict)
+    """The Keras model's. A port's description passes it on, for a resumed run to pair alike."""
 
     def output_named(self, name: str) -> Output:
         return next(output for output in self.outputs if output.name == name)

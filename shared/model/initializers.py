@@ -2,7 +2,7 @@
 
 import math
 
-from twinrun.shared.model.description import Layer, Tensors
+from twinrun.shared.model.description import RECURRENT_KINDS, Layer, Tensors
 
 Spreads = dict[str, list[float]]
 """Each tensor's mean, standard deviation and size: enough to tell one initializer from another."""
@@ -63,14 +63,14 @@ def _is_a_default(layer: Layer, role: str, spread: list[float]) -> bool:
     kernel = layer.shapes.get(role.replace("bias", "kernel"))
     if not kernel or not role.endswith(("kernel", "bias")):
         return False
-    recurrent = layer.shapes.get("recurrent_kernel")
+    recurrent = layer.kind in RECURRENT_KINDS and layer.shapes["recurrent_kernel"]
     fan_in = math.prod(kernel[:-1])
     fan_out = math.prod(kernel[:-2]) * kernel[-1]
     bound = 1 / math.sqrt(recurrent[0] if recurrent else fan_in)
     scale = math.hypot(mean, deviation)
     if role.endswith("bias"):
         # Keras sets the forget gate's bias, a quarter of the whole, to 1.
-        forget_gate = layer.kind == "lstm" and math.isclose(mean, 0.25, rel_tol=1e-2)
+        forget_gate = layer.kind.endswith("lstm") and math.isclose(mean, 0.25, rel_tol=1e-2)
         drawn = (deviation > 0 or size == 1) and scale <= bound * (2 if recurrent else 1)
         return not scale or forget_gate or drawn
     usual = math.sqrt(2 / (fan_in + fan_out)), bound / math.sqrt(3)

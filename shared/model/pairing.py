@@ -72,8 +72,8 @@ def ambiguity_note(models: dict[str, Description]) -> str | None:
     if not (tied := [layer.name for layer in first.layers if layer.interchangeable]):
         return None
     return (
-        f"{_listed(tied)} have the same shapes and place, so they were paired in the order of "
-        f"the code. If that is wrong: {_MAP_ADVICE}\n\n{table(models, tied[0])}"
+        f"{_listed(tied)} have the same shapes and place, so they may be paired wrongly. "
+        f"If so: {_MAP_ADVICE}\n\n{table(models, tied[0])}"
     )
 
 

@@ -96,6 +96,12 @@ def best_factor(value: np.ndarray, basis: np.ndarray, tolerance: float) -> float
     return factor if distance(value, factor * basis) <= tolerance else None
 
 
+def scale_factor(value: np.ndarray, basis: np.ndarray, tolerance: float) -> float | None:
+    """As `best_factor`, but None for one so near to 1 that nobody can have written it."""
+    factor = best_factor(value, basis, tolerance)
+    return None if factor is None or abs(factor - 1) < 1e-5 else factor
+
+
 def split_name(name: str) -> tuple[str, str]:
     """`conv_1/kernel` as its layer and its role."""
     layer, _, role = name.rpartition("/")

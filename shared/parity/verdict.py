@@ -16,7 +16,8 @@ _UNKNOWN_FIXES: dict[Stage, str] = {
     "loss": "The models' outputs agree, so compare the code of the losses.",
     "gradient": "The forward pass agrees, so look at the backward pass from that layer on.",
     "update": "The optimizers were given the same gradients, so compare their code.",
-    "evaluation": "Training mode agrees, so look at what the models do with the training flag.",
+    "evaluation": "Training mode agrees on its batches. Look at what the models do with the "
+    "training flag, and at what only these other samples may reach, such as a clamp.",
 }
 
 
@@ -206,8 +207,9 @@ def _unseen(sides: Sides, measures: list[Measure]) -> Iterator[Finding]:
         "these steps."
     )
     for layer in sides.reference.layers:
+        unused = ("momentum", "variance") if "moving_mean" in layer.frozen else ()
         for name, values in sides.differing_settings(layer.name).items():
-            if name not in ignored:
+            if name not in ignored and name not in unused:
                 yield Finding("setting", words, setting=name, layer=layer.name, values=values)
 
 

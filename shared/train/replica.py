@@ -34,6 +34,8 @@ class ReplicaSpec:
     """Switch off the dropout inside fused kernels, whose masks cannot be shared."""
     defer_gradient_hooks: bool = False
     """Take gradient hooks out of the backward pass, for the check to apply them itself."""
+    unround_constants: bool = False
+    """Give a port Keras's `Normalization` constants where its own differ by rounding alone."""
     keras_recipe: Recipe | None = None
     """The Keras model's optimizer and loss, for a PyTorch model that declares none."""
     guide: Description | None = None

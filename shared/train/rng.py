@@ -47,6 +47,8 @@ def mask_pool(seed: int, site: DropoutSite) -> np.ndarray:
     values = (np.arange(_MASK_LEVELS) + 0.5) / _MASK_LEVELS
     if site.draws == "normal":
         values = np.vectorize(NormalDist().inv_cdf)(values)
+    if site.threshold and site.threshold > 0.5:  # So `u < keep` keeps just where `u >= rate` does.
+        values = values[::-1]
     return values.astype(np.float32)[levels]
 
 
@@ -114,7 +116,7 @@ def initial_weights(seed: int, description: Description, native: Tensors) -> Ten
                 value = native[name]  # Keep a constant, such as PReLU's slope of 0.25.
             else:
                 value = np.full(shape, float(role in ("gamma", "moving_variance")))
-                if layer.kind == "lstm":
+                if layer.kind.endswith("lstm"):
                     value.reshape(4, -1)[1] = 1  # The forget gate starts open.
             weights[name] = value.astype(native[name].dtype, copy=False)
     return weights

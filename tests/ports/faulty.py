@@ -116,9 +116,9 @@ def not_a_number():
     return _net(activate=lambda x: F.gelu(x) * float("nan"))
 
 
-class ReshapedChannelsFirst(faithful.Decoder):
+class ReshapedWidthFirst(faithful.Decoder):
     def unflatten(self, x):
-        return x.reshape(-1, 3, 4, 4)
+        return x.reshape(-1, 4, 4, 3).permute(0, 3, 2, 1)
 
 
 def two_biases():

@@ -1,10 +1,12 @@
 """The Keras layers that twinrun knows: their weights in the neutral form, and their settings."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 from keras import layers
 
 from tf_impl import compat
@@ -22,6 +24,7 @@ _POOLINGS = {
     "average": (layers.AveragePooling1D, layers.AveragePooling2D, layers.AveragePooling3D),
 }
 _CELLS = {layers.LSTMCell: "lstm", layers.GRUCell: "gru", layers.SimpleRNNCell: "rnn"}
+_CONV_LSTMS = (layers.ConvLSTM1D, layers.ConvLSTM2D, layers.ConvLSTM3D)
 _PLAIN_OPERATIONS = {
     "mean": (
         layers.GlobalAveragePooling1D,
@@ -36,7 +39,7 @@ _PLAIN_OPERATIONS = {
 
 @dataclass(frozen=True)
 class Part:
-    """One layer in the neutral form. A Keras layer has one part; a separable convolution, two."""
+    """One layer in the neutral form. Most Keras layers have one; a separable convolution, two."""
 
     kind: str
     weights: Weights
@@ -65,11 +68,38 @@ def has_neutral_form(layer: layers.Layer) -> bool:
     if isinstance(layer, layers.TimeDistributed):
         return has_neutral_form(layer.layer)
     if isinstance(layer, layers.RNN):
-        return isinstance(layer.cell, tuple(_CELLS))
+        return isinstance(layer, _CONV_LSTMS) or all(map(is_cell, cells_of(layer)))
+    if isinstance(layer, layers.EinsumDense):
+        return _dense_shape(layer) is not None
     if isinstance(layer, layers.LayerNormalization | layers.GroupNormalization):
         return bool(layer.weights)
     others = (layers.Dense, layers.Embedding, layers.BatchNormalization, layers.MultiHeadAttention)
-    return isinstance(layer, _CONVOLUTIONS + _TRANSPOSED + _DEPTHWISE + _SEPARABLE + others)
+    convolutions = _CONVOLUTIONS + _TRANSPOSED + _DEPTHWISE + _SEPARABLE
+    return is_cell(layer) or isinstance(layer, convolutions + others)
+
+
+def is_loose_in_naming_1(layer: layers.Layer) -> bool:
+    if isinstance(layer, layers.TimeDistributed):
+        return is_loose_in_naming_1(layer.layer)
+    if isinstance(layer, layers.RNN):
+        return not isinstance(layer.cell, layers.LSTMCell | layers.GRUCell)
+    return is_cell(layer) or isinstance(layer, layers.EinsumDense)
+
+
+def is_cell(layer: layers.Layer) -> bool:
+    return isinstance(layer, tuple(_CELLS))
+
+
+def cells_of(layer: layers.Layer) -> list[layers.Layer]:
+    """The cells that a recurrent layer runs, in their order."""
+    if not isinstance(layer, layers.RNN):
+        return []
+    return layer.cell.cells if isinstance(layer.cell, layers.StackedRNNCells) else [layer.cell]
+
+
+def fused_activation(layer: layers.Layer) -> Any:
+    """The activation that a layer applies last, if any."""
+    return None if is_cell(layer) else vars(layer).get("activation")
 
 
 def neutral_parts(layer: layers.Layer, input_shape: tuple[int, ...]) -> list[Part]:
@@ -78,6 +108,9 @@ def neutral_parts(layer: layers.Layer, input_shape: tuple[int, ...]) -> list[Par
         return neutral_parts(layer.layer, input_shape[1:])
     if isinstance(layer, layers.Dense):
         return [Part("dense", _weights(layer, "kernel", "bias"))]
+    if isinstance(layer, layers.EinsumDense) and (shape := _dense_shape(layer)):
+        bias = {} if layer.bias is None else {"bias": (layer.bias, shape[1:])}
+        return [Part("dense", {"kernel": (layer.kernel, shape), **bias})]
     if isinstance(layer, _TRANSPOSED):  # First, since it may be a subclass of a convolution.
         settings: dict[str, Any] = {"strides": [*layer.strides], "dilation": [*layer.dilation_rate]}
         settings["padding"] = _cropping(layer)
@@ -108,16 +141,13 @@ def neutral_parts(layer: layers.Layer, input_shape: tuple[int, ...]) -> list[Par
         return [Part("embedding", _weights(layer, "embeddings"), {"masks zero": layer.mask_zero})]
     if isinstance(layer, layers.MultiHeadAttention):
         return [_attention(layer)]
-    assert isinstance(layer, layers.RNN)
-    settings = {
-        "backwards": layer.go_backwards,
-        "activation": activation_name(layer.cell.activation),
-        "recurrent activation": activation_name(getattr(layer.cell, "recurrent_activation", None)),
-        "own dropout": layer.cell.dropout,
-        "recurrent dropout": layer.cell.recurrent_dropout,
-    }
-    kind = next(kind for cell, kind in _CELLS.items() if isinstance(layer.cell, cell))
-    return [Part(kind, _weights(layer.cell, "kernel", "recurrent_kernel", "bias"), settings)]
+    if is_cell(layer):
+        return [_recurrent(layer, backwards=False)]
+    cells = cells_of(layer)
+    return [
+        replace(_recurrent(cell, layer.go_backwards), suffix=f".{cell.name}" * (len(cells) > 1))
+        for cell in cells
+    ]
 
 
 def operation_of(layer: layers.Layer) -> str | None:
@@ -142,6 +172,15 @@ def padding_of(layer: layers.Layer, input_shape: tuple[int, ...]) -> str | None:
     return pooling_padding(_padding(layer, input_shape, layer.pool_size))
 
 
+def normalization_constants(model: layers.Layer) -> dict[str, np.ndarray]:
+    return {
+        f"{path}/{role}": np.array(getattr(layer, role))
+        for path, layer in named_layers(model)
+        if isinstance(layer, layers.Normalization) and layer.built
+        for role in ("mean", "variance")
+    }
+
+
 def loose_settings(layer: layers.Layer) -> dict[str, Any]:
     """The settings of a layer whose weights are each of kind `weight`."""
     is_rms = isinstance(layer, compat.RMS_NORMS)
@@ -159,6 +198,35 @@ def activation_name(activation: Any) -> str | None:
 def _weights(layer: layers.Layer, *roles: str) -> Weights:
     found = {role: getattr(layer, role, None) for role in roles}
     return {role: (v, tuple(v.shape)) for role, v in found.items() if v is not None}
+
+
+def _recurrent(cell: layers.Layer, backwards: bool) -> Part:
+    settings = {
+        "backwards": backwards,
+        "activation": activation_name(cell.activation),
+        "recurrent activation": activation_name(getattr(cell, "recurrent_activation", None)),
+        "own dropout": cell.dropout,
+        "recurrent dropout": cell.recurrent_dropout,
+    }
+    kind = next((kind for known, kind in _CELLS.items() if isinstance(cell, known)), "conv_lstm")
+    return Part(kind, _weights(cell, "kernel", "recurrent_kernel", "bias"), settings)
+
+
+def _dense_shape(layer: layers.EinsumDense) -> tuple[int, int] | None:
+    """The kernel as a matrix, if the equation maps the input's last axes to new last axes."""
+    inputs, kernel, output = re.split(",|->", layer.equation)
+    summed = "".join(axis for axis in kernel if axis not in output)
+    new = kernel.removeprefix(summed)
+    if (
+        not layer.built
+        or not inputs.endswith(summed)
+        or output != inputs.removesuffix(summed) + new
+    ):
+        return None
+    if set(layer.bias_axes or new) != set(new):
+        return None
+    shape = layer.kernel.shape
+    return math.prod(shape[: len(summed)]), math.prod(shape[len(summed) :])
 
 
 def _window(layer: layers.Layer, input_shape: tuple[int, ...]) -> dict[str, Any]:

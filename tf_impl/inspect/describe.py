@@ -1,6 +1,7 @@
 """Describes a Keras model from the graph of one pass."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,13 +10,21 @@ import tensorflow as tf
 
 from tf_impl import compat
 from tf_impl.inspect import catalog
-from tf_impl.inspect.graph import SHAPE_OPS, Flows, OperationLog, assigned_handles, upstream_of
+from tf_impl.inspect.graph import (
+    SHAPE_OPS,
+    Flows,
+    OperationLog,
+    assigned_handles,
+    threshold_of,
+    upstream_of,
+)
 from tf_impl.inspect.hooks import Hooks, LayerCall
 from tf_impl.inspect.sampling import DropoutCall
 from tf_impl.passes import StockPass, TrainStepPass, UnsupportedStepError
 from twinrun.shared.data.arrays import mapped, members, named
 from twinrun.shared.data.dataset import Examples
 from twinrun.shared.errors import Float64UnavailableError, InputError
+from twinrun.shared.model import fingerprint
 from twinrun.shared.model.description import (
     MASKED_MEAN,
     NAMING,
@@ -52,6 +61,8 @@ class TracedModel:
     output_names: list[str] | None
     operations: dict[str, list[str]]
     dropout_switched_off: list[str]
+    sample_pass: Callable[[], dict[str, tf.Tensor]]
+    """Runs the traced samples in evaluation mode. Gives each layer's output and the model's."""
 
     def constant_outputs(self, samples: int, dtype: str) -> Any:
         def constant(shape: tf.TensorShape) -> tf.Tensor:
@@ -97,10 +108,12 @@ class _SiteRecorder:
         self.sites.append((site, call.inputs, output))
         return output
 
-    def draw(self, kind: Draws, native: tf.Tensor, fixed_seed: bool) -> None:
+    def draw(self, kind: Draws, native: tf.Tensor, fixed_seed: bool) -> tf.Tensor:
         size = self._size(tuple(native.shape))
         site = DropoutSite(rate=0.0, size=size, input=Flow(), fixed_seed=fixed_seed, draws=kind)
-        self.sites.append((site, native, native))
+        noise = tf.ones_like(native) * fingerprint.NOISE
+        self.sites.append((site, native, noise))
+        return noise
 
     def _size(self, shape: tuple[Any, ...]) -> int:
         per_sample = shape and None not in shape and shape[0] % self.samples == 0
@@ -113,7 +126,7 @@ class _TracedPass:
     def __init__(
         self, passes: StockPass, sample: Examples, lines: dict[int, str], *, training: bool
     ) -> None:
-        def run(examples: Examples) -> None:
+        def run(examples: Examples) -> tuple[dict[str, tf.Tensor], list[tf.Tensor]]:
             self.inputs = examples.arrays
             self.sampler = _SiteRecorder(len(sample.arrays[0]))
             self.hooks = Hooks(passes.model, self.sampler, disable_fused_dropout=True)
@@ -127,10 +140,16 @@ class _TracedPass:
                     self.outputs = found.outputs
                     self.loss = [found.total]
             self.penalties = [each for each in passes.model.losses if tf.is_tensor(each)]
+            first_calls = {call.path: call.before_activation for call in self.hooks.calls[::-1]}
+            return first_calls, list(filter(_has_rows, members(self.outputs)))
 
         specs = Examples(*(mapped(lambda a: tf.TensorSpec(a.shape, a.dtype), p) for p in sample))
-        self.graph = compat.compiled(run).get_concrete_function(specs).graph
+        self.function = compat.compiled(run).get_concrete_function(specs)
+        self.graph = self.function.graph
         sites = self.sampler.sites
+        for index, (site, x, y) in enumerate(sites):
+            if site.draws == "uniform":
+                sites[index] = replace(site, threshold=threshold_of(y)), x, y
         if len(sample.arrays[0]) >= PROBE_SAMPLES and any(s.draws != "mask" for s, _, _ in sites):
             # Noise on a weight may have a multiple of the samples for its length by chance.
             fewer = _TracedPass(passes, sample.without_last(), {}, training=training).sampler.sites
@@ -155,6 +174,8 @@ def trace(
     parts, layers, first_and_last = _layers(seen.hooks.calls, flows, naming)
     outputs = _outputs(model, seen.outputs)
     ends = [*outputs.values(), *seen.loss]
+    if sample.targets is None and _is_pairwise(outputs, passes, sample):
+        outputs = {}
     described = [
         Output(name=output_name(index), own_name=key, flow=flows.of(each), shape=(*each.shape[1:],))
         for index, (key, each) in enumerate(outputs.items())
@@ -162,9 +183,8 @@ def trace(
     first_output = flows.of(ends[0])
     flows.of(*ends)  # To find every use of a weight outside its layer.
     unused = _add_loose_weights(model, seen.graph, flows, parts, layers)
-    in_evaluation = [
-        each for each, _, _ in _TracedPass(passes, sample, {}, training=False).sampler.sites
-    ]
+    evaluation = _TracedPass(passes, sample, {}, training=False)
+    in_evaluation = [each for each, _, _ in evaluation.sampler.sites]
     upstream = upstream_of([*ends, *seen.penalties], SHAPE_OPS)
     used_outside = {
         n for n, part in parts.items() if part.kind != "weight" and _handles(part) & flows.read
@@ -202,6 +222,9 @@ def trace(
             for path, rate in seen.hooks.fused_dropout.items()
         },
         unused=unused,
+        constants={
+            n: v.ravel().tolist() for n, v in catalog.normalization_constants(model).items()
+        },
     )
     description = with_neutral_names(unnamed, {name: name for name in pairs or ()})
     names = {layer.own_name: layer.name for layer in description.layers}
@@ -220,10 +243,18 @@ def trace(
         each.name: [tensor] for each, tensor in zip(described, outputs.values(), strict=True)
     }
     made_by_layers = {tensor.ref() for call in calls for tensor in call.outputs}
+    layer_names = {path: (names[a], names[b]) for path, (a, b) in first_and_last.items()}
+
+    def sample_pass() -> dict[str, tf.Tensor]:
+        by_path, returned = evaluation.function(Examples(*(mapped(tf.constant, p) for p in sample)))
+        found = {last: by_path.get(path) for path, (_, last) in layer_names.items()}
+        found |= {output_name(index): each for index, each in enumerate(returned)}
+        return {name: each for name, each in found.items() if each is not None}
+
     return TracedModel(
         description=description,
         weights=weights,
-        layer_names={path: (names[a], names[b]) for path, (a, b) in first_and_last.items()},
+        layer_names=layer_names,
         behind_stop_gradient=[
             name
             for name, (v, _) in weights.items()
@@ -239,6 +270,7 @@ def trace(
             name: seen.log.leading_to(each, made_by_layers) for name, each in places.items()
         },
         dropout_switched_off=seen.log.dropout_switched_off,
+        sample_pass=sample_pass,
     )
 
 
@@ -251,6 +283,15 @@ def _outputs(model: keras.Model, returned: Any) -> dict[str, tf.Tensor]:
     if not isinstance(returned, dict) and len(set(names)) == len(outputs):
         outputs = dict(zip(names, outputs.values(), strict=True))
     return {key: each for key, each in outputs.items() if _has_rows(each)}
+
+
+def _is_pairwise(outputs: dict[str, tf.Tensor], passes: StockPass, sample: Examples) -> bool:
+    """A contrastive model's N x N scores have no row of fixed length. Its loss is compared."""
+    if not any(len(sample.arrays[0]) in each.shape[1:] for each in outputs.values()):
+        return False
+    fewer = _TracedPass(passes, sample.without_last(), {}, training=True).outputs
+    others = _outputs(passes.model, fewer)
+    return any(each.shape[1:] != others[key].shape[1:] for key, each in outputs.items())
 
 
 def _layers(
@@ -270,7 +311,7 @@ def _layers(
             flows.set(call.outputs, flows.of(*call.inputs).then(padding).then(operation))
             continue
         layer_parts = catalog.neutral_parts(call.layer, tuple(call.inputs[0].shape))
-        if naming < 2 and layer_parts[0].kind == "rnn":
+        if naming < 2 and catalog.is_loose_in_naming_1(call.layer):
             continue
         _require_dtype(call.path, call.outputs[0].dtype.name, also=compute_dtype)
         flow = flows.of(*call.inputs)
@@ -287,7 +328,7 @@ def _layers(
                 layers[name] = compat.call_order(call.layer), _layer(name, part, flow, updates)
             flow = Flow((name,))
         first_and_last[call.path] = call.path + layer_parts[0].suffix, name
-        fused = vars(call.layer).get("activation")
+        fused = catalog.fused_activation(call.layer)
         flows.set(call.outputs, flow.then(catalog.activation_name(fused)))
     return parts, layers, first_and_last
 

@@ -73,6 +73,15 @@ def _operation(op: tf.Operation) -> str | None:
     return op.type.replace("Log", "log_").lower() if op.type in _NAMED_OPS else None
 
 
+def threshold_of(draw: tf.Tensor) -> float | None:
+    """The constant that a tensor is compared with, if any."""
+    for op in draw.consumers():
+        if op.type.startswith(("Less", "Greater")) and op.inputs[0] is draw:
+            value = tf.get_static_value(op.inputs[1])
+            return None if value is None or np.size(value) != 1 else float(np.ravel(value)[0])
+    return None
+
+
 def upstream_of(tensors: list[tf.Tensor], barriers: tuple[str, ...]) -> set[tf.Operation]:
     found = set()
     waiting = [tensor.op for tensor in tensors if tf.is_symbolic_tensor(tensor)]

@@ -64,8 +64,14 @@ class Hooks:
                 if randint := vars(module).get("randint"):
                     patch(stack, module, "randint", partial(self._draw, "uniform", randint))
             unique = {id(layer): (path, layer) for path, layer in catalog.named_layers(self.model)}
+            in_rnns = {
+                id(cell)
+                for _, layer in unique.values()
+                for cell in catalog.cells_of(layer)
+                if catalog.has_neutral_form(layer)
+            }
             for path, layer in unique.values():
-                if catalog.is_recognized(layer):
+                if catalog.is_recognized(layer) and id(layer) not in in_rnns:
                     patch(stack, layer, "call", self._hook(path, layer))
             yield
 
@@ -77,7 +83,7 @@ class Hooks:
             activation_inputs: list[tf.Tensor] = []
             with ExitStack() as stack:
                 patch(stack, self, "_running", (path, layer))
-                if activation := vars(layer).get("activation"):
+                if activation := catalog.fused_activation(layer):
 
                     def hooked_activation(value: tf.Tensor) -> tf.Tensor:
                         activation_inputs.append(value)
@@ -146,7 +152,11 @@ class Hooks:
 
         if kind == "normal":
             return argument("mean", 0) + argument("stddev", 1) * noise
-        value = argument("minval", 0) + (argument("maxval", 1) - argument("minval", 0)) * noise
+        bounds = given.get("minval", 0), 1 if given.get("maxval") is None else given["maxval"]
+        if all(isinstance(each, int | float) for each in bounds) and bounds == (0, 1):
+            value = noise  # As it is, so that the graph shows what it is compared with.
+        else:
+            value = argument("minval", 0) + (argument("maxval", 1) - argument("minval", 0)) * noise
         return value if drawn.dtype.is_floating else tf.cast(tf.floor(value), drawn.dtype)
 
 

@@ -18,6 +18,7 @@ from twinrun.shared.data.dataset import Dataset, Examples
 
 Conversion = Callable[[Tensor], Tensor]
 _IMAGE_CHANNELS = 4
+_VIDEO_AXES = 5
 _NEEDS_A_TRAINER = ("current_epoch", "global_step")
 
 
@@ -31,6 +32,8 @@ class InputLayout:
 
     channels_first: frozenset[int] = frozenset()
     """Those whose last axis is moved behind the batch axis."""
+    frames: frozenset[int] = frozenset()
+    """Videos that go from N, T, H, W, C to N, T, C, H, W."""
     as_float: bool = False
     """Whole numbers are cast, as a Keras `Input` casts them."""
     unpacked: bool = True
@@ -42,6 +45,8 @@ class InputLayout:
         def prepared(index: int, tensor: Tensor) -> Tensor:
             if self.as_float and not tensor.is_floating_point():
                 tensor = tensor.to(torch.get_default_dtype())
+            if index in self.frames:
+                return tensor.movedim(-1, 2).clone(memory_format=torch.contiguous_format)
             if index not in self.channels_first:
                 return tensor.clone()
             return tensor.movedim(-1, 1).clone(memory_format=memory_format)
@@ -60,13 +65,19 @@ def input_layouts(
     """The layouts that the model might take, the likeliest first."""
     arrays = members(data.train.inputs)
 
-    def options(shape: tuple[int, ...]) -> list[bool]:
-        if len(shape) < 3 or config.channels != "auto":
-            return [len(shape) > 2 and config.channels == "first"]
+    def options(shape: tuple[int, ...]) -> list[str]:
+        if len(shape) < 3:
+            return ["stored"]
+        if config.channels != "auto":
+            return [config.channels]
         looks_like_image = len(shape) == 4 and shape[-1] <= _IMAGE_CHANNELS < shape[1]
         loaded_image = data.kind == "loaded" and looks_like_image and not keras_channels_first
         likely = data.kind == "image" or loaded_image
-        return [likely, not likely]
+        usual = ["first", "stored"] if likely else ["stored", "first"]
+        return usual + ["frames"] * (len(shape) == _VIDEO_AXES)
+
+    def positions(chosen: tuple[str, ...], layout: str) -> frozenset[int]:
+        return frozenset(index for index, each in enumerate(chosen) if each == layout)
 
     names = list(named(data.train.inputs))
     try:
@@ -77,9 +88,9 @@ def input_layouts(
         unpacked = len(inspect.signature(model.forward).parameters) != 1
     loaded_integers = data.kind == "loaded" and any(each.dtype.kind != "f" for each in arrays)
     return [
-        InputLayout(frozenset(itertools.compress(itertools.count(), moved)), as_float, unpacked)
+        InputLayout(positions(chosen, "first"), positions(chosen, "frames"), as_float, unpacked)
         for as_float in (False, True)[: 1 + loaded_integers]
-        for moved in itertools.product(*(options(each.shape) for each in arrays))
+        for chosen in itertools.product(*(options(each.shape) for each in arrays))
     ]
 
 
@@ -152,7 +163,10 @@ def training_steps(sample: Examples, data: Dataset, layout: InputLayout) -> Iter
 
     def options(target: Tensor) -> list[Conversion]:
         moved: list[Conversion] = [lambda y: y.movedim(-1, 1).contiguous()]
-        like_inputs = bool(layout.channels_first) and target.ndim > 2 and target.is_floating_point()
+        if layout.frames and target.ndim == _VIDEO_AXES:
+            moved.insert(0, lambda y: y.movedim(-1, 2).contiguous())
+        inputs_moved = bool(layout.channels_first or layout.frames)
+        like_inputs = inputs_moved and target.ndim > 2 and target.is_floating_point()
         found = target_conversions(target, data.classes)
         return moved + found if like_inputs else found + moved * (target.ndim > 2)
 

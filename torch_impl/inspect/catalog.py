@@ -1,10 +1,10 @@
 """The PyTorch modules that twinrun knows: their weights in the neutral form, and their settings."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -35,7 +35,7 @@ class Part:
 def is_known(module: nn.Module, naming: int = NAMING) -> bool:
     if isinstance(module, _INSTANCE_NORMS) and not module.track_running_stats:
         return module.affine and naming > 1
-    if isinstance(module, nn.RNN):
+    if isinstance(module, nn.RNN | nn.RNNCellBase):
         return naming > 1
     if isinstance(module, RECURRENT):
         return not module.proj_size
@@ -45,17 +45,23 @@ def is_known(module: nn.Module, naming: int = NAMING) -> bool:
     return _is_batch_norm(module) or isinstance(module, CONVOLUTIONS + others)
 
 
-def parts_of(module: Any, keys: Tensor) -> list[Part]:
-    """Splits a known module into Keras layers. `keys` are the sort keys of its input."""
+def parts_of(module: Any, keys: Tensor, columns: Tensor | None = None) -> list[Part]:
+    """Splits a known module into Keras layers. `keys` are the sort keys of its input, and
+    `columns` the index in its output of each of Keras's features, if they are in another order."""
     if isinstance(module, nn.Linear):
-        kernel = Weight((module.weight,), torch.t, {0: feature_order(keys, module.in_features)})
-        return [Part("dense", {"kernel": kernel} | _vectors(module, bias="bias"))]
+        orders = {0: feature_order(keys, module.in_features), -1: columns}
+        kernel = Weight((module.weight,), torch.t, orders)
+        return [Part("dense", {"kernel": kernel} | _vectors(module, columns, bias="bias"))]
     if isinstance(module, CONVOLUTIONS):
-        return [_convolution(module)]
+        return [_convolution(module, columns)]
+    if isinstance(module, nn.RNNCellBase):
+        return [_recurrent(module, "", keys)]
     if _is_batch_norm(module):
         return [_batch_norm(module, keys)]
     if isinstance(module, nn.LayerNorm):
-        order = feature_order(keys, int(np.prod(module.normalized_shape)))
+        shape = tuple(module.normalized_shape)
+        on_last_axes = keys.shape[-len(shape) :] == shape  # A subclass may move the channels there.
+        order = feature_order(keys, math.prod(shape)) if on_last_axes else None
         weights = _vectors(module, order, gamma="weight", beta="bias")
         return [Part("layer_norm", weights, {"epsilon": module.eps})]
     if isinstance(module, (nn.GroupNorm, *_INSTANCE_NORMS)):
@@ -72,11 +78,21 @@ def parts_of(module: Any, keys: Tensor) -> list[Part]:
     if isinstance(module, nn.MultiheadAttention):
         return [_attention(module)]
     assert isinstance(module, RECURRENT)
+    several = module.num_layers > 1 or module.bidirectional
     return [
-        _recurrent(module, level, backwards, keys)
+        replace(
+            _recurrent(module, f"_l{level}{direction}", None if level else keys),
+            suffix=f".l{level}{direction}" if several else "",
+            level=level,
+        )
         for level in range(module.num_layers)
-        for backwards in (False, True)[: 1 + module.bidirectional]
+        for direction in ("", "_reverse")[: 1 + module.bidirectional]
     ]
+
+
+def window_first(kernel: Tensor) -> Tensor:
+    """A convolution's kernel with Keras's axes."""
+    return kernel.permute(*range(2, kernel.ndim), 1, 0)
 
 
 def loose_settings(module: nn.Module) -> dict[str, Any]:
@@ -99,11 +115,10 @@ def _vectors(module: nn.Module, order: Tensor | None = None, **roles: str) -> We
     }
 
 
-def _convolution(module: Any) -> Part:
-    def window_first(weight: Tensor) -> Tensor:
-        return weight.permute(*range(2, weight.ndim), 1, 0)
-
-    weights = {"kernel": Weight((module.weight,), window_first)} | _vectors(module, bias="bias")
+def _convolution(module: Any, columns: Tensor | None) -> Part:
+    orders = {-2 if isinstance(module, _TRANSPOSED) else -1: columns}
+    kernel = Weight((module.weight,), window_first, orders)
+    weights = {"kernel": kernel} | _vectors(module, columns, bias="bias")
     settings: dict[str, Any] = {"strides": list(module.stride), "dilation": list(module.dilation)}
     if isinstance(module, _TRANSPOSED):
         ends: Any = zip(module.padding, module.output_padding, strict=True)
@@ -129,31 +144,31 @@ def _batch_norm(module: Any, keys: Tensor) -> Part:
     return Part("batch_norm", weights, settings)
 
 
-def _recurrent(module: Any, level: int, backwards: bool, keys: Tensor) -> Part:
-    suffix = f"l{level}{'_reverse' if backwards else ''}"
+def _recurrent(module: Any, suffix: str, keys: Tensor | None) -> Part:
+    """The layer or cell whose parameters' names end in `suffix`."""
+    is_simple = isinstance(module, nn.RNN | nn.RNNCell)
+    backwards = suffix.endswith("_reverse")
     gates = None
-    if isinstance(module, nn.GRU):  # Keras has z, r, h; PyTorch has r, z, n.
+    if isinstance(module, nn.GRU | nn.GRUCell):  # Keras has z, r, h; PyTorch has r, z, n.
         gates = torch.arange(3 * module.hidden_size).reshape(3, -1)[[1, 0, 2]].flatten()
-    rows = None if level else feature_order(keys, module.input_size)
+    rows = None if keys is None else feature_order(keys, module.input_size)
 
     def parameter(name: str) -> Any:
-        return getattr(module, f"{name}_{suffix}")
+        return getattr(module, name + suffix)
 
     weights = {
         "kernel": Weight((parameter("weight_ih"),), torch.t, {0: rows, 1: gates}),
         "recurrent_kernel": Weight((parameter("weight_hh"),), torch.t, {1: gates}),
     }
     settings = {"backwards": backwards, "activation": "tanh", "recurrent activation": "sigmoid"}
-    if isinstance(module, nn.RNN):
+    if is_simple:
         settings |= {"activation": module.nonlinearity, "recurrent activation": None}
     if module.bias:
         biases = parameter("bias_ih"), parameter("bias_hh")
         stacked = gates is not None
         weights["bias"] = Weight(biases, orders={-1: gates}, join="stack" if stacked else "sum")
         settings |= {} if stacked else {"trained biases": len(weights["bias"].trained)}
-    several = module.num_layers > 1 or module.bidirectional
-    kind = "rnn" if isinstance(module, nn.RNN) else "lstm" if gates is None else "gru"
-    return Part(kind, weights, settings, f".{suffix}" if several else "", level)
+    return Part("rnn" if is_simple else "lstm" if gates is None else "gru", weights, settings)
 
 
 def _attention(module: nn.MultiheadAttention) -> Part:

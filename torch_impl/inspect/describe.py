@@ -1,6 +1,7 @@
 """Describes a PyTorch model from its traced passes."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,18 +11,19 @@ import torch
 from torch import Tensor, nn
 
 from torch_impl.compat import tensors_in
-from torch_impl.inspect import regrouping
+from torch_impl.inspect import loose_weights
+from torch_impl.inspect.choices import Choices, reorderings
 from torch_impl.inspect.hooks import HookedModel
 from torch_impl.inspect.layout import Permutation, axes_of, keys_for
 from torch_impl.inspect.layout_tracking import TrackedSite, graph_of
-from torch_impl.inspect.regrouping import HookPoint
+from torch_impl.inspect.traced_layers import HookPoint, missing_from
 from torch_impl.inspect.traced_pass import TracedPass
 from torch_impl.inspect.weights import Selector, Weights
 from twinrun.shared.config.schema import ModelConfig
 from twinrun.shared.data.arrays import mapped, named
 from twinrun.shared.data.dataset import Examples
 from twinrun.shared.errors import InputError
-from twinrun.shared.model.alignment import aligned
+from twinrun.shared.model.alignment import aligned, names_in_order
 from twinrun.shared.model.description import (
     NAMING,
     Description,
@@ -91,11 +93,16 @@ class TracedModel:
 
 
 def trace(
-    hooked: HookedModel, sample: Examples, config: ModelConfig, guide: Description | None = None
+    hooked: HookedModel,
+    sample: Examples,
+    config: ModelConfig,
+    guide: Description | None = None,
+    choices: Choices | None = None,
 ) -> TracedModel:
     """Describes a model from a few samples, under the names of any `guide`. No weight changes."""
     model = hooked.model
-    run_pass = partial(TracedPass, hooked, sample, config.keep_order, guide)
+    choices = choices or Choices()
+    run_pass = partial(TracedPass, hooked, sample, config.keep_order, guide, choices)
     warnings: list[str] = []
     with hooked.fused_dropout_on():
         with hooked.evaluating(), hooked.op_overrides(), collecting_warnings(warnings):
@@ -105,11 +112,17 @@ def trace(
             in_evaluation = run_pass().tracker.sites
         with torch.no_grad():
             seen = run_pass()
-        if guide and regrouping.missing_from(seen.layers, guide):
-            embeddings = regrouping.embedding_like(seen.layers, guide)
-            run_pass = partial(run_pass, regroups=True, embeddings=embeddings)
-            with torch.no_grad():
+            if guide and missing_from(seen.layers, guide):
+                embeddings = loose_weights.embedding_like(seen.layers, guide)
+                run_pass = partial(run_pass, regroups=True, embeddings=embeddings)
                 seen = run_pass()
+                paths: dict[Tensor, str] = {
+                    parameter: path for path, parameter in model.named_parameters()
+                }
+                used = [paths[each] for each in seen.tracker.applied_to if each in paths]
+                if bare := loose_weights.as_layers(seen.layers, guide, used, choices):
+                    run_pass = partial(run_pass, bare_layers=bare)
+                    seen = run_pass()
         reached: set[Tensor] = set(model.parameters())
         if seen.tracker.needs_autograd:  # Only if needed: a model may count this pass as a step.
             seen = run_pass()
@@ -121,6 +134,12 @@ def trace(
         _mark_draws_for_all_samples(seen.tracker.sites, fewer)
         with hooked.evaluating():
             _mark_draws_for_all_samples(in_evaluation, fewer)
+
+        if sample.targets is None and any(
+            seen.samples in x.shape[1:] for x in seen.outputs.values()
+        ):
+            with hooked.evaluating():
+                _drop_pairwise_outputs(seen, fewer())
 
     samples = seen.samples
     noise = [site for site in in_evaluation if site.draws != "mask"]
@@ -135,8 +154,7 @@ def trace(
             f"rate {site.rate:g}" for site in in_evaluation if site.draws == "mask"
         ],
     )
-    description = with_neutral_names(unnamed, {path: name for name, path in config.pairs.items()})
-    description = aligned(guide, description) if guide else description
+    description = _named(unnamed, config, guide, choices)
     returned = description.outputs
     if returned:
         outputs = sorted(returned, key=lambda each: (len(each.name), each.name))
@@ -178,6 +196,29 @@ def trace(
     )
 
 
+def _named(
+    unnamed: Description, config: ModelConfig, guide: Description | None, choices: Choices
+) -> Description:
+    """Layers that nothing else tells apart are named in the code's order, or in a chosen one."""
+    pairs = {path: name for name, path in config.pairs.items()}
+    description = with_neutral_names(unnamed, pairs)
+    if not guide:
+        return description
+    alike = defaultdict(list)
+    for layer in (each for each in description.layers if each.interchangeable):
+        alike[repr((layer.signature, layer.input.sources, layer.applied_to))].append(layer.own_name)
+    moved: dict[str, str] = {}
+    for names in map(tuple, alike.values()):
+        choices.offer([("order", names)], reorderings(names))
+        moved |= zip(names, choices.get(("order", names), names), strict=True)
+    by_name = {layer.own_name: layer for layer in unnamed.layers}
+    unnamed = replace(unnamed, layers=[by_name[moved.get(name, name)] for name in by_name])
+    description = with_neutral_names(unnamed, pairs)
+    if not pairs and (in_order := names_in_order(guide, description)):
+        description = with_neutral_names(unnamed, in_order)
+    return aligned(guide, description)
+
+
 def _mark_fixed_seeds(sites: list[TrackedSite], run_pass: Callable[[], TracedPass]) -> None:
     """Noise is compared with another pass's. Two small masks may be equal by chance."""
     rng_state = torch.get_rng_state()
@@ -195,6 +236,16 @@ def _mark_draws_for_all_samples(sites: list[TrackedSite], fewer: Callable[[], Tr
         with torch.no_grad():
             for site, other in zip(sites, fewer().tracker.sites, strict=False):
                 site.per_sample = site.draws == "mask" or site.mask_shape != other.mask_shape
+
+
+def _drop_pairwise_outputs(seen: TracedPass, fewer: TracedPass) -> None:
+    """A contrastive model's N x N scores have no row of fixed length. Its loss is compared."""
+    for key, output in fewer.outputs.items():
+        if (
+            key in seen.outputs
+            and output.numel() // fewer.samples != seen.outputs[key].numel() // seen.samples
+        ):
+            seen.outputs = {}
 
 
 def _description(
@@ -232,6 +283,7 @@ def _description(
         naming=guide.naming if guide else NAMING,
         fused_dropout=seen.fused_dropout,
         unused=seen.unused,
+        fingerprint=guide.fingerprint if guide else {},
     )
 
 
@@ -252,6 +304,7 @@ def _site(seen: TracedPass, site: TrackedSite) -> DropoutSite:
             input=Flow(),
             fixed_seed=site.fixed_seed,
             draws=site.draws,
+            threshold=site.threshold,
         )
     if rest and site.input and site.input.keys.shape == site.mask_shape:
         raise InputError("A PyTorch dropout acts on something other than a batch of samples.")

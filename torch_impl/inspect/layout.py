@@ -43,6 +43,22 @@ def with_features(keys: Tensor, features: int) -> Tensor:
     return ranks(keys)[..., None] * features + torch.arange(features)
 
 
+def stacked(part: Tensor, shape: Sequence[int], axis: int) -> Tensor:
+    """The keys of tensors like `part`, stacked. Keras has time steps right behind the samples."""
+    axis %= len(shape)
+    if axis and torch.equal(ranks(part), keys_for(part.shape)):
+        return keys_for(shape)
+    axes = [each + (each >= axis) for each in axes_of(part)]
+    axes.insert(part.ndim if axis == part.ndim else 1, axis)
+    return keys_for(shape, axes)
+
+
+def patches(shape: Sequence[int], channels: int) -> Tensor:
+    """The keys of what `F.unfold` gives. A patch of Keras's has its channels last."""
+    samples, values, count = shape
+    return keys_for((samples, channels, values // channels, count), (0, 3, 2, 1)).reshape(*shape)
+
+
 def feature_order(keys: Tensor, features: int) -> Tensor | None:
     """For each of Keras's features, which of the last `features` values it is; None if in order."""
     order = keys.reshape(-1, features)[0].argsort(stable=True)

@@ -8,13 +8,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from torch_impl.compat import SET_GRAD_ENABLED, tensors_in
-from torch_impl.inspect.layout import axes_of, channels_first, keys_for, ranks
-from torch_impl.inspect.operations import operations_of
+from torch_impl.inspect.choices import Choices, Key
+from torch_impl.inspect.column_orders import column_orders
+from torch_impl.inspect.layout import axes_of, channels_first, keys_for, patches, ranks, stacked
+from torch_impl.inspect.operations import constant_in, operations_of
 from torch_impl.inspect.sampling import DrawCall, DropoutCall
-from twinrun.shared.model.description import LAST_STEP, Description, Draws, Flow
+from twinrun.shared.model.description import LAST_STEP, NAMING, Description, Draws, Flow
 from twinrun.shared.model.factories import users_line
 from twinrun.shared.model.info import LISTED_OPERATIONS
 
@@ -26,6 +29,7 @@ _MOVES = {
 _JOINS = {"cat", "concat", "concatenate", "hstack"}
 _REDUCTIONS = {"mean", "sum", "amax", "amin", "max", "min"}
 _PRODUCTS = {"matmul", "__matmul__", "bmm", "mm", "einsum"}
+_COMPARISONS = {"lt", "le", "gt", "ge"}
 _STOP_GRADIENTS = {"detach", "detach_", "data", SET_GRAD_ENABLED}
 _CARRY_NO_DATA = {"zeros_like", "ones_like", "empty_like", "new_zeros", "new_ones", "new_full"}
 
@@ -53,6 +57,9 @@ class TrackedSite:
     """The attention layer whose weights it drops."""
     fixed_seed: bool = False
     per_sample: bool = True
+    is_unit_uniform: bool = False
+    threshold: float | None = None
+    """The constant that a uniform draw in 0..1 is compared with."""
 
 
 class Piece(NamedTuple):
@@ -87,7 +94,7 @@ class TensorTracker(TorchFunctionMode):
     """Gives the result of each operation a `Provenance`, from those of its arguments."""
 
     def __init__(
-        self, samples: int, guide: Description | None = None, *, finds_pieces: bool = False
+        self, samples: int, guide: Description | None, choices: Choices, *, finds_pieces: bool
     ) -> None:
         """With `finds_pieces`, each part that a `Linear`'s output is cut into is its own source."""
         super().__init__()
@@ -96,6 +103,9 @@ class TensorTracker(TorchFunctionMode):
         self._flatten_transposes = bool(
             guide and guide.channels_first and guide.flattens_channels_last
         )
+        self._naming = guide.naming if guide else NAMING
+        self._moves = _MOVES | {"unfold"} if self._naming > 1 else _MOVES
+        self._choices = choices
         self._finds_pieces = finds_pieces
         self._provenance: dict[int, Provenance] = {}
         self._kept: list[Tensor] = []  # So that no id is reused.
@@ -107,6 +117,10 @@ class TensorTracker(TorchFunctionMode):
         self.sites: list[TrackedSite] = []
         self.applied_to: dict[Tensor, Flow] = {}
         """By parameter, the first data that it is combined with."""
+        self.bare_layers: dict[Tensor, str] = {}
+        """Parameters that stand for layers. Applying one to data gives that layer's output."""
+        self.feature_sources: dict[str, tuple[str, int]] = {}
+        """By layer, the dense or convolution layer whose features it gives, and their number."""
         self.pieces: dict[str, Piece] = {}
         self.attentions: list[Attention] = []
         self.needs_autograd = False
@@ -166,23 +180,30 @@ class TensorTracker(TorchFunctionMode):
         self.used |= {id(tensor): tensor for tensor in given}
         if draw:
             self.sites.append(TrackedSite(draw.draws, draw.rate, tuple(result.shape), result))
+            self.sites[-1].is_unit_uniform = draw.is_unit_uniform
             self._provenance.pop(id(result), None)
             self._without_data[id(result)] = [self.sites[-1]]
             return result
         self._track_by_autograd(given)
+        if name.strip("_") in _COMPARISONS and len(args) == 2:
+            for site in (s for s in self.sites if s.is_unit_uniform and s.output is args[0]):
+                site.threshold = constant_in(args[1:])
         if call := DropoutCall.of(func, args, kwargs):
             source = self.provenance_of(call.inputs)
             self.sites.append(TrackedSite("mask", call.rate, call.mask_shape, result, source))
         tracked = [tensor for tensor in given if id(tensor) in self._provenance]
-        self._follow_weights_and_noise(given, tracked, outputs)
+        origins = self._follow_weights_and_noise(given, tracked, outputs)
         if tracked:
             self._find_attention(name, tracked, outputs[0])
             flow = reduce(
                 Flow.then, operations_of(name.rstrip("_"), args, kwargs), self.flow_of(tracked)
             )
             flow = flow.then(LAST_STEP if _takes_last_step(name, args) else None)
+            self._offer_column_orders(name, tracked[0], outputs, flow)
+            if bare := [self.bare_layers[each] for each in origins if each in self.bare_layers]:
+                flow = Flow((bare[0],))
             history = (*self.history_of(tracked), name.strip("_") + users_line())
-            moved = self._moved_keys(func, name, args, kwargs) if name in _MOVES else None
+            moved = self._moved_keys(func, name, args, kwargs) if name in self._moves else None
             for index, output in enumerate(outputs):
                 keys = moved[index] if moved else self._keys(name, output, tracked, args, kwargs)
                 piece = self._piece(args[0], output, keys) if moved else None
@@ -191,8 +212,9 @@ class TensorTracker(TorchFunctionMode):
 
     def _follow_weights_and_noise(
         self, given: list[Tensor], tracked: list[Tensor], outputs: list[Tensor]
-    ) -> None:
-        """Follows what is made of parameters and draws alone, until it is combined with data."""
+    ) -> list[Any]:
+        """Follows what is made of parameters and draws alone, until it is combined with data.
+        Returns those that `given` is made of."""
         origins = [o for each in given for o in self._without_data.get(id(each), ())]
         origins += [each for each in given if isinstance(each, nn.Parameter)]
         if origins and not tracked:
@@ -203,6 +225,16 @@ class TensorTracker(TorchFunctionMode):
                 self.applied_to.setdefault(origin, self.flow_of(tracked))
             elif not origin.input and tracked[0].ndim == len(origin.mask_shape):
                 origin.input = self.provenance_of(tracked[0])
+        return origins
+
+    def _offer_column_orders(
+        self, name: str, source: Tensor, outputs: list[Tensor], flow: Flow
+    ) -> None:
+        found = dict(self.feature_sources.get(each, ("", 0)) for each in flow.sources)
+        if len(widths := set(found.values())) == 1 and (width := widths.pop()):
+            keys: list[Key] = [("columns", layer) for layer in found]
+            if orders := column_orders(name, source.shape, [x.shape for x in outputs], width):
+                self._choices.offer(keys, orders, topic=name + users_line())
 
     def _piece(self, source: Tensor, output: Tensor, keys: Tensor) -> str | None:
         """The name of the columns that `output` holds, if it is a part of a `Linear`'s output."""
@@ -244,6 +276,8 @@ class TensorTracker(TorchFunctionMode):
         if not args or id(args[0]) not in self._provenance or tensors_in(args[1:], kwargs):
             return None
         keys = self.keys_of(args[0]).contiguous()
+        if func is functional.unfold:
+            return [patches(func(keys.float(), *args[1:], **kwargs).shape, keys.shape[1])]
         moved = tensors_in(func(keys, *args[1:], **kwargs))
         flattens = keys.ndim > 2 and moved[0].shape == (len(keys), keys[0].numel())
         if flattens and self._flatten_transposes:
@@ -266,6 +300,8 @@ class TensorTracker(TorchFunctionMode):
             return same[0]
         if name in _JOINS and len(shape) == 2 and first.shape[0] == shape[0]:
             return _concatenated_keys([self.keys_of(part) for part in args[0]])
+        if name == "stack" and first.ndim and self._naming > 1:
+            return stacked(first, shape, args[1] if len(args) > 1 else kwargs.get("dim", 0))
         if first.ndim == len(shape):
             return keys_for(shape, axes_of(first))
         if name in _REDUCTIONS and shape:

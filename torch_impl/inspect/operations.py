@@ -14,7 +14,7 @@ _ACTIVATIONS = {
 }
 
 
-def _constant(arguments: Any) -> float | None:
+def constant_in(arguments: Any) -> float | None:
     value = torch.as_tensor(arguments[0] if arguments else [])
     return float(value) if value.numel() == 1 and not value.requires_grad else None
 
@@ -46,9 +46,9 @@ def _operation(name: str, args: Any, kwargs: dict[str, Any]) -> str | None:
         return (
             f"relu{high:g}" if isinstance(high, int | float) else "relu" if high is None else None
         )
-    if name in ("clamp_min", "maximum") and _constant(args[1:]) == 0:
+    if name in ("clamp_min", "maximum") and constant_in(args[1:]) == 0:
         return "relu"
-    if name in ("clamp_max", "minimum") and (limit := _constant(args[1:])) is not None:
+    if name in ("clamp_max", "minimum") and (limit := constant_in(args[1:])) is not None:
         return f"relu{limit:g}"
     if name == "mean" and given("dim", "keepdim") == {"dim": -1, "keepdim": True}:
         return None  # It is a part of a normalization, and no pooling.

@@ -7,100 +7,19 @@ pairing does.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import replace
 
-import torch
-from torch import nn
+from torch import Tensor
 
 from torch_impl.inspect.catalog import Part
-from torch_impl.inspect.layout import Permutation
+from torch_impl.inspect.choices import Choices
 from torch_impl.inspect.layout_tracking import Attention, Piece
+from torch_impl.inspect.traced_layers import LayerKey, Layers, key_of, missing_from, surplus
 from torch_impl.inspect.weights import JoinedWeight, Weight
-from twinrun.shared.model.description import STATISTICS, Description, Flow, Layer
+from twinrun.shared.model.description import Description, Flow
 
 _PROJECTIONS = ("query", "key", "value")
-_Key = tuple[str, tuple[int, ...]]
-"""A layer's kind, and the shape of its first weight."""
-
-
-class HookPoint(NamedTuple):
-    """The layer under which a module's input or output is compared, and its order in Keras."""
-
-    layer: str
-    order: Permutation
-
-
-@dataclass
-class Layers:
-    """A traced model's layers by their own names, and all that refers to them."""
-
-    parts: dict[str, Part] = field(default_factory=dict)
-    described: dict[str, Layer] = field(default_factory=dict)
-    hook_points: dict[nn.Module, list[dict[str, HookPoint]]] = field(default_factory=dict)
-    """For each call of a module, its `input`, and its `output` if one layer makes it."""
-    attention_inputs: dict[str, list[Flow]] = field(default_factory=dict)
-    """Where each `MultiheadAttention`'s query, key and value come from."""
-    redirected: dict[str, Flow] = field(default_factory=dict)
-    """What stands for each source that is no longer a layer."""
-
-    def add(self, name: str, part: Part, flow: Flow, frozen_statistics: bool = True) -> None:
-        frozen = [role for role, weight in part.weights.items() if not weight.trained]
-        self.parts[name] = part
-        self.described[name] = Layer(
-            own_name=name,
-            kind=part.kind,
-            shapes={role: weight.read().shape for role, weight in part.weights.items()},
-            frozen=tuple(role for role in frozen if frozen_statistics or role not in STATISTICS),
-            constrained=bool(part.settings.get("max_norm")),
-            settings=part.settings,
-            input=flow,
-        )
-
-    def resolved(self, flow: Flow) -> Flow:
-        if self.redirected.keys().isdisjoint(flow.sources):
-            return flow
-        found = (
-            self.resolved(self.redirected[s]) if s in self.redirected else Flow((s,))
-            for s in flow.sources
-        )
-        merged = Flow.merge(list(found))
-        return Flow(merged.sources, merged.operations + flow.operations)
-
-    def exchange(self, old: Sequence[str], new: dict[str, tuple[Part, Flow]]) -> None:
-        """Puts new layers in the place of the first old one."""
-        order = [name for each in self.described for name in (new if each == old[0] else [each])]
-        shared = self.described[old[0]].shared
-        for name in old:
-            del self.parts[name], self.described[name]
-        for name, (part, flow) in new.items():
-            self.add(name, part, flow)
-            self.described[name] = replace(self.described[name], shared=shared)
-        self.described = {name: self.described[name] for name in order if name in self.described}
-
-    def move_hooks(self, old: Iterable[str], **ends: tuple[str, str]) -> None:
-        """Drops the old layers' hook points, but for an `input` or `output` given as (from, to)."""
-        dropped = set(old)
-        for points in (points for calls in self.hook_points.values() for points in calls):
-            for end, point in list(points.items()):
-                if end in ends and point.layer == ends[end][0]:
-                    points[end] = HookPoint(ends[end][1], point.order)
-                elif point.layer in dropped:
-                    del points[end]
-
-
-def _key(layer: Layer) -> _Key:
-    return layer.kind, next(iter(layer.shapes.values()))
-
-
-def missing_from(layers: Layers, guide: Description) -> Counter[_Key]:
-    """The guide's layers that have no counterpart."""
-    return Counter(map(_key, guide.layers)) - Counter(map(_key, layers.described.values()))
-
-
-def _surplus(layers: Layers, guide: Description) -> Counter[_Key]:
-    return Counter(map(_key, layers.described.values())) - Counter(map(_key, guide.layers))
 
 
 def merge_tied(layers: Layers, guide: Description | None) -> None:
@@ -112,25 +31,30 @@ def merge_tied(layers: Layers, guide: Description | None) -> None:
         layer = layers.described[name]
         if owner == name:
             continue
-        if guide and (guide.naming < 2 or not _surplus(layers, guide)[_key(layer)]):
+        if guide and (guide.naming < 2 or not surplus(layers, guide)[key_of(layer)]):
             layers.described[name] = replace(layer, tied_to=owner)
             continue
         same_kind = layers.parts[owner].kind == part.kind
-        layers.redirected[name] = Flow((owner,)) if same_kind else layer.input
         layers.described[owner] = replace(layers.described[owner], shared=True)
-        layers.exchange([name], {})
-        layers.move_hooks([name])
+        layers.remove(name, Flow((owner,)) if same_kind else layer.input)
 
 
-def embedding_like(layers: Layers, guide: Description) -> list[str]:
-    """The loose parameters that the guide has as embeddings, as positions often are."""
-    wanted = missing_from(layers, guide)
-    loose = [(name, layer) for name, layer in layers.described.items() if layer.kind == "weight"]
-    return [name for name, layer in loose if wanted["embedding", layer.shapes["value"]]]
+def drop_dead(layers: Layers, guide: Description, live: set[str]) -> set[Tensor]:
+    """Leaves out layers that feed no output, as a functional model does. Returns their weights."""
+    dropped = set()
+    for name, layer in list(layers.described.items()):
+        if name not in live and surplus(layers, guide)[key_of(layer)]:
+            dropped |= {t for weight in layers.parts[name].weights.values() for t in weight.tensors}
+            layers.remove(name, layer.input)
+    return dropped
 
 
 def regroup(
-    layers: Layers, guide: Description, pieces: dict[str, Piece], attentions: list[Attention]
+    layers: Layers,
+    guide: Description,
+    pieces: dict[str, Piece],
+    attentions: list[Attention],
+    choices: Choices,
 ) -> None:
     """Changes `layers` towards the guide's. `pieces` are sources of their flows until then."""
     counts = [
@@ -151,11 +75,11 @@ def regroup(
         _join_attention(layers, attentions)
     elif counts[0] > counts[1]:
         for name in [name for name, part in layers.parts.items() if part.kind == "attention"]:
-            if _surplus(layers, guide)[_key(layers.described[name])]:
+            if surplus(layers, guide)[key_of(layers.described[name])]:
                 _split_attention(layers, name)
     _join_parallel(layers, guide, roles)
     _swap_pointwise(layers, guide)
-    _loosen(layers, guide)
+    _join_conv_lstms(layers, guide, choices)
 
 
 def _split(
@@ -167,11 +91,11 @@ def _split(
     layer = layers.described[name]
     inputs, outputs = layer.shapes["kernel"]
     widths = [piece.blocks * piece.width for piece in pieces.values()]
-    wanted = Counter[_Key](("dense", (inputs, width)) for width in widths) <= missing_from(
+    wanted = Counter[LayerKey](("dense", (inputs, width)) for width in widths) <= missing_from(
         layers, guide
     )
     if sum(widths) != outputs or not (
-        for_attention or (wanted and _surplus(layers, guide)[_key(layer)])
+        for_attention or (wanted and surplus(layers, guide)[key_of(layer)])
     ):
         return False
     weights = layers.parts[name].weights
@@ -246,9 +170,9 @@ def _join_parallel(layers: Layers, guide: Description, roles: dict[str, int]) ->
 
 def _swap_pointwise(layers: Layers, guide: Description) -> None:
     """A convolution of size 1 is a dense layer over the channels, and one whose stride is its size
-    is a dense layer over patches."""
+    is a dense layer over patches. One that spans a whole embedding is a 1D convolution."""
     for name, layer in list(layers.described.items()):
-        if layer.kind not in ("dense", "conv") or not _surplus(layers, guide)[_key(layer)]:
+        if layer.kind not in ("dense", "conv") or not surplus(layers, guide)[key_of(layer)]:
             continue
         *window, inputs, outputs = layer.shapes["kernel"]
         if layer.kind == "dense":
@@ -256,31 +180,46 @@ def _swap_pointwise(layers: Layers, guide: Description) -> None:
         else:
             tiles = layer.settings["strides"] == window
             wanted = [("dense", (math.prod(window) * inputs, outputs))] * tiles
+            wanted += [("conv", (*window, outputs))] * (inputs == 1 and len(window) == 2)
         for kind, shape in [key for key in wanted if missing_from(layers, guide)[key]][:1]:
             weights = layers.parts[name].weights
             part = Part(kind, weights | {"kernel": weights["kernel"].reshaped(shape)})
             layers.exchange([name], {name: (part, layer.input)})
 
 
-def _loosen(layers: Layers, guide: Description) -> None:
-    """A custom Keras layer holds as loose weights what a port holds in a `Linear` or a table."""
-    for name, layer in list(layers.described.items()):
-        if layer.kind not in ("dense", "embedding") or not _surplus(layers, guide)[_key(layer)]:
-            continue
-        missing = missing_from(layers, guide)
-        loose = {}
-        for role, weight in layers.parts[name].weights.items():
-            shape = tuple(length for length in layer.shapes[role] if length != 1)
-            if role == "embeddings" and not missing["weight", shape]:  # As a codebook may be.
-                weight = Weight(weight.tensors, torch.t)
-            elif shape != layer.shapes[role]:
-                weight = Weight(weight.tensors, torch.squeeze)
-            loose[f"{name}.{role}"] = Part("weight", {"value": weight}), Flow()
-        shapes = (("weight", part.weights["value"].read().shape) for part, _ in loose.values())
-        if Counter[_Key](shapes) <= missing:
-            layers.exchange([name], loose)
-            for each in loose:
-                placed = replace(layers.described[each], applied_to=layer.input.sources)
-                layers.described[each] = placed
-            layers.redirected[name] = layer.input
-            layers.move_hooks([name])
+def _join_conv_lstms(layers: Layers, guide: Description, choices: Choices) -> None:
+    """A ConvLSTM's cell has one convolution on its input and state together, or one on each."""
+
+    def spare(shape: tuple[int, ...]) -> list[str]:
+        names = [
+            name for name, layer in layers.described.items() if key_of(layer) == ("conv", shape)
+        ]
+        repeated = [name for name in names if layers.described[name].shared]
+        return (repeated or names) if surplus(layers, guide)["conv", shape] else []
+
+    for wanted in (layer for layer in guide.layers if layer.kind == "conv_lstm"):
+        *window, inputs, gates = wanted.shapes["kernel"]
+        if old := spare((*window, inputs + gates // 4, gates))[:1]:
+            choices.offer([("state first", old[0])], [True], topic="state first")
+            rows = [slice(inputs), slice(inputs, None)]
+            if choices.get(("state first", old[0]), False):
+                rows = [slice(-inputs, None), slice(-inputs)]
+            kernels = [layers.parts[old[0]].weights["kernel"].rows(each) for each in rows]
+        else:
+            old = spare(wanted.shapes["kernel"])[:1]
+            old += [name for name in spare(wanted.shapes["recurrent_kernel"]) if name not in old][
+                :1
+            ]
+            if len(old) < 2:
+                continue
+            kernels = [layers.parts[name].weights["kernel"] for name in old]
+        weights = dict(zip(("kernel", "recurrent_kernel"), kernels, strict=True))
+        settings = {"backwards": wanted.settings["backwards"]}
+        if biases := [bias for name in old if (bias := layers.parts[name].weights.get("bias"))]:
+            weights["bias"] = replace(biases[0], tensors=tuple(b.tensors[0] for b in biases))
+            settings["trained biases"] = len(weights["bias"].trained)
+        title = " + ".join(old)
+        part = Part("conv_lstm", weights, settings)
+        layers.exchange(old, {title: (part, layers.described[old[0]].input)})
+        layers.redirected |= dict.fromkeys(set(old) - {title}, Flow((title,)))
+        layers.move_hooks(old)

@@ -14,8 +14,9 @@ from torch_impl.inspect.layout import Permutation
 from twinrun.shared.errors import InputError
 from twinrun.shared.model.description import Draws
 
-_BY_VALUE = (functional.dropout, torch.dropout, torch.dropout_)
+_BY_VALUE = (functional.dropout, torch.dropout, torch.dropout_, functional.alpha_dropout)
 _BY_CHANNEL = (functional.dropout1d, functional.dropout2d, functional.dropout3d)
+_SELU_FLOOR = -1.7580993408473766
 _ATTENTION = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 """The positional arguments of `scaled_dot_product_attention`."""
 _MULTI_HEAD = inspect.signature(functional.multi_head_attention_forward)
@@ -42,6 +43,7 @@ class DropoutCall:
     drawn_axes: int
     """The mask varies along this many leading axes, and is broadcast along the rest."""
     in_place: bool
+    is_alpha: bool
 
     @classmethod
     def of(
@@ -55,12 +57,23 @@ class DropoutCall:
             return None
         in_place = given.get("inplace", function is torch.dropout_)
         axes = _drawn_axes(function, given["input"].ndim)
-        return cls(given["input"], float(given["p"]), axes, in_place)
+        return cls(
+            given["input"], float(given["p"]), axes, in_place, function is functional.alpha_dropout
+        )
 
     @property
     def mask_shape(self) -> tuple[int, ...]:
         shape = tuple(self.inputs.shape)
         return shape[: self.drawn_axes] + (1,) * (len(shape) - self.drawn_axes)
+
+    def result(self, keep: Tensor) -> Tensor:
+        inputs = self.inputs
+        if self.is_alpha:
+            scale = ((1 - self.rate) * (1 + self.rate * _SELU_FLOOR**2)) ** -0.5
+            dropped = scale * (torch.where(keep, inputs, _SELU_FLOOR) - self.rate * _SELU_FLOOR)
+            return inputs.copy_(dropped) if self.in_place else dropped
+        factor = keep.to(inputs.dtype).mul_(1 / (1 - self.rate))
+        return inputs.mul_(factor) if self.in_place else inputs * factor
 
 
 def _drawn_axes(function: Callable[..., Any], rank: int) -> int:
@@ -103,6 +116,11 @@ class DrawCall:
     @property
     def rate(self) -> float:
         return float(1 - self.given["p"]) if self.draws == "mask" else 0.0
+
+    @property
+    def is_unit_uniform(self) -> bool:
+        bounds = self.given.get("from", 0), self.given.get("to", 1)
+        return self.draws == "uniform" and bounds == (0, 1) and "p" not in self.given
 
     def result(self, standard: Tensor) -> Tensor:
         """What the call gives, from a keep mask or standard normal or uniform values."""
@@ -194,10 +212,8 @@ class SharedSampler(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self._training and (call := DropoutCall.of(func, args, kwargs)):
-            if (keep := self._next(call.mask_shape, call.rate)) is None:
-                return call.inputs
-            factor = keep.to(call.inputs.dtype).mul_(1 / (1 - call.rate))
-            return call.inputs.mul_(factor) if call.in_place else call.inputs * factor
+            keep = self._next(call.mask_shape, call.rate)
+            return call.inputs if keep is None else call.result(keep)
         draw = DrawCall.of(func, args, kwargs)
         result = func(*args, **kwargs)
         shared = draw and (self._training or draw.draws != "mask")

@@ -1,18 +1,21 @@
 """One pass through a PyTorch model, with its layers recorded as they run."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torch_impl.compat import ContextFactory, disable_torch_function, on_checkpoint, tensors_in
-from torch_impl.inspect import catalog, regrouping
+from torch_impl.inspect import catalog, loose_weights, regrouping
+from torch_impl.inspect.choices import Choices
 from torch_impl.inspect.hooks import HookedModel, ModuleCall, forward_hooks, fuses_dropout
-from torch_impl.inspect.layout import Permutation, axes_of, keys_for, with_features
+from torch_impl.inspect.layout import Permutation, axes_of, feature_order, keys_for, with_features
 from torch_impl.inspect.layout_tracking import TensorTracker, TrackedSite
-from torch_impl.inspect.regrouping import HookPoint, Layers
+from torch_impl.inspect.traced_layers import HookPoint, Layers
 from torch_impl.inspect.weights import Weight
 from twinrun.shared.data.arrays import members, named
 from twinrun.shared.data.dataset import Examples
@@ -29,12 +32,17 @@ class TracedPass:
         sample: Examples,
         keep_order: tuple[str, ...],
         guide: Description | None,
+        choices: Choices | None = None,
         *,
         regroups: bool = False,
         embeddings: Sequence[str] = (),
+        bare_layers: Mapping[str, catalog.Part] = MappingProxyType({}),
     ) -> None:
-        """`regroups` the layers into the guide's, with the named parameters as `embeddings`."""
+        """`regroups` the layers into the guide's, with the named parameters as `embeddings`, or
+        as the first weights of `bare_layers`."""
         model = hooked.model
+        self._choices = choices = choices or Choices()
+        self._inputs_of: dict[str, set[str]] = defaultdict(set)
         self._paths = {module: path or "model" for path, module in model.named_modules()}
         self._dtype = torch.get_default_dtype()
         self._keep_order = keep_order
@@ -42,7 +50,7 @@ class TracedPass:
             raise InputError(f"model.keep_order names {min(unknown)}, which is no PyTorch module.")
         self._buffers = {buffer: buffer.clone() for buffer in model.buffers()}
         self.samples = len(sample.arrays[0])
-        self.tracker = tracker = TensorTracker(self.samples, guide, finds_pieces=regroups)
+        self.tracker = tracker = TensorTracker(self.samples, guide, choices, finds_pieces=regroups)
         self.layers = Layers()
         self.histories: dict[nn.Module, tuple[str, ...]] = {}
         self.fused_dropout: dict[str, float] = {}
@@ -57,9 +65,11 @@ class TracedPass:
         inputs = hooked.model_inputs(sample.inputs)
         for index, each in enumerate(members(inputs)):
             moved = index in hooked.layout.channels_first
-            tracker.track(
-                each, Flow(), (tracker.feature_map_keys if moved else keys_for)(each.shape)
-            )
+            keys = (tracker.feature_map_keys if moved else keys_for)(each.shape)
+            if index in hooked.layout.frames:
+                keys = keys_for(each.shape, (0, 1, 3, 4, 2))
+            tracker.track(each, Flow(), keys)
+        tracker.bare_layers = {model.get_parameter(name): name for name in bare_layers}
         for name in embeddings:
             table = model.get_parameter(name)
             part = catalog.Part("embedding", {"embeddings": Weight((table,), torch.squeeze)})
@@ -80,10 +90,17 @@ class TracedPass:
             tracker.require_tracked(each)
         for buffer, before in zip(model.buffers(), self._buffers.values(), strict=True):
             buffer.detach().copy_(before)
+        for tensor, name in tracker.bare_layers.items():
+            self._add(name, bare_layers[name], tracker.applied_to[tensor])
         regrouping.merge_tied(self.layers, guide)
+        live = self._upstream_of(tensors_in(returned, loss))
+        dead = regrouping.drop_dead(self.layers, guide, live) if guide else set()
+        self.unused = self._add_loose_weights(model, dead)
         if guide and regroups:
-            regrouping.regroup(self.layers, guide, tracker.pieces, tracker.attentions)
-        self.unused = self._add_loose_weights(model)
+            regrouping.regroup(self.layers, guide, tracker.pieces, tracker.attentions, choices)
+            loose_weights.loosen(self.layers, guide)
+        if guide:
+            loose_weights.refit(self.layers, guide, choices)
 
     def flow_into(self, site: TrackedSite) -> tuple[Flow, bool]:
         """What a dropout is applied to, and whether that is an attention layer's weights."""
@@ -100,7 +117,19 @@ class TracedPass:
     def _has_rows(self, value: Any) -> bool:
         return isinstance(value, Tensor) and value.ndim > 0 and value.numel() % self.samples == 0
 
-    def _add_loose_weights(self, model: nn.Module) -> list[str]:
+    def _upstream_of(self, tensors: list[Tensor]) -> set[str]:
+        """The layers that the tensors come from, however indirectly."""
+        found = set()
+        waiting = list(self.tracker.flow_of(tensors).sources)
+        while waiting:
+            name = waiting.pop()
+            name = piece.layer if (piece := self.tracker.pieces.get(name)) else name
+            if name not in found:
+                found.add(name)
+                waiting += self._inputs_of[name]
+        return found
+
+    def _add_loose_weights(self, model: nn.Module, dead: set[Tensor]) -> list[str]:
         """Adds the trained parameters that are in no layer. Returns those that are never used."""
         parts = self.layers.parts.values()
         claimed = {t for part in parts for weight in part.weights.values() for t in weight.tensors}
@@ -108,7 +137,7 @@ class TracedPass:
         for name, parameter in model.named_parameters():
             if not parameter.requires_grad or parameter in claimed:
                 continue
-            if id(parameter) not in self.tracker.used:
+            if id(parameter) not in self.tracker.used or parameter in dead:
                 unused.append(name)
                 continue
             settings = catalog.loose_settings(model.get_submodule(name.rpartition(".")[0]))
@@ -133,7 +162,7 @@ class TracedPass:
                 read_as = tracker.feature_map_keys(keys.shape)  # Right or wrong.
                 self.misreads_input |= not flow.sources and axes_of(keys) != axes_of(read_as)
                 keys = read_as
-            elif path in self._keep_order:
+            elif path in self._keep_order or self._keeps_order(path, keys):
                 keys = keys_for(keys.shape)
             self.histories.setdefault(module, tracker.history_of(inputs))
             if isinstance(module, nn.MultiheadAttention):
@@ -142,7 +171,15 @@ class TracedPass:
                 ]
                 if module.dropout and module.training and not fuses_dropout(module):
                     tracker.sites[-1].attention = path
-            parts = catalog.parts_of(module, keys)
+            chosen = self._choices.get(("columns", path), ())
+            columns = torch.tensor(chosen) if chosen else None
+            parts = catalog.parts_of(module, keys, columns)
+            axis = 1 if isinstance(module, catalog.CONVOLUTIONS) else -1
+            if isinstance(module, (nn.Linear, *catalog.CONVOLUTIONS)):
+                tracker.feature_sources[path] = path, outputs[0].shape[axis]
+            elif parts[0].kind in ("batch_norm", "layer_norm") and keys.ndim == 2:
+                if source := tracker.feature_sources.get(flow.sources[0] if flow.sources else ""):
+                    tracker.feature_sources[path] = source
             for level in sorted({part.level for part in parts}):
                 names = {path + part.suffix: part for part in parts if part.level == level}
                 for name, part in names.items():
@@ -151,7 +188,10 @@ class TracedPass:
                     )
                 flow = Flow(tuple(names))
             for index, output in enumerate(outputs):
-                tracker.track(output, flow, self._output_keys(module, keys, output, index))
+                output_keys = self._output_keys(module, keys, output, index)
+                if columns is not None:
+                    output_keys = output_keys.index_select(axis, columns.argsort())
+                tracker.track(output, flow, output_keys)
             if isinstance(module, nn.Linear):
                 tracker.may_be_cut(outputs[0], path)
             points = {
@@ -165,7 +205,14 @@ class TracedPass:
                 dropped = [part for part in parts if part.level or part.kind == "attention"]
                 self.fused_dropout |= {path + part.suffix: module.dropout for part in dropped}
 
+    def _keeps_order(self, path: str, keys: Tensor) -> bool:
+        """Where the port has moved a layer's features about, Keras may have moved them alike."""
+        if keys.ndim and feature_order(keys, keys.shape[-1]) is not None:
+            self._choices.offer([("rows", path)], [True])
+        return self._choices.get(("rows", path), False)
+
     def _add(self, name: str, part: catalog.Part, flow: Flow) -> None:
+        self._inputs_of[name].update(flow.sources)
         if name in self.layers.parts:
             self.layers.described[name] = replace(self.layers.described[name], shared=True)
             return
@@ -179,6 +226,8 @@ class TracedPass:
             return keys_for(
                 output.shape, (1, 0, 2) if output.ndim == 3 and not samples_first else None
             )
+        if isinstance(module, nn.RNNCellBase):
+            return keys_for(output.shape)
         if isinstance(module, catalog.CONVOLUTIONS):
             return self.tracker.feature_map_keys(output.shape)
         if isinstance(module, nn.Embedding):

@@ -76,9 +76,18 @@ class Weight:
             shape=(*self.read().shape[:-1], blocks * width),
         )
 
+    def rows(self, inputs: slice) -> "Weight":
+        """The part of a convolution's kernel that reads these input channels."""
+        return replace(self, view=lambda tensor: self.view(tensor)[..., inputs, :])
+
     def reshaped(self, shape: tuple[int, ...]) -> "Weight":
-        """For a kernel, with axes of length 1 added or taken away in front."""
-        return replace(self, shape=shape, orders={-2: self.orders.get(0)})
+        """For a kernel, with its axes but the last regrouped."""
+        return replace(self, shape=shape, orders={-2: self.orders.get(0), -1: self.orders.get(-1)})
+
+    def permuted(self, axes: Sequence[int]) -> "Weight":
+        """For a weight whose view is in its shape."""
+        orders = {axes.index(axis % len(axes)): order for axis, order in self.orders.items()}
+        return replace(self, view=lambda tensor: self.view(tensor).permute(*axes), orders=orders)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from twinrun.shared.model.description import (
     is_pooling,
 )
 from twinrun.shared.parity.findings import Finding
-from twinrun.shared.parity.measures import Measure, best_factor, distance
+from twinrun.shared.parity.measures import Measure, distance, scale_factor
 from twinrun.shared.parity.sides import Pair, Sides
 from twinrun.shared.parity.trace import TensorMap
 
@@ -30,7 +30,8 @@ _SETTING_FIXES = {
 _MASK_FIXES = {
     "attention": "Give both the same mask: key_padding_mask for padding, and attn_mask for a "
     "causal one. True means keep in Keras, and hide in PyTorch.",
-    "": "Keras skips masked steps. In PyTorch, pack the sequences with pack_padded_sequence.",
+    "": "Mask both sides or neither. In PyTorch, pack the sequences with pack_padded_sequence. "
+    "In Keras, a layer before may have lost the mask: pass it on with mask=.",
 }
 
 
@@ -139,10 +140,10 @@ class ForwardDiagnosis:
             words = "{place} gets the same values in another order, from a flatten or a reshape"
             fix = (
                 "Keras reshapes in H, W, C order: reshape so, then permute to C, H, W. If Keras "
-                "moves axes too and the port mirrors it, name the module in model.keep_order."
+                "moves axes too and the port mirrors it, try model.keep_order."
             )
             return Finding("order", words, fix, place=place)
-        if (factor := best_factor(actual, expected, self.tolerance(name))) is None:
+        if (factor := scale_factor(actual, expected, self.tolerance(name))) is None:
             return None
         words = "the input of {place} is scaled by {factor:.6g} in {candidate}"
         return Finding("scale", words, "Scale it alike on both sides.", place=place, factor=factor)

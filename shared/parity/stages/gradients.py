@@ -15,6 +15,7 @@ from twinrun.shared.parity.measures import (
     distance,
     first_differing,
     magnitude,
+    scale_factor,
     split_name,
 )
 from twinrun.shared.parity.sides import Sides
@@ -161,7 +162,7 @@ class Gradients:
                 words = "the gradients are summed over the workers in {candidate}, not averaged"
                 return Finding("summed", words, "Divide by the number of workers.")
         growth = max(1, magnitude(actual) / (measure.size or 1))
-        if factor := best_factor(actual, expected, tolerance * growth):
+        if factor := scale_factor(actual, expected, tolerance * growth):
             words = "the gradient of {tensor} is scaled by {factor:.6g} in {candidate}"
             fix = "Remove the factor."
             return Finding("gradient_scale", words, fix, tensor=name, factor=factor)

@@ -102,3 +102,28 @@ def segmented():
     x = random.uniform(size=(SAMPLES, 8, 8, 3))
     void = random.uniform(size=(SAMPLES, 8, 8)) < random.uniform(size=(SAMPLES, 1, 1))
     return {"x": x, "y": np.where(void, 255, x.argmax(axis=-1))}
+
+
+def videos():
+    return series((3, 4, 4, 2))
+
+
+def images_from_vectors():
+    x = vectors()["x"]
+    return {"x": x, "y": draw().uniform(size=(SAMPLES, 4, 6, 2))}
+
+
+def totals():
+    x = vectors()["x"]
+    return {"x": x, "y": x.sum(axis=1, keepdims=True)}
+
+
+def sentences():
+    x = text()["x"]
+    return {"x": x, "y": x[:, 0] % 3}
+
+
+def heights():
+    """Means that are large beside the deviations, so that their rounding shows."""
+    loaded = vectors()
+    return loaded | {"x": (1700 + loaded["x"]).astype("float32")}

@@ -145,8 +145,8 @@ def test_squared_error_that_broadcasts(check, datasets):
     assert_caught(result, "1 loss loss", "loss", "broadcast")
 
 
-def test_reshape_in_channels_first_order(check):
-    assert_caught(check(*faulty("ReshapedChannelsFirst", "decoder")), "1 forward conv_1", "order")
+def test_reshape_with_height_and_width_exchanged(check):
+    assert_caught(check(*faulty("ReshapedWidthFirst", "decoder")), "1 forward conv_1", "order")
 
 
 @pytest.mark.parametrize(

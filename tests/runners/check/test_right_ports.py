@@ -119,8 +119,8 @@ def test_l2_penalty_with_keras_exact_adam(check):
     )
 
 
-def test_axes_moved_on_both_sides_need_keep_order(check):
-    assert "model.keep_order" in check(*models("oddities", "Oddities"))["divergence"]["fix"]
+def test_axes_moved_on_both_sides(check):
+    assert_passes(check(*models("oddities", "Oddities")))
     assert_passes(check(*models("oddities", "Oddities"), "model.keep_order=[last]"))
 
 
@@ -229,12 +229,11 @@ def test_without_float64_single_steps_are_checked_in_float32(check):
     assert "epsilon" in wrong["divergence"]["cause"]
 
 
-def test_ambiguous_layers_are_shown_and_can_be_paired_by_hand(check):
-    guessed = check(*models("branches", "Branches"))
-    assert guessed["verdict"] == "fail"
-    assert "model.pairs" in guessed["summary"]
-    assert "gate: kernel 784x8, bias 8" in guessed["summary"]
-    assert_passes(check(*models("branches", "Branches"), "model.pairs={gate: b, value: a}"))
+def test_parallel_layers_in_another_order_pair_by_themselves_or_by_hand(check):
+    keys = models("branches", "Branches")
+    assert_passes(check(*keys))
+    assert_passes(check(*keys, "model.pairs={gate: b, value: a}"))
+    assert check(*keys, "model.pairs={gate: a, value: b}")["verdict"] == "fail"
 
 
 @pytest.mark.parametrize(
