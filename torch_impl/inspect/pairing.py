@@ -34,6 +34,7 @@ def trace_paired(
             other = trace(hooked, sample, config, guide, choices) if taken else traced
             outputs = fingerprint.fingerprint_of(_outputs(hooked, sample, other))
             errors = fingerprint.relative_errors(guide.fingerprint, outputs)
+            errors |= dict.fromkeys(_transposed_outputs(guide, other.description), 1.0)
             return Trial(choices if taken else first, errors)
         return None
 
@@ -45,6 +46,16 @@ def trace_paired(
         return replace(
             trace(hooked, sample, config, guide, Choices(taken)), warnings=traced.warnings
         )
+
+
+def _transposed_outputs(guide: Description, model: Description) -> list[str]:
+    """Those with Keras's axes in another order. They are wrong even if their flat values agree."""
+    wanted, found = (
+        {x.name: [length for length in x.shape if length != 1] for x in each.outputs}
+        for each in (guide, model)
+    )
+    both = wanted.keys() & found.keys()
+    return [n for n in both if wanted[n] != found[n] and sorted(wanted[n]) == sorted(found[n])]
 
 
 def _outputs(hooked: HookedModel, sample: Examples, traced: TracedModel) -> Tensors:

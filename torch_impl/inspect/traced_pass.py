@@ -175,11 +175,7 @@ class TracedPass:
             columns = torch.tensor(chosen) if chosen else None
             parts = catalog.parts_of(module, keys, columns)
             axis = 1 if isinstance(module, catalog.CONVOLUTIONS) else -1
-            if isinstance(module, (nn.Linear, *catalog.CONVOLUTIONS)):
-                tracker.feature_sources[path] = path, outputs[0].shape[axis]
-            elif parts[0].kind in ("batch_norm", "layer_norm") and keys.ndim == 2:
-                if source := tracker.feature_sources.get(flow.sources[0] if flow.sources else ""):
-                    tracker.feature_sources[path] = source
+            self._note_features(path, parts[0].kind, flow, outputs[0].shape, axis)
             for level in sorted({part.level for part in parts}):
                 names = {path + part.suffix: part for part in parts if part.level == level}
                 for name, part in names.items():
@@ -204,6 +200,16 @@ class TracedPass:
             if fuses_dropout(module) and module.dropout and module.training:
                 dropped = [part for part in parts if part.level or part.kind == "attention"]
                 self.fused_dropout |= {path + part.suffix: module.dropout for part in dropped}
+
+    def _note_features(
+        self, path: str, kind: str, flow: Flow, shape: Sequence[int], axis: int
+    ) -> None:
+        sources = self.tracker.feature_sources
+        before = sources.get(flow.sources[0]) if flow.sources else None
+        if kind in ("dense", "conv", "conv_transpose"):
+            sources[path] = path, shape[axis]
+        elif before and kind in ("batch_norm", "layer_norm") and len(shape) == 2:
+            sources[path] = before
 
     def _keeps_order(self, path: str, keys: Tensor) -> bool:
         """Where the port has moved a layer's features about, Keras may have moved them alike."""
