@@ -51,6 +51,7 @@ def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
     if not config.overwrite and (present := next(filter(Path.exists, files), None)):
         raise InputError(f"{present} exists. Choose another out, or add overwrite=true.")
     experiment = Experiment.ready(config, sides, launcher)
+    console.print_notes("warning", run.description.warnings_for_keras if "tf" in sides else [])
     # The last checkpoint has the tensors that the weights file leaves out.
     checkpoint = checkpoints.path_of(run.folder, run.result.steps)
     sources = {"start_from": weights, "checkpoint": checkpoint, "guide": run.description}

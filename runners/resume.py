@@ -115,9 +115,11 @@ class PreviousRun:
         changed = filter(os.path.exists, changed_files(saved.progress.code_sha256))
         warnings = [f"{name} has changed since the checkpoint." for name in changed]
         list(run_folder.read_rows(self.folder / run_folder.METRICS))  # Raises if a line is damaged.
-        layers = run_folder.read_description(self.folder).layers
+        description = run_folder.read_description(self.folder)
+        if side_of(config.framework) == "tf":
+            warnings += description.warnings_for_keras
         old, new = self.config.train.batch_size, config.train.batch_size
-        if old != new and any(layer.kind == "batch_norm" for layer in layers):
+        if old != new and any(layer.kind == "batch_norm" for layer in description.layers):
             warnings.append(
                 f"BatchNorm now normalizes batches of {new}, not {old}, so this is not exactly "
                 "the run that it would have been."

@@ -55,6 +55,10 @@ def gradient_hooks(parameter: Tensor) -> list[dict[int, GradientHook]]:
     return [_require(parameter, name) or {} for name in names]
 
 
+def has_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(_require(optimizer, "_optimizer_step_pre_hooks"))
+
+
 def conv_padding(module: nn.Module) -> list[list[int]]:
     """A convolution's padding before and after each axis, with `same` resolved."""
     sides = list(_require(module, "_reversed_padding_repeated_twice"))

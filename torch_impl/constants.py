@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from twinrun.shared.conversion.state import sources_of
-from twinrun.shared.parity.tolerances import Rounding
+from twinrun.shared.parity.tolerances import LOOSE_RTOL, Rounding
 
 
 def unround(buffers: dict[str, Tensor], constants: dict[str, list[float]]) -> list[str]:
@@ -20,9 +20,12 @@ def unround(buffers: dict[str, Tensor], constants: dict[str, list[float]]) -> li
     for name, buffer in buffers.items():
         value = buffer.detach().cpu().numpy().ravel()
         for source in (each for each in sources if each.value.size == value.size):
-            size = abs(source.value) + (deviations[source.layer] if source.role == "mean" else 0)
+            allowed = relative * abs(source.value)
+            if source.role == "mean":  # Its rounding must also be small beside the deviation.
+                deviation = deviations[source.layer]
+                allowed = np.minimum(allowed + relative * deviation, LOOSE_RTOL * deviation)
             apart = abs(value - source.value)
-            if buffer.is_floating_point() and apart.any() and (apart <= relative * size).all():
+            if buffer.is_floating_point() and apart.any() and (apart <= allowed).all():
                 buffer.detach().copy_(torch.tensor(source.value).view_as(buffer))
                 changed.append(name)
                 break

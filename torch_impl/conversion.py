@@ -47,6 +47,8 @@ def convert(spec: ReplicaSpec, folder: Path) -> Proof:
         settings.compare_sharing(port.comparison.sides, port.comparison.evidence)
         return Proof(verdict="fail", divergence=port.comparison.divergence([]))
     placement = port.take(keras)
+    if placement and port.pairs_otherwise():  # Only now does it compute what Keras does.
+        placement = port.take(keras)
     torch.save(port.state_dict(), folder / STATE_DICT)
     proof = Proof(
         verdict="pass",
@@ -97,7 +99,7 @@ class _Port:
         """Those that the module has by itself."""
         if load_from:
             _load(model, load_from / STATE_DICT)
-        self._hooked = hooked = HookedModel(model.to(_CPU, torch.get_default_dtype()))
+        self._hooked = HookedModel(model.to(_CPU, torch.get_default_dtype()))
         model.eval()
         try:
             self._trace_and_pair()
@@ -110,17 +112,29 @@ class _Port:
             for parameter in frozen:  # Outside a known layer, a frozen one has no neutral name.
                 parameter.requires_grad_()
             self._trace_and_pair()
+        self._keras = keras
+        self._attach()
+
+    def pairs_otherwise(self) -> bool:
+        """Pairs the layers again, and says whether that made other choices."""
+        before = self._traced.description.choices
+        self._trace_and_pair()
+        self._attach()
+        return self._traced.description.choices != before
+
+    def _attach(self) -> None:
+        hooked = self._hooked
         traced = self._traced
         objective = Objective(hooked, traced, lambda *_: torch.zeros(()), _CPU)
         # An observer wants an optimizer, and an optimizer wants a parameter.
         idle = torch.optim.Optimizer([nn.Parameter(torch.zeros(()))], {"lr": 0.0})
         self._observer = TorchObserver(objective, Updater(idle, {}))
         info = inference_info(traced.description, traced.operations, hooked.half.found)
-        self.comparison = Comparison(spec, keras, self._observer, info)
+        self.comparison = Comparison(self._spec, self._keras, self._observer, info)
         named = {tensor for weight in traced.weights.values() for tensor in weight.tensors}
         self.unnamed = {
             name: tensor
-            for name, tensor in model.state_dict(keep_vars=True).items()
+            for name, tensor in self.model.state_dict(keep_vars=True).items()
             if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor not in named
         }
         """The floating tensors of its state dict that are in no paired layer."""

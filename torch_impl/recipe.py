@@ -1,5 +1,6 @@
 """Chooses the optimizer and loss: a factory's, the model's, the Keras model's or the config's."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -10,13 +11,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from torch_impl.build import defines, lightning_base
+from torch_impl.compat import has_step_pre_hooks
 from torch_impl.inspect.describe import TracedModel
 from torch_impl.inspect.hooks import HookedModel
 from torch_impl.inspect.optimizers import OPTIMIZERS
 from torch_impl.losses import Loss, UserLoss, specified_loss
 from torch_impl.trainer import trial
 from torch_impl.trainer.hooks import RUNNABLE, TrainerHooks
-from torch_impl.updater import Updater
+from torch_impl.updater import Updater, has_users_step
 from twinrun.shared.config.schema import OptimizerConfig, is_asynchronous
 from twinrun.shared.data.dataset import Examples
 from twinrun.shared.errors import InputError
@@ -192,6 +194,9 @@ class RecipeBuilder:
     def _declared_updater(self) -> Updater:
         model: Any = self._model
         updater = self._user_updater("configure_optimizers", model.configure_optimizers())
+        optimizer = updater.optimizer
+        if lightning_base(model) and "closure" in inspect.signature(optimizer.step).parameters:
+            self.hooks.steps_by_closure = has_users_step(optimizer) or has_step_pre_hooks(optimizer)
         if self._config.rate_is_explicit:  # Then it replaces the model's schedule.
             return updater.without_schedule()
         return updater

@@ -65,7 +65,10 @@ class Updater:
             self.record_rates()
             if self.hooks and not self.hooks.deferred:
                 self.hooks.before_update(self.optimizer)
-            self.optimizer.step()
+            if self.hooks:
+                self.hooks.step(self.optimizer)
+            else:
+                self.optimizer.step()
         self._advance_schedule(step)
         if self.hooks:
             self.hooks.after_batch(self.optimizer, step)
@@ -123,7 +126,7 @@ class Updater:
         """Runs through the schedule, using it up. Returns a row of rates for each group."""
         # A user's `step` may set the rate itself, so it is called too, without gradients.
         user_steps = 0
-        if not type(self.optimizer).step.__module__.startswith(("torch.", "torch_impl.")):
+        if has_users_step(self.optimizer):
             self.optimizer.zero_grad()
             user_steps = _MAX_UPDATED_VALUES // sum(
                 each.numel() for each in parameters_of(self.optimizer)
@@ -223,6 +226,10 @@ class Updater:
                 for key, value in holder.items():
                     if isinstance(value, Tensor | int | float) and (key != "lr" or index):
                         yield f"torch/optimizer/{number}/{index}/{key}", holder, key
+
+
+def has_users_step(optimizer: Optimizer) -> bool:
+    return not type(optimizer).step.__module__.startswith(("torch.", "torch_impl."))
 
 
 def to_array(value: Tensor | float) -> np.ndarray:

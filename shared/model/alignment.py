@@ -10,6 +10,8 @@ def aligned(guide: Description, model: Description) -> Description:
     """The description, with all that its own flow of data cannot name taken from the guide."""
     sites = _match_by_size(guide.dropouts, _named_by_rate(guide.dropouts, model.dropouts))
     sites, fused = _in_place_of_own_dropout(guide, model, sites)
+    partners = {site.name: site for site in guide.dropouts}
+    sites = [replace(site, mirrored=_is_mirrored(site, partners.get(site.name))) for site in sites]
     outputs = _matched_outputs(guide.outputs, model.outputs)
     return replace(
         model,
@@ -30,7 +32,21 @@ def names_in_order(guide: Description, model: Description) -> dict[str, str]:
         return {}
     if all((other := guide.layer(x.name)) and other.signature == x.signature for x in found):
         return {}
+    if {x.own_name for x in wanted} == {x.own_name for x in found}:  # As in a resumed run.
+        return {x.own_name: x.name for x in wanted}
     return {own.own_name: other.name for own, other in zip(found, wanted, strict=True)}
+
+
+def _is_mirrored(site: DropoutSite, partner: DropoutSite | None) -> bool:
+    """Whether one switches at t and the other at 1 - t, as `u < 0.9` and a rate of 0.1 do."""
+    if not partner or site.draws == partner.draws == "mask":
+        return bool(partner and partner.mirrored)
+    known = [found for each in (site, partner) if (found := each.threshold or each.rate)]
+    if len(known) == 2:
+        opposite = math.isclose(sum(known), 1, rel_tol=1e-6) and known[0] != known[1]
+    else:  # The other is `floor(keep + u)`, which switches at its rate.
+        opposite = any(each.threshold and each.threshold > 0.5 for each in (site, partner))
+    return partner.mirrored != opposite
 
 
 def _matched_outputs(expected: list[Output], outputs: list[Output]) -> list[Output]:

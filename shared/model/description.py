@@ -119,6 +119,8 @@ class DropoutSite:
     """It drops the attention weights of the layer that is its source."""
     threshold: float | None = None
     """The constant that a uniform draw in 0..1 is compared with."""
+    mirrored: bool = False
+    """It takes 1 - u for each u that its partner draws, so that `u < keep` is `u >= rate`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -171,13 +173,27 @@ class Description:
     constants: dict[str, list[float]] = field(default_factory=dict)
     """The `mean` and `variance` of each of Keras's `Normalization` layers, after its path."""
     fingerprint: Fingerprint = field(default_factory=dict)
-    """The Keras model's. A port's description passes it on, for a resumed run to pair alike."""
+    """Of a user's Keras model."""
+    choices: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """The orders in a port that the fingerprint decided. A resumed run takes the same."""
+    undecided: list[str] = field(default_factory=list)
+    """The orders that a fingerprint would have decided, had the Keras model been read."""
 
     def output_named(self, name: str) -> Output:
         return next(output for output in self.outputs if output.name == name)
 
     def layer(self, name: str) -> Layer | None:
         return next((layer for layer in self.layers if layer.name == name), None)
+
+    @property
+    def warnings_for_keras(self) -> list[str]:
+        """For a run whose weights go to the Keras model."""
+        warning = (
+            "The run did not read the Keras model, which may order these otherwise: the "
+            f"{'; the '.join(self.undecided)}. If `twinrun check` notes that it does, Keras gets "
+            "wrong weights: train with model.recipe=own."
+        )
+        return [warning] if self.undecided else []
 
     @property
     def frozen(self) -> list[str]:

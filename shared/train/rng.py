@@ -41,14 +41,12 @@ def mask_pool(seed: int, site: DropoutSite) -> np.ndarray:
     words = stream(seed, "dropout", site.name).random_raw(
         math.ceil((_MASK_WINDOWS + site.size) / 4)
     )
-    levels = words.view(np.uint16)
+    levels = ~words.view(np.uint16) if site.mirrored else words.view(np.uint16)
     if site.draws == "mask":
         return levels >= round(site.rate * _MASK_LEVELS)
     values = (np.arange(_MASK_LEVELS) + 0.5) / _MASK_LEVELS
     if site.draws == "normal":
         values = np.vectorize(NormalDist().inv_cdf)(values)
-    if site.threshold and site.threshold > 0.5:  # So `u < keep` keeps just where `u >= rate` does.
-        values = values[::-1]
     return values.astype(np.float32)[levels]
 
 

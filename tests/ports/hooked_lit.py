@@ -37,6 +37,16 @@ def clipping_by_hand(limit, part="net"):
     return hooked(on_before_optimizer_step=hook)
 
 
+class ClipsBeforeTheClosure(Plain):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        optimizer.register_step_pre_hook(self.clip)
+        return optimizer
+
+    def clip(self, *_):
+        nn.utils.clip_grad_norm_(self.parameters(), 0.1)
+
+
 def constraining(change, hook="on_train_batch_end"):
     def apply(self, *_):
         self.net.body.weight.data = change(self.net.body.weight.data)

@@ -75,6 +75,13 @@ def test_a_mode_sees_no_grad_and_nothing_while_it_is_disabled():
     assert set(calls.names) == {compat.SET_GRAD_ENABLED}
 
 
+def test_step_pre_hooks_are_seen():
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    assert not compat.has_step_pre_hooks(optimizer)
+    optimizer.register_step_pre_hook(print)
+    assert compat.has_step_pre_hooks(optimizer)
+
+
 def test_gradient_hooks_are_the_live_ones():
     parameter = nn.Parameter(torch.ones(1))
     assert compat.gradient_hooks(parameter) == [{}, {}]

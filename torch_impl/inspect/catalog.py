@@ -59,9 +59,7 @@ def parts_of(module: Any, keys: Tensor, columns: Tensor | None = None) -> list[P
     if _is_batch_norm(module):
         return [_batch_norm(module, keys)]
     if isinstance(module, nn.LayerNorm):
-        shape = tuple(module.normalized_shape)
-        on_last_axes = keys.shape[-len(shape) :] == shape  # A subclass may move the channels there.
-        order = feature_order(keys, math.prod(shape)) if on_last_axes else None
+        order = feature_order(keys, math.prod(module.normalized_shape))
         weights = _vectors(module, order, gamma="weight", beta="bias")
         return [Part("layer_norm", weights, {"epsilon": module.eps})]
     if isinstance(module, (nn.GroupNorm, *_INSTANCE_NORMS)):

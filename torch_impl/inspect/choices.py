@@ -1,17 +1,18 @@
 """Ways to pair a port with its Keras model between which the code does not decide, and a search.
 
-Each way only renames or reorders weights. So a wrong one fails a check, and cannot pass one.
+Each way only renames or reorders weights, and a check compares the models under the one taken.
 """
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
-Key = tuple[Literal["columns", "rows", "order", "axes", "state first"], Hashable]
-"""What is chosen, and for which layer or layers."""
-Taken = dict[Key, Any]
+Taken = dict[str, tuple[int, ...]]
+"""Orders, each by what it orders, such as `features of fc`. Run folders hold these names."""
+EXCHANGED = (1, 0)
+"""The other way, of two."""
 
 _AGREES = 1e-4
 _CLEAR_GAIN = 10
@@ -26,11 +27,7 @@ class Choices:
     taken: Taken = field(default_factory=dict)
     offered: dict[Hashable, list[Taken]] = field(default_factory=dict)
 
-    def get(self, key: Key, default: T) -> T:
-        found: T = self.taken.get(key, default)
-        return found
-
-    def offer(self, keys: Sequence[Key], values: Sequence[Any], topic: Hashable = None) -> None:
+    def offer(self, keys: list[str], values: Sequence[tuple[int, ...]], topic: str = "") -> None:
         """Offers each value for all the keys. Offers on one `topic` are taken together."""
         name = topic or tuple(keys), len(values)
         options = self.offered.setdefault(name, [{} for _ in values])

@@ -178,7 +178,7 @@ def trace(
         if "input" in calls[0]:
             operations[calls[0]["input"].layer] = seen.histories[module]
     return TracedModel(
-        description=_noting_flattens(description, weights),
+        description=_noting_orders(description, weights),
         weights=weights,
         trained=trained,
         hook_points=seen.layers.hook_points,
@@ -202,21 +202,27 @@ def _named(
     """Layers that nothing else tells apart are named in the code's order, or in a chosen one."""
     pairs = {path: name for name, path in config.pairs.items()}
     description = with_neutral_names(unnamed, pairs)
-    if not guide:
-        return description
     alike = defaultdict(list)
     for layer in (each for each in description.layers if each.interchangeable):
         alike[repr((layer.signature, layer.input.sources, layer.applied_to))].append(layer.own_name)
     moved: dict[str, str] = {}
-    for names in map(tuple, alike.values()):
-        choices.offer([("order", names)], reorderings(names))
-        moved |= zip(names, choices.get(("order", names), names), strict=True)
+    for names in alike.values():
+        key = f"layers {', '.join(names)}"
+        choices.offer([key], reorderings(range(len(names))))
+        moved |= {
+            name: names[i] for name, i in zip(names, choices.taken.get(key, ()), strict=False)
+        }
+    if not guide:
+        offered = (key for options in choices.offered.values() for each in options for key in each)
+        # A flatten's order is taken to be the usual one.
+        undecided = [key for key in dict.fromkeys(offered) if not key.startswith("inputs of")]
+        return replace(description, undecided=undecided)
     by_name = {layer.own_name: layer for layer in unnamed.layers}
     unnamed = replace(unnamed, layers=[by_name[moved.get(name, name)] for name in by_name])
     description = with_neutral_names(unnamed, pairs)
     if not pairs and (in_order := names_in_order(guide, description)):
         description = with_neutral_names(unnamed, in_order)
-    return aligned(guide, description)
+    return replace(aligned(guide, description), choices=choices.taken, undecided=guide.undecided)
 
 
 def _mark_fixed_seeds(sites: list[TrackedSite], run_pass: Callable[[], TracedPass]) -> None:
@@ -283,7 +289,6 @@ def _description(
         naming=guide.naming if guide else NAMING,
         fused_dropout=seen.fused_dropout,
         unused=seen.unused,
-        fingerprint=guide.fingerprint if guide else {},
     )
 
 
@@ -329,11 +334,17 @@ def _mask_keys(site: TrackedSite) -> Tensor:
     return keys if keys.shape == site.mask_shape else keys_for(site.mask_shape)
 
 
-def _noting_flattens(description: Description, weights: Weights) -> Description:
+def _noting_orders(description: Description, weights: Weights) -> Description:
     names = [n for n, w in weights.items() if n.endswith("/kernel") and w.orders.get(0) is not None]
     notes = [
         "PyTorch flattens in another order than Keras (C, H, W against H, W, C), so the rows of "
         f"{name} were matched up. Reorder them likewise if you copy weights yourself."
         for name in names
     ]
+    if description.choices:
+        listed = "; the ".join(description.choices)
+        notes.append(
+            f"The port orders these otherwise than Keras: the {listed}. "
+            "They were matched up. Reorder them likewise if you copy weights yourself."
+        )
     return replace(description, after_flatten=names, notes=notes)

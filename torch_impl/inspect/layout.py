@@ -85,6 +85,10 @@ class Permutation:
     def is_identity(self) -> bool:
         return self.order is None and self.axes == sorted(self.axes)
 
+    def equals(self, other: "Permutation") -> bool:
+        orders = [None if each.order is None else each.order.tolist() for each in (self, other)]
+        return self.axes == other.axes and orders[0] == orders[1]
+
     def on(self, device: torch.device) -> "Permutation":
         return self if self.order is None else Permutation(self.axes, self.order.to(device))
 

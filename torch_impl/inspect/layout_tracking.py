@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from torch_impl.compat import SET_GRAD_ENABLED, tensors_in
-from torch_impl.inspect.choices import Choices, Key
+from torch_impl.inspect.choices import Choices
 from torch_impl.inspect.column_orders import column_orders
 from torch_impl.inspect.layout import axes_of, channels_first, keys_for, patches, ranks, stacked
 from torch_impl.inspect.operations import constant_in, operations_of
@@ -232,7 +232,7 @@ class TensorTracker(TorchFunctionMode):
     ) -> None:
         found = dict(self.feature_sources.get(each, ("", 0)) for each in flow.sources)
         if len(widths := set(found.values())) == 1 and (width := widths.pop()):
-            keys: list[Key] = [("columns", layer) for layer in found]
+            keys = [f"features of {layer}" for layer in found]
             if orders := column_orders(name, source.shape, [x.shape for x in outputs], width):
                 self._choices.offer(keys, orders, topic=name + users_line())
 
@@ -301,14 +301,18 @@ class TensorTracker(TorchFunctionMode):
         if name in _JOINS and len(shape) == 2 and first.shape[0] == shape[0]:
             return _concatenated_keys([self.keys_of(part) for part in args[0]])
         if name == "stack" and first.ndim and self._naming > 1:
-            return stacked(first, shape, args[1] if len(args) > 1 else kwargs.get("dim", 0))
+            return stacked(first, shape, _axis(args, kwargs) or 0)
         if first.ndim == len(shape):
             return keys_for(shape, axes_of(first))
         if name in _REDUCTIONS and shape:
-            return first.amin(args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis")))
+            return first.amin(_axis(args, kwargs))
         if name in ("view_as", "reshape_as"):
             return first.reshape(shape)
         return keys_for(shape)
+
+
+def _axis(args: Any, kwargs: Any) -> Any:
+    return args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
 
 
 def _concatenated_keys(parts: Sequence[Tensor]) -> Tensor:

@@ -62,14 +62,14 @@ def as_layers(
 ) -> dict[str, Part]:
     """The guide's layers that the port computes from bare parameters, by the first one's name."""
     shapes = _loose(layers)
-    spare = [name for name in first_used if surplus(layers, guide)["weight", shapes.get(name, ())]]
+    spare = [n for n in first_used if n in shapes and surplus(layers, guide)["weight", shapes[n]]]
     missing = missing_from(layers, guide)
     found = {}
     for layer in (x for x in guide.layers if x.kind in ("dense", "conv", "layer_norm")):
         names: list[str] = []
         for shape in layer.shapes.values():
             later = spare[spare.index(names[-1]) + 1 :] if names else spare
-            names += [n for n in later if sorted(shapes[n]) == sorted(_without_ones(shape))][:1]
+            names += [n for n in later if math.prod(shapes[n]) == math.prod(shape)][:1]
         if not missing[key_of(layer)] or len(names) < len(layer.shapes):
             continue
         missing[key_of(layer)] -= 1
@@ -95,8 +95,8 @@ def _fitted(name: str, weight: Weight, wanted: Shape, choices: Choices) -> Weigh
     every = itertools.permutations(range(len(shape)))
     likeliest, *others = (axes for axes in every if tuple(shape[i] for i in axes) == wanted)
     # Parameters of one name, such as those of repeated blocks, are likely to be used alike.
-    choices.offer([("axes", name)], others, topic=name.rpartition(".")[2])
-    axes = choices.get(("axes", name), likeliest)
+    choices.offer([f"axes of {name}"], others, topic=name.rpartition(".")[2])
+    axes = choices.taken.get(f"axes of {name}", likeliest)
     return weight if list(axes) == sorted(axes) else weight.permuted(axes)
 
 

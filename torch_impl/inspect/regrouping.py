@@ -13,7 +13,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from torch_impl.inspect.catalog import Part
-from torch_impl.inspect.choices import Choices
+from torch_impl.inspect.choices import EXCHANGED, Choices
 from torch_impl.inspect.layout_tracking import Attention, Piece
 from torch_impl.inspect.traced_layers import LayerKey, Layers, key_of, missing_from, surplus
 from torch_impl.inspect.weights import JoinedWeight, Weight
@@ -200,9 +200,10 @@ def _join_conv_lstms(layers: Layers, guide: Description, choices: Choices) -> No
     for wanted in (layer for layer in guide.layers if layer.kind == "conv_lstm"):
         *window, inputs, gates = wanted.shapes["kernel"]
         if old := spare((*window, inputs + gates // 4, gates))[:1]:
-            choices.offer([("state first", old[0])], [True], topic="state first")
+            key = f"input and state of {old[0]}"
+            choices.offer([key], [EXCHANGED], topic="input and state")
             rows = [slice(inputs), slice(inputs, None)]
-            if choices.get(("state first", old[0]), False):
+            if key in choices.taken:
                 rows = [slice(-inputs, None), slice(-inputs)]
             kernels = [layers.parts[old[0]].weights["kernel"].rows(each) for each in rows]
         else:

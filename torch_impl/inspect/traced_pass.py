@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from torch_impl.compat import ContextFactory, disable_torch_function, on_checkpoint, tensors_in
 from torch_impl.inspect import catalog, loose_weights, regrouping
-from torch_impl.inspect.choices import Choices
+from torch_impl.inspect.choices import EXCHANGED, Choices
 from torch_impl.inspect.hooks import HookedModel, ModuleCall, forward_hooks, fuses_dropout
 from torch_impl.inspect.layout import Permutation, axes_of, feature_order, keys_for, with_features
 from torch_impl.inspect.layout_tracking import TensorTracker, TrackedSite
@@ -75,7 +75,7 @@ class TracedPass:
             part = catalog.Part("embedding", {"embeddings": Weight((table,), torch.squeeze)})
             self.layers.add(name, part, Flow())
             tracker.track(table, Flow((name,)), keys_for(table.shape))
-        naming = guide.naming if guide else NAMING
+        self._naming = naming = guide.naming if guide else NAMING
         known = (module for module in model.modules() if catalog.is_known(module, naming))
         hooks = forward_hooks(known, self._on_call)
         with hooks, on_checkpoint(begin_block), tracker, hooked.op_overrides() as unfused:
@@ -93,8 +93,10 @@ class TracedPass:
         for tensor, name in tracker.bare_layers.items():
             self._add(name, bare_layers[name], tracker.applied_to[tensor])
         regrouping.merge_tied(self.layers, guide)
-        live = self._upstream_of(tensors_in(returned, loss))
-        dead = regrouping.drop_dead(self.layers, guide, live) if guide else set()
+        dead: set[Tensor] = set()
+        if guide and not hasattr(model, "penalty"):  # A penalty may use any layer.
+            live = self._upstream_of(tensors_in(returned, loss))
+            dead = regrouping.drop_dead(self.layers, guide, live)
         self.unused = self._add_loose_weights(model, dead)
         if guide and regroups:
             regrouping.regroup(self.layers, guide, tracker.pieces, tracker.attentions, choices)
@@ -171,9 +173,10 @@ class TracedPass:
                 ]
                 if module.dropout and module.training and not fuses_dropout(module):
                     tracker.sites[-1].attention = path
-            chosen = self._choices.get(("columns", path), ())
+            chosen = self._choices.taken.get(f"features of {path}")
             columns = torch.tensor(chosen) if chosen else None
-            parts = catalog.parts_of(module, keys, columns)
+            in_order = self._naming > 1 and _moves_its_channels(module, keys)
+            parts = catalog.parts_of(module, keys_for(keys.shape) if in_order else keys, columns)
             axis = 1 if isinstance(module, catalog.CONVOLUTIONS) else -1
             self._note_features(path, parts[0].kind, flow, outputs[0].shape, axis)
             for level in sorted({part.level for part in parts}):
@@ -214,8 +217,8 @@ class TracedPass:
     def _keeps_order(self, path: str, keys: Tensor) -> bool:
         """Where the port has moved a layer's features about, Keras may have moved them alike."""
         if keys.ndim and feature_order(keys, keys.shape[-1]) is not None:
-            self._choices.offer([("rows", path)], [True])
-        return self._choices.get(("rows", path), False)
+            self._choices.offer([f"inputs of {path}"], [EXCHANGED])
+        return f"inputs of {path}" in self._choices.taken
 
     def _add(self, name: str, part: catalog.Part, flow: Flow) -> None:
         self._inputs_of[name].update(flow.sources)
@@ -241,6 +244,12 @@ class TracedPass:
         if isinstance(module, nn.Linear):
             return with_features(keys.amin(-1), output.shape[-1])
         return keys if keys.shape == output.shape and index == 0 else keys_for(output.shape)
+
+
+def _moves_its_channels(module: Any, keys: Tensor) -> bool:
+    """Whether this is a subclass of `LayerNorm` that takes N, C, H, W."""
+    shape = tuple(module.normalized_shape) if isinstance(module, nn.LayerNorm) else ()
+    return bool(shape) and keys.shape[-len(shape) :] != shape
 
 
 def _runs_along_batch(module: Any, keys: Tensor) -> bool:

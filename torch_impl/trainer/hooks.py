@@ -33,6 +33,8 @@ class TrainerHooks:
         """This and `clip` are what `before_update` was seen to do to huge gradients."""
         self.deferred = False
         """A check calls `before_update` itself, as a part of the backward pass."""
+        self.steps_by_closure = False
+        """The optimizer is a `LightningModule`'s own, and has code that runs before its closure."""
         self._settings = settings
 
     @property
@@ -66,6 +68,22 @@ class TrainerHooks:
             self.call(name, optimizer)
         if "configure_gradient_clipping" not in self.names:
             self._clip_gradients(optimizer)
+
+    def step(self, optimizer: Optimizer) -> None:
+        """A `Trainer` makes the gradients in the closure, so earlier changes to them are lost."""
+        if not self.steps_by_closure:
+            optimizer.step()
+            return
+        gradients = {parameter: parameter.grad for parameter in parameters_of(optimizer)}
+        for parameter, gradient in gradients.items():
+            parameter.grad = None if gradient is None else gradient.clone()
+
+        def closure() -> float:
+            for parameter, gradient in gradients.items():
+                parameter.grad = gradient
+            return 0.0
+
+        optimizer.step(closure=closure)
 
     def after_batch(self, optimizer: Optimizer, step: int) -> None:
         if "on_train_batch_end" in self.names:

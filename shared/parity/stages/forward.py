@@ -72,7 +72,8 @@ class Forward:
             if output.differs:  # Outputs that differ say nothing of how they are linked.
                 self._links[output.tensor] = self._closest_links(output.tensor, name)
             measures.append(self._model_output("evaluation", output.tensor, name))
-        if not self.outputs and "loss" not in evidence.excused:
+        fewest = min(len(model.outputs) for model in self._sides.models)
+        if len(self.outputs) < max(fewest, 1) and "loss" not in evidence.excused:
             # Keras's L2 penalty may be the other side's weight decay, which is in no loss.
             offset = self._passes.reference.total - self._passes.candidate.total
             losses = Pair(self._expected[EVALUATION_LOSS], self._actual[EVALUATION_LOSS] + offset)

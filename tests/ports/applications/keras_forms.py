@@ -167,4 +167,43 @@ def alpha_dropout():
 def adapted():
     normalization = layers.Normalization()
     normalization.adapt(heights()["x"])
-    return classifier((6,), normalization)
+    inputs = keras.Input((6,))
+    x = normalization(inputs)
+    return compiled(keras.Model(inputs, layers.Dense(3, "tanh")(x) * layers.Dense(3)(x)))
+
+
+class DropsMost(KeepsBelow):
+    def call(self, x, training=False):
+        if not training:
+            return x
+        return (
+            4 * x * ops.cast(keras.random.uniform(ops.shape(x), seed=self.seeds) >= 0.75, x.dtype)
+        )
+
+
+def dropping_most():
+    return classifier((6,), layers.Dense(WIDTH), DropsMost())
+
+
+def einsum():
+    return classifier((7, 4), layers.EinsumDense("ntc,chd->nthd", (7, 2, 3)))
+
+
+def softmax_along_columns():
+    return stack((6,), layers.Dense(9), layers.Reshape((3, 3)), layers.Softmax(), loss="mse")
+
+
+class TwoOutputs(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = (layers.Dense(width) for width in (1, 2, 4))
+
+    def call(self, x):
+        return ops.concatenate([self.a(x), self.b(x)], 1), self.c(x)
+
+    def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+        return ops.mean(ops.square(ops.concatenate(y_pred, 1)))
+
+
+def two_outputs():
+    return compiled(TwoOutputs())

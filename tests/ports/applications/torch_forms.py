@@ -22,7 +22,7 @@ def _conv_lstm(gates, activation=torch.tanh, **convolutions):
             cell = forget.sigmoid() * cell + write.sigmoid() * activation(value)
             state = read.sigmoid() * cell.tanh()
             states.append(state)
-        return self.head(torch.stack(states, 1))
+        return self.head(torch.stack(states, axis=1))
 
     head = nn.Sequential(nn.Dropout(0.2), nn.Flatten(), nn.Linear(144, 3))
     return Net(forward, head=head, **convolutions)
@@ -241,8 +241,42 @@ def plain_dropout():
     return alpha_dropout(nn.Dropout)
 
 
+def dropping_most():
+    return nn.Sequential(nn.Linear(6, WIDTH), nn.Dropout(0.75), nn.Linear(WIDTH, 3))
+
+
+def einsum():
+    def forward(self, x):
+        return self.head(torch.einsum("ntc,chd->nthd", x, self.kernel).flatten(1))
+
+    return Net(forward, kernel=parameter(4, 2, 3), head=nn.Linear(42, 3))
+
+
+def softmax_along_rows():
+    return Net(lambda self, x: self.scores(x).view(-1, 3, 3).softmax(1), scores=nn.Linear(6, 9))
+
+
+def three_outputs(in_evaluation=1):
+    def forward(self, x):
+        return self.a(x) * (1 if self.training else in_evaluation), self.b(x), self.c(x)
+
+    return Net(forward, a=nn.Linear(6, 1), b=nn.Linear(6, 2), c=nn.Linear(6, 4))
+
+
+def scaled_in_evaluation():
+    return three_outputs(5)
+
+
+def all_squared():
+    return lambda out: torch.cat(out, 1).square().mean()
+
+
 def adapted(unbiased=False):
-    model = Net(lambda self, x: self.head((x - self.mean) / self.std), head=nn.Linear(6, 3))
+    def forward(self, x):
+        x = (x - self.mean) / self.std
+        return self.value(x) * self.gate(x).tanh()
+
+    model = Net(forward, value=nn.Linear(6, 3), gate=nn.Linear(6, 3))
     x = torch.from_numpy(heights()["x"])
     model.register_buffer("mean", x.mean(0))
     model.register_buffer("std", x.double().std(0, unbiased=unbiased).float())

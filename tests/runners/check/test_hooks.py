@@ -40,6 +40,7 @@ def test_clipping_alike_passes(judge, keys):
     ("reference", "candidate", "words"),
     [
         ("by_norm", "Plain", "off in torch"),
+        ("by_norm", "ClipsBeforeTheClosure", "off in torch"),
         ("by_norm", "by_larger_norm", "to 0.3 in torch"),
         ("by_norm", "by_value", "(clipvalue) to 0.01 in torch"),
         ("by_norm", "by_hand_in_part", "clip"),

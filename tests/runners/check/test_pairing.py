@@ -38,6 +38,9 @@ RIGHT_PORTS = {
     "u < keep for dropout": ("vectors", "drops_samples", "keeps_below"),
     "Bernoulli for u < keep": ("vectors", "keeps_below", "keeps_by_bernoulli"),
     "u < keep on both sides": ("vectors", "keeps_below"),
+    "u >= rate for a rate above a half": ("vectors", "dropping_most"),
+    "a parameter for an EinsumDense": ("series", "einsum"),
+    "three outputs for two": ("no_target", "two_outputs", "three_outputs", "all_squared"),
     "alpha dropout": ("vectors", "alpha_dropout"),
     "statistics computed in float32": ("heights", "adapted"),
 }
@@ -78,7 +81,9 @@ def test_loaded_weights_must_be_in_the_order_that_the_port_reads(check):
         keys = forms("images_from_vectors", "known_decoder", port)
         return check(*keys, "model.init=own", TWO_STEPS)
 
-    assert loaded("loaded_and_reordered")["verdict"] == "pass"
+    reordered = loaded("loaded_and_reordered")
+    assert reordered["verdict"] == "pass"
+    assert "otherwise than Keras: the features of 0." in " ".join(reordered["notes"])
     assert_fails(loaded("loaded_as_it_is"), "weights_order")
 
 
@@ -99,6 +104,30 @@ def test_the_pairing_holds_on_two_workers_through_resume_and_hand_over(trained, 
     assert_same_weights(tmp_path / "resumed, ended", port)
 
 
-def test_convert_reorders_the_weights(warm, tmp_path):
-    keys = forms("images_from_vectors", "decoder")[:3]
-    assert warm.command("convert", *keys, f"out={tmp_path}/converted") == 0
+@pytest.mark.parametrize(
+    ("keys", "status"),
+    [
+        (("images_from_vectors", "decoder"), 0),
+        (("heights", "adapted"), 0),
+        (("vectors", "softmax_along_columns", "softmax_along_rows"), 1),
+    ],
+)
+def test_convert_reorders_weights_and_never_an_output(warm, tmp_path, keys, status):
+    assert warm.command("convert", *forms(*keys)[:3], f"out={tmp_path}/converted") == status
+
+
+def test_outputs_without_a_partner_are_compared_in_evaluation(check):
+    keys = forms("no_target", "two_outputs", "scaled_in_evaluation", "all_squared")
+    assert check(*keys, TWO_STEPS)["divergence"]["stage"] == "evaluation"
+
+
+def test_a_run_that_never_read_keras_warns_when_it_goes_there(warm, tmp_path, capsys):
+    keys = *forms("images_from_vectors", "decoder"), "model.recipe=config", TWO_STEPS
+    warm.command("run", *keys, "framework=torch", f"out={tmp_path}/run")
+    for command in (
+        ("export", tmp_path / "run"),
+        ("run", f"resume={tmp_path}/run", "framework=tf"),
+    ):
+        capsys.readouterr()
+        warm.command(*command, f"out={tmp_path}/by-{command[0]}")
+        assert "the features of 0" in " ".join("".join(capsys.readouterr()).split())

@@ -15,8 +15,8 @@ def chain(wanted, attempts):
         errors = {}
         right = True
         for layer, value in enumerate(wanted):
-            choices.offer([("axes", layer)], [1, 2, 3])
-            right &= choices.get(("axes", layer), 0) == value
+            choices.offer([f"axes of {layer}"], [(1,), (2,), (3,)])
+            right &= taken.get(f"axes of {layer}", (0,)) == (value,)
             errors[f"dense_{layer}"] = 0.0 if right else 1.0
         return Trial(choices, errors)
 
@@ -27,7 +27,7 @@ def chain(wanted, attempts):
 def test_each_layers_choice_is_found(wanted):
     attempt = chain(wanted, [])
     taken = search(attempt({}), attempt, budget=200)
-    assert [taken.get(("axes", layer), 0) for layer in range(len(wanted))] == wanted
+    assert [taken.get(f"axes of {layer}", (0,))[0] for layer in range(len(wanted))] == wanted
 
 
 @given(st.integers(0, 30))
