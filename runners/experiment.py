@@ -13,7 +13,6 @@ import psutil
 from runners import console, output, resume, timelines
 from runners.launch import requirements
 from runners.launch.launcher import Launcher
-from runners.launch.processes import scratch_folder
 from twinrun.shared.config.command_line import CommandLine
 from twinrun.shared.config.loading import load_settings, title
 from twinrun.shared.config.schema import Config, Framework, Side, is_built_in, side_of
@@ -24,6 +23,7 @@ from twinrun.shared.distributed.job import Job, Task
 from twinrun.shared.errors import InputError, WorkerLostError
 from twinrun.shared.model.info import ModelInfo
 from twinrun.shared.model.pairing import require_paired
+from twinrun.shared.processes import scratch_folder
 from twinrun.shared.train import run_folder
 from twinrun.shared.train.plan import Plan
 from twinrun.shared.train.results import Hardware, Provenance, RunResult, TrainReply

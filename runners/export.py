@@ -10,10 +10,10 @@ from runners import console, output
 from runners.cli import execute
 from runners.experiment import Experiment
 from runners.launch.launcher import Launcher
-from runners.launch.processes import scratch_folder
 from twinrun.shared.config.command_line import CommandLine
 from twinrun.shared.config.schema import Side
 from twinrun.shared.errors import ExitStatus, InputError
+from twinrun.shared.processes import scratch_folder
 from twinrun.shared.train import checkpoints, run_folder
 from twinrun.shared.train.run_folder import Run
 

@@ -11,11 +11,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import get_args
 
-from runners.launch.processes import cleanup_on_exit
 from twinrun.shared.config.loading import HEADER, to_yaml
 from twinrun.shared.config.schema import Config, Framework
 from twinrun.shared.errors import InputError, TwinrunError
 from twinrun.shared.files import NAME_BYTES, replacing, write_text
+from twinrun.shared.processes import cleanup_on_exit
 from twinrun.shared.train import run_folder
 
 REFERENCE = ".reference"

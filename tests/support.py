@@ -91,6 +91,16 @@ def wait_until(condition):
     return found
 
 
+def until_gone(processes):
+    def gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_until(lambda: all(map(gone, processes)))
+
+
 @contextmanager
 def started(*arguments, launcher=(), env=None):
     """`twinrun run`, in the background. `ended` waits for it."""

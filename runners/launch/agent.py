@@ -14,7 +14,6 @@ import psutil
 
 from runners.launch import requirements
 from runners.launch.host_info import Gpu, HostInfo, local_host_info, visible_gpus
-from runners.launch.processes import Process, child_process, describe_exit, scratch_folder
 from twinrun.shared.config.schema import Config, Framework, uses_horovod
 from twinrun.shared.data.dataset import Dataset
 from twinrun.shared.data.loaded.running import already_loaded
@@ -24,6 +23,7 @@ from twinrun.shared.distributed import watchdog
 from twinrun.shared.distributed.job import Job, Outcome
 from twinrun.shared.distributed.rank import RankInfo
 from twinrun.shared.errors import StoppedError
+from twinrun.shared.processes import Process, child_process, describe_exit, scratch_folder
 
 _SAVE_STATUS = 'to="$1"; shift; "$@"; status=$?; echo $status > "$to$HOROVOD_RANK"; exit $status'
 _LAUNCHER_VARIABLES = ("OMPI_", "PMIX_", "PMI_", "TWINRUN_RANK", "TWINRUN_SIZE", "HOROVOD_RANK")

@@ -2,8 +2,6 @@
 
 import os
 import signal
-import subprocess
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +12,7 @@ from twinrun.shared.data.loaded import streams
 from twinrun.shared.errors import InputError
 from twinrun.shared.files import cache_folder
 from twinrun.shared.model import factories
+from twinrun.shared.processes import child_process, scratch_folder
 from twinrun.shared.records import load_record, save_record
 
 REQUEST = "request.json"
@@ -81,25 +80,18 @@ def _validate(config: DataConfig) -> None:
 def _run_in(python: str, config: DataConfig, working_folder: Path | None) -> Reply:
     variables = {"CUDA_VISIBLE_DEVICES": "", "PYTHONHASHSEED": str(SEED)}
     variables |= {"KERAS_BACKEND": "tensorflow", "TWINRUN_CACHE": str(cache_folder())}
-    with tempfile.TemporaryDirectory(prefix="twinrun-") as name, tempfile.TemporaryFile() as output:
-        folder = Path(name)
+    with scratch_folder() as folder:
         save_record(folder / REQUEST, config)
+        command = [python, "-P", "-u", "-m", "twinrun.shared.data.loaded", str(folder)]
+        log, pid = folder / "output.log", folder / "pid-loader"
         try:
-            # A file and not a pipe, which a process that the function left behind would hold open.
-            status = subprocess.run(
-                [python, "-P", "-u", "-m", "twinrun.shared.data.loaded", name],
-                cwd=working_folder,
-                env=os.environ | variables,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-            ).returncode
+            with child_process(command, os.environ | variables, log, pid, working_folder) as child:
+                status = child.wait()
         except OSError as error:
             return Reply(error=f"It could not be started ({error.strerror}).", lacks_module=True)
         if (folder / REPLY).exists():
             return load_record(Reply, folder / REPLY)
-        output.seek(max(0, output.seek(0, os.SEEK_END) - _OUTPUT_TAIL_BYTES))
-        tail = output.read().decode(errors="replace").strip()
+        tail = log.read_bytes()[-_OUTPUT_TAIL_BYTES:].decode(errors="replace").strip()
         why = f"data.load={config.load} {_why_no_reply(status)}"
         why += f"\nIts output ends:\n{tail}" if tail else ""
         return Reply(error=why, lacks_module=(folder / REQUEST).exists())

@@ -5,7 +5,6 @@ import shlex
 import signal
 import subprocess
 
-import psutil
 import pytest
 
 from tests.support import (
@@ -18,6 +17,7 @@ from tests.support import (
     result_in,
     started,
     twinrun,
+    until_gone,
     wait_until,
     workers_of,
 )
@@ -42,16 +42,6 @@ def last_step(folder):
 
 def until_training(out):
     wait_until(lambda: checkpoints.in_folder(out))
-
-
-def until_gone(processes):
-    def gone(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    wait_until(lambda: all(map(gone, processes)))
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,11 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from runners.launch.agent import Agent
+from tests.support import started, until_gone, wait_until
 from twinrun._commands import _as_arguments
 from twinrun.shared.config.loading import load_settings
 from twinrun.shared.config.schema import DataConfig
@@ -48,6 +50,14 @@ def test_it_is_seeded_quiet_and_stored_by_content(loader, capfd):
     np.save("y.npy", np.arange(9) + 1)
     assert Dataset.open(prepare(config)).sha256 != dataset.sha256
     assert capfd.readouterr() == ("", "")
+
+
+def test_it_ends_with_a_command_that_is_killed(loader, tmp_path):
+    load = loader('import time\nprint(os.getpid(), file=open("pid", "w"))\ntime.sleep(600)')
+    pid = tmp_path / "pid"
+    with started("framework=torch", f"data.load={load}", "out=run"):
+        child = psutil.Process(int(wait_until(lambda: pid.exists() and pid.read_text())))
+    until_gone([child])
 
 
 def test_a_hosts_agents_run_it_once_in_the_users_folder(loader, tmp_path, monkeypatch):

@@ -37,12 +37,20 @@ def scratch_folder() -> Iterator[Path]:
 
 
 @contextmanager
-def child_process(argv: list[str], env: dict[str, str], log: Path, pid: Path) -> Iterator[Process]:
+def child_process(
+    argv: list[str], env: dict[str, str], log: Path, pid: Path, cwd: Path | None = None
+) -> Iterator[Process]:
     """Runs `argv` out of Ctrl-C's reach, with `pid` as its pid file. Kills its tree on exit."""
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("ab") as output:
         process = Popen(
-            argv, env=env, stdin=DEVNULL, stdout=output, stderr=output, start_new_session=True
+            argv,
+            cwd=cwd,
+            env=env,
+            stdin=DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
         )
     try:
         pid.write_text(str(process.pid))
