@@ -105,7 +105,7 @@ class UserLoss:
         """`prepare` lays out the inputs, which stand in for the targets of data that has none."""
         self._function = function
         self._prepare = prepare
-        self._applies_weights = not data.class_weighted  # A PyTorch loss has its own class weights.
+        self._applies_weights = True
         self._parameters = _positional_parameters(function)
         outputs = dict.fromkeys(range(len(members(sample.targets))))
         outputs |= {index: each for each, index in with_targets(traced.returned_outputs, data)}
@@ -128,6 +128,10 @@ class UserLoss:
             return _misfit(partial(self, drawn, examples), drawn, sum(rank for rank, _ in choice))
 
         self._conversions = [each for _, each in min(itertools.product(*options), key=misfit)]
+        if data.class_weighted:
+            with _WeightArguments() as arguments:
+                misfit(tuple(enumerate(self._conversions)))
+            self._applies_weights = not arguments.seen
 
     def __call__(self, returned: Any, examples: Examples) -> Tensor:
         pairs = zip(self._conversions, members(examples.targets), strict=True)
@@ -209,6 +213,17 @@ class _LargestTensor(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         self.values = max(self.values, result.numel() if isinstance(result, Tensor) else 0)
         return result
+
+
+class _WeightArguments(TorchFunctionMode):
+    """Records whether a PyTorch loss function is given weights of its own."""
+
+    seen = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = kwargs or {}  # torch.nn.functional hands its optional arguments on by keyword.
+        self.seen |= any(given.get(name) is not None for name in ("weight", "pos_weight"))
+        return func(*args, **given)
 
 
 class DeclaredDivisors(TorchFunctionMode):

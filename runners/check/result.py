@@ -50,8 +50,9 @@ def summary_lines(result: CheckResult) -> Iterator[str]:
         if found := port.divergence:
             names = ", ".join(f"{layer} in {side}" for side, layer in found.own_names.items())
             layer = f"{names} (twinrun's {found.layer})" if names else found.layer
+            place = ", ".join(dict.fromkeys((found.stage, layer, found.tensor)))
             yield f"FAIL: {name} does not train like {reference}."
-            yield f"  where: step {found.step}, {found.stage}, {layer}, {found.tensor}"
+            yield f"  where: step {found.step}, {place}"
             yield f"  by:    {found.amount}"
             yield from found.explanation()
         elif port.reason:

@@ -321,6 +321,11 @@ def broadcast_shape(mask: Sequence[int], tensor: Sequence[int]) -> str:
     return "x".join(map(str, sizes)) if list(mask) != list(tensor) else ""
 
 
+def relu_cap(limit: float | None) -> str | None:
+    """The name of an upper limit in `Flow.operations`. A cast's, at float32's largest, is none."""
+    return f"relu{limit:g}" if limit is not None and limit < np.finfo("float32").max else None
+
+
 def pooling(kind: str, size: tuple[int, ...], stride: tuple[int, ...], note: str = "") -> str:
     """The name of a pooling operation in `Flow.operations`."""
     return f"{kind} pooling {'x'.join(map(str, size))} stride {'x'.join(map(str, stride))}{note}"

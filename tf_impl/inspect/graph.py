@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_impl import compat
-from twinrun.shared.model.description import Flow
+from twinrun.shared.model.description import Flow, relu_cap
 from twinrun.shared.model.factories import users_line
 from twinrun.shared.model.info import LISTED_OPERATIONS
 
@@ -65,7 +65,7 @@ class Flows:
 def _operation(op: tf.Operation) -> str | None:
     if op.type == "Minimum":
         limits = [tf.get_static_value(each) for each in op.inputs if each.shape.rank == 0]
-        return next((f"relu{limit:g}" for limit in limits if limit is not None), None)
+        return next(filter(None, map(relu_cap, limits)), None)
     if op.type == "Mean" and op.get_attr("keep_dims"):
         axes = np.ravel(tf.get_static_value(op.inputs[1])).tolist()
         if axes in ([-1], [op.inputs[0].shape.rank - 1]):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from twinrun.shared.model.description import COUNTS_PADDING, pooling, pooling_padding
+from twinrun.shared.model.description import COUNTS_PADDING, pooling, pooling_padding, relu_cap
 
 _ACTIVATIONS = {
     *("relu", "relu6", "elu", "selu", "silu", "mish", "softplus"),
@@ -41,15 +41,15 @@ def _operation(name: str, args: Any, kwargs: dict[str, Any]) -> str | None:
     if name in ("hardtanh", "clamp", "clip"):
         limits = given("min", "max")
         low, high = (limits.get(end, limits.get(f"{end}_val")) for end in ("min", "max"))
-        if isinstance(low, Tensor) or low not in (0, None):
+        if isinstance(low, Tensor) or isinstance(high, Tensor):
             return None
-        return (
-            f"relu{high:g}" if isinstance(high, int | float) else "relu" if high is None else None
-        )
+        if low and (low > 0 or name == "hardtanh"):  # A clamped sigmoid is still a probability.
+            return None
+        return relu_cap(high) or ("relu" if low == 0 else None)
     if name in ("clamp_min", "maximum") and constant_in(args[1:]) == 0:
         return "relu"
-    if name in ("clamp_max", "minimum") and (limit := constant_in(args[1:])) is not None:
-        return f"relu{limit:g}"
+    if name in ("clamp_max", "minimum"):
+        return relu_cap(constant_in(args[1:]))
     if name == "mean" and given("dim", "keepdim") == {"dim": -1, "keepdim": True}:
         return None  # It is a part of a normalization, and no pooling.
     if name == "mean" or name.startswith("adaptive_avg_pool"):

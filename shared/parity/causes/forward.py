@@ -85,8 +85,11 @@ class ForwardDiagnosis:
         ran = self.sides.infos.map(
             lambda info: ", ".join(info.operations.get(place, ())) or "nothing"
         )
+        start = "The sides agree up to {sources}."
+        if not set(self.sources_of(measure)).isdisjoint(self.not_compared):
+            start = "It may begin earlier: {sources} could not be compared."
         fix = (
-            "The sides agree up to {sources}. From there, each ran:\n"
+            start + " From there, each ran:\n"
             "    {reference}: {ran.reference:verbatim}\n    {candidate}: {ran.candidate:verbatim}"
         )
         sources = list(self.sources_of(measure)) or "the input"

@@ -59,9 +59,15 @@ def _cause(field: str, formulas: Pair[Formula], title: str, layer: str) -> Findi
         values = formulas.map(_decay)
         words = "weight decay is {values}"
         fix = (
-            "Keras's weight_decay is decoupled, as in torch.optim.AdamW; PyTorch's other "
-            f"optimizers add it to the gradient, like an L2 penalty of half its size. {exact}"
+            "Decay the same tensors by the same amount. Those in Keras's exclude_from_weight_decay "
+            "need a parameter group with weight_decay=0. AdamW's default is 0.004 in Keras and "
+            "0.01 in PyTorch."
         )
+        if any(each.weight_decay and not each.decoupled for each in formulas):
+            fix = (
+                "Keras's weight_decay is decoupled, as in torch.optim.AdamW; PyTorch's other "
+                f"optimizers add it to the gradient, like an L2 penalty of half its size. {exact}"
+            )
     elif field == "clip":
         kind = "clipping"
         values = formulas.map(_clip)

@@ -20,7 +20,7 @@ from twinrun.shared.parity.measures import (
 )
 from twinrun.shared.parity.sides import Pair, Sides
 from twinrun.shared.parity.stages import loss
-from twinrun.shared.parity.stages.statistics import frozen_cause
+from twinrun.shared.parity.stages.statistics import call_count_causes, frozen_cause
 from twinrun.shared.parity.trace import EVALUATION_LOSS, ForwardPass, TraceStep
 
 Link = Callable[[np.ndarray], np.ndarray]
@@ -94,6 +94,7 @@ class Forward:
     def _every_cause(self) -> list[Finding]:
         """The first difference's causes, and those of each that remains once it is undone."""
         declared = _causes_from_settings(self._sides)
+        declared += call_count_causes(self._sides, Pair(self._expected, self._actual))
         first = first_differing(self.measures)
         assert first
         found = self._diagnosis.at(first) or [self._diagnosis.unknown(first)] * (not declared)

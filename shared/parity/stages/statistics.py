@@ -28,6 +28,23 @@ def frozen_cause(side: str) -> Finding:
     )
 
 
+def call_count_causes(sides: Sides, values: Pair[TensorMap]) -> list[Finding]:
+    """A shared tower may run once on its joined inputs, unless it takes a batch's statistics."""
+    alike: dict[Pair[int], list[str]] = {}
+    for layer in sides.reference.layers:
+        if layer.kind == "batch_norm" and "moving_mean" not in layer.frozen:
+            prefix = f"{layer.name}/input"
+            calls = Pair(*(sum(name.startswith(prefix) for name in each) for each in values))
+            if all(calls) and calls.reference != calls.candidate:
+                alike.setdefault(calls, []).append(layer.name)
+    words = "the number of BatchNorm's calls in a step is {calls} ({layers})"
+    fix = "Call it as often on both sides: each call normalizes by its own batch's statistics."
+    return [
+        Finding("batchnorm_calls", words, fix, calls=calls, layers=layers)
+        for calls, layers in alike.items()
+    ]
+
+
 def bessel_terms(model: Description, forward: ForwardPass, share: float, samples: int) -> Tensors:
     """By layer, one worker's part of what an unbiased variance has beyond the biased one."""
     terms = {}

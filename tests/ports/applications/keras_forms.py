@@ -207,3 +207,20 @@ class TwoOutputs(keras.Model):
 
 def two_outputs():
     return compiled(TwoOutputs())
+
+
+def resized():
+    """TensorFlow resizes in float32, and clips to its range first."""
+    upsampling = layers.UpSampling2D(interpolation="bilinear")
+    return classifier((8, 8, 3), layers.Conv2D(2, 3, activation="relu"), upsampling)
+
+
+def clipped():
+    return classifier((6,), layers.Dense(5, "relu"), layers.Lambda(lambda x: ops.clip(x, -50, 50)))
+
+
+def normalized_towers():
+    inputs = keras.Input((6,))
+    tower = keras.Sequential([layers.Dense(4), layers.BatchNormalization()])
+    joined = tower(inputs[:, :3]) * tower(inputs[:, 3:])
+    return compiled(keras.Model(inputs, layers.Dense(3)(joined)))

@@ -285,3 +285,28 @@ def adapted(unbiased=False):
 
 def adapted_unbiased():
     return adapted(unbiased=True)
+
+
+def resized():
+    upsampling = nn.Upsample(scale_factor=2, mode="bilinear")
+    return nn.Sequential(nn.Conv2d(3, 2, 3), nn.ReLU(), upsampling, nn.Flatten(), nn.Linear(288, 3))
+
+
+def clipped(limit=50):
+    return Net(
+        lambda net, x: net.head(net.hidden(x).relu().clamp(-50, limit)),
+        hidden=nn.Linear(6, 5),
+        head=nn.Linear(5, 3),
+    )
+
+
+def clipped_higher():
+    return clipped(60)
+
+
+def one_tower_call():
+    def forward(net, x):
+        left, right = net.tower(torch.cat(x.chunk(2, dim=1))).chunk(2)
+        return net.head(left * right)
+
+    return Net(forward, tower=nn.Sequential(nn.Linear(3, 4), BatchNorm(4)), head=nn.Linear(4, 3))

@@ -31,6 +31,14 @@ def weighted_entropy():
     return nn.CrossEntropyLoss(weight=torch.tensor(CLASS_WEIGHTS))
 
 
+def each_entropy():
+    return nn.CrossEntropyLoss(reduction="none")
+
+
+def each_weighted_entropy():
+    return nn.CrossEntropyLoss(torch.tensor(CLASS_WEIGHTS), reduction="none")
+
+
 def weighted_as_in_keras():
     return lambda out, y, w: (functional.cross_entropy(out, y, reduction="none") * w).mean()
 

@@ -13,6 +13,8 @@ RIGHT_PORTS = {
     "an unreduced loss": ("ratings", "recommender", "Recommender", "each_squared_error"),
     "inputs by name": ("named_ratings", "recommender", "Recommender"),
     "class weights": ("class_weighted", "mlp", "mlp", "weighted_as_in_keras"),
+    "class weights for an unreduced loss": ("class_weighted", "mlp", "mlp", "each_entropy"),
+    "class weights in an unreduced loss": ("class_weighted", "mlp", "mlp", "each_weighted_entropy"),
     "soft labels": ("soft_labels", "soft", "mlp"),
     "multi-hot labels": ("multi_hot", "multi_label", "mlp"),
     "two heads": ("two_targets", "two_heads", "two_heads", "both_losses"),

@@ -43,6 +43,8 @@ RIGHT_PORTS = {
     "three outputs for two": ("no_target", "two_outputs", "three_outputs", "all_squared"),
     "alpha dropout": ("vectors", "alpha_dropout"),
     "statistics computed in float32": ("heights", "adapted"),
+    "a bilinear resize after a ReLU": ("pictures", "resized"),
+    "a clip after a ReLU": ("vectors", "clipped"),
 }
 
 FAULTS = {
@@ -69,6 +71,16 @@ def test_no_pairing_hides_a_fault(check, kind):
     result = check(*forms(*FAULTS[kind]), TWO_STEPS)
     assert result["verdict"] == "fail", result["summary"]
     assert result["divergence"]["stage"] in ("forward", "loss")
+
+
+def test_a_clip_that_no_value_reaches_yet(check):
+    result = check(*forms("vectors", "clipped", "clipped_higher"), TWO_STEPS)
+    assert_fails(result, "activation", "relu50 in tf and relu60 in torch")
+
+
+def test_a_tower_with_batch_norm_is_not_run_once_on_both_inputs(check):
+    result = check(*forms("vectors", "normalized_towers", "one_tower_call"), TWO_STEPS)
+    assert_fails(result, "batchnorm_calls", "2 in tf and 1 in torch")
 
 
 def test_a_layer_that_is_used_and_has_no_partner_is_refused(check):

@@ -127,6 +127,7 @@ def test_a_cap_that_no_activation_reaches_yet(check):
 def test_a_weight_decay_smaller_than_adams_rounding(check):
     result = check(*models("tiny", "tiny"), *optimizer("unscaled", "slight_decay"))
     assert_caught(result, "5 settings dense_1", "weight_decay", "1e-05, decoupled, in tf and off")
+    assert "exclude_from_weight_decay" in result["divergence"]["fix"]
 
 
 def test_summed_loss(check):
