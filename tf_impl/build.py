@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from tf_impl import compat
-from twinrun.shared.errors import InputError
+from twinrun.shared.errors import Float64UnavailableError, InputError
 from twinrun.shared.model.factories import is_saved_model
 from twinrun.shared.train.replica import ReplicaSpec
 
@@ -22,7 +22,13 @@ def build_model(spec: ReplicaSpec) -> keras.Model:
             for layer in (model, *compat.sublayers(model, recursive=True)):
                 layer.dtype_policy = keras.mixed_precision.global_policy()
         return model
-    model = spec.factories.call("model.tf", config.model.tf, **config.model.args)
+    try:
+        model = spec.factories.call("model.tf", config.model.tf, **config.model.args)
+    except InputError as error:
+        # A functional model calls its layers as it is built, and some operations lack float64.
+        if config.precision == "float64" and "float64" in str(error):
+            raise Float64UnavailableError(f"model.tf fails in float64.\n{error}") from error
+        raise
     if not isinstance(model, keras.Model):
         raise InputError(
             f"model.tf gave a {type(model).__module__}.{type(model).__name__}. Return a Keras "

@@ -22,7 +22,7 @@ def run_check(experiment: Experiment, folder: Path, float32_asked: bool = False)
     try:
         return _check_in("float64", experiment, folder, [])
     except Float64UnavailableError as error:
-        warning = f"float64 is not available for this model. {error}"
+        warning = f"float64 is not available for this model. {str(error).splitlines()[0]}"
     return _check_in("float32", experiment, folder, [warning])
 
 

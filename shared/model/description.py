@@ -45,12 +45,14 @@ class Flow:
     """The nearest layers with weights upstream."""
     operations: tuple[str, ...] = ()
     """The activations and poolings applied since, as far as they are recognized."""
+    gated: bool = field(default=False, compare=False)
+    """Its last softmax or sigmoid only weighs other layers' values, so it is no probability."""
 
     def then(self, operation: str | None) -> "Flow":
-        return replace(self, operations=(*self.operations, operation)) if operation else self
+        return Flow(self.sources, (*self.operations, operation)) if operation else self
 
     def ends_in(self, *operations: str) -> bool:
-        return bool(self.operations) and self.operations[-1] in operations
+        return bool(self.operations) and self.operations[-1] in operations and not self.gated
 
     @classmethod
     def merge(cls, flows: list["Flow"]) -> "Flow":
@@ -58,7 +60,10 @@ class Flow:
             return flows[0]
         sources = (source for flow in flows for source in flow.sources)
         operations = (operation for flow in flows for operation in flow.operations)
-        return cls(tuple(dict.fromkeys(sources)), tuple(dict.fromkeys(operations)))
+        merged = cls(tuple(dict.fromkeys(sources)), tuple(dict.fromkeys(operations)))
+        links = "softmax", "log_softmax", "sigmoid"
+        linked = {source for flow in flows if flow.ends_in(*links) for source in flow.sources}
+        return replace(merged, gated=merged.ends_in(*links) and linked != set(merged.sources))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -56,7 +56,7 @@ class Layers:
             for s in flow.sources
         )
         merged = Flow.merge(list(found))
-        return Flow(merged.sources, merged.operations + flow.operations)
+        return Flow(merged.sources, merged.operations + flow.operations, flow.gated)
 
     def exchange(self, old: Sequence[str], new: dict[str, tuple[Part, Flow]]) -> None:
         """Puts new layers in the place of the first old one."""

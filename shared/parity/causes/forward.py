@@ -50,7 +50,8 @@ class ForwardDiagnosis:
         """The causes of a difference, given that all that it comes from agrees."""
         flows, name = self._flows(measure)
         if measure.layer == "model":
-            return self._between_layers(f"the {measure.tensor}", flows, name)
+            place = f"the {measure.tensor}"
+            return self._between_layers(place, flows, name) or self._output_shape(name)
         expected, actual = self.values
         if self.input_agrees(measure):
             causes = self._inside_layer(measure.layer)
@@ -115,6 +116,13 @@ class ForwardDiagnosis:
             for name, values in self.sides.differing_settings(layer).items()
             if name not in _NOT_IN_THE_FORWARD_PASS
         ]
+
+    def _output_shape(self, name: str) -> list[Finding]:
+        words = "the shape of a sample's {name} is {shapes}"
+        fix = "Return the same from both models: move the step between them out of one's loss."
+        shapes = self.sides.models.map(lambda model: model.output_named(name).shape)
+        differ = self.values.reference[name].size != self.values.candidate[name].size
+        return [Finding("output_shape", words, fix, name=name, shapes=shapes)] * differ
 
     def _between_layers(self, place: str, flows: Pair[Flow], name: str) -> list[Finding]:
         """The cause of a difference that arises on the way to `place`, outside any weights."""

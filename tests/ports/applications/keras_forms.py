@@ -224,3 +224,22 @@ def normalized_towers():
     tower = keras.Sequential([layers.Dense(4), layers.BatchNormalization()])
     joined = tower(inputs[:, :3]) * tower(inputs[:, 3:])
     return compiled(keras.Model(inputs, layers.Dense(3)(joined)))
+
+
+def experts():
+    inputs = keras.Input((6,))
+    gate = layers.Dense(2, "softmax")(inputs)
+    logits = ops.stack([layers.Dense(3)(inputs) for _ in range(2)], axis=1)
+    return compiled(keras.Model(inputs, ops.sum(logits * gate[..., None], axis=1)))
+
+
+def summed():
+    total = layers.Lambda(lambda x: ops.sum(x, axis=1, keepdims=True))
+    return stack((6,), layers.Dense(4), total, loss="mse")
+
+
+def response_normalized():
+    normalization = layers.Lambda(lambda x: tf.nn.local_response_normalization(x, 1, 2, 0.1, 0.75))
+    inputs = keras.Input((8, 8, 3))
+    features = layers.Flatten()(normalization(layers.Conv2D(4, 3)(inputs)))
+    return compiled(keras.Model(inputs, layers.Dense(3)(features)))

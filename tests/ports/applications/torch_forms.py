@@ -310,3 +310,25 @@ def one_tower_call():
         return net.head(left * right)
 
     return Net(forward, tower=nn.Sequential(nn.Linear(3, 4), BatchNorm(4)), head=nn.Linear(4, 3))
+
+
+def experts():
+    def forward(net, x):
+        logits = torch.stack([each(x) for each in net.experts], dim=1)
+        return (net.gate(x).softmax(1)[..., None] * logits).sum(1)
+
+    every = nn.ModuleList(nn.Linear(6, 3) for _ in range(2))
+    return Net(forward, gate=nn.Linear(6, 2), experts=every)
+
+
+def left_to_sum():
+    return nn.Linear(6, 4)
+
+
+def error_of_sum():
+    return lambda parts, y: functional.mse_loss(parts.sum(1, keepdim=True), y)
+
+
+def response_normalized():
+    normalization = nn.LocalResponseNorm(3, alpha=0.3, beta=0.75, k=2)
+    return nn.Sequential(nn.Conv2d(3, 4, 3), normalization, nn.Flatten(), nn.Linear(144, 3))

@@ -44,6 +44,7 @@ RIGHT_PORTS = {
     "alpha dropout": ("vectors", "alpha_dropout"),
     "statistics computed in float32": ("heights", "adapted"),
     "a bilinear resize after a ReLU": ("pictures", "resized"),
+    "logits under a softmax gate": ("vectors", "experts"),
     "a clip after a ReLU": ("vectors", "clipped"),
 }
 
@@ -81,6 +82,22 @@ def test_a_clip_that_no_value_reaches_yet(check):
 def test_a_tower_with_batch_norm_is_not_run_once_on_both_inputs(check):
     result = check(*forms("vectors", "normalized_towers", "one_tower_call"), TWO_STEPS)
     assert_fails(result, "batchnorm_calls", "2 in tf and 1 in torch")
+
+
+def test_the_configs_loss_takes_gated_logits_for_logits(check):
+    result = check(*forms("vectors", "experts"), "model.recipe=config", TWO_STEPS)
+    assert result["verdict"] == "pass", result["summary"]
+
+
+def test_an_output_that_stops_a_step_earlier(check):
+    result = check(*forms("totals", "summed", "left_to_sum", "error_of_sum"), TWO_STEPS)
+    assert_fails(result, "output_shape", "(1,) in tf and (4,) in torch")
+
+
+def test_a_model_that_cannot_be_built_in_float64_is_checked_in_float32(check):
+    result = check(*forms("pictures", "response_normalized"), TWO_STEPS)
+    assert (result["verdict"], result["precision"]) == ("pass", "float32")
+    assert result["warnings"][0].endswith("model.tf fails in float64.")
 
 
 def test_a_layer_that_is_used_and_has_no_partner_is_refused(check):
