@@ -122,11 +122,13 @@ class _Model:
         return {name: np.array(value) for name, value in found.items()}
 
     def _trial(self, name: str, weights: Tensors) -> Trial:
-        rounding = Rounding.of(self.precision)
-        self._observer.set_weights(perturbed(weights, rounding.perturbation))
-        moved = self._batches.values(self._observer)
-        self._observer.set_weights(weights)
-        values = self._batches.values(self._observer)
+        def values_at(weights: Tensors) -> Tensors:
+            self._observer.set_weights(weights)
+            return self._batches.values(self._observer)
+
+        rounding = Rounding.of(self.precision).suited_to(values_at, weights)
+        moved = values_at(perturbed(weights, rounding.perturbation))
+        values = values_at(weights)
         stem = f"{self.precision}-{name}"
         saved = self._files.shared(f"{stem}-values", values)
         return Trial(

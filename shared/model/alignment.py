@@ -11,7 +11,7 @@ def aligned(guide: Description, model: Description) -> Description:
     sites = _match_by_size(guide.dropouts, _named_by_rate(guide.dropouts, model.dropouts))
     sites, fused = _in_place_of_own_dropout(guide, model, sites)
     partners = {site.name: site for site in guide.dropouts}
-    sites = [replace(site, mirrored=_is_mirrored(site, partners.get(site.name))) for site in sites]
+    sites = [_following(site, partners.get(site.name)) for site in sites]
     outputs = _matched_outputs(guide.outputs, model.outputs)
     return replace(
         model,
@@ -37,10 +37,16 @@ def names_in_order(guide: Description, model: Description) -> dict[str, str]:
     return {own.own_name: other.name for own, other in zip(found, wanted, strict=True)}
 
 
-def _is_mirrored(site: DropoutSite, partner: DropoutSite | None) -> bool:
+def _following(site: DropoutSite, partner: DropoutSite | None) -> DropoutSite:
+    if not partner:
+        return site
+    return replace(site, mirrored=_is_mirrored(site, partner), keras_shape=partner.keras_shape)
+
+
+def _is_mirrored(site: DropoutSite, partner: DropoutSite) -> bool:
     """Whether one switches at t and the other at 1 - t, as `u < 0.9` and a rate of 0.1 do."""
-    if not partner or site.draws == partner.draws == "mask":
-        return bool(partner and partner.mirrored)
+    if site.draws == partner.draws == "mask":
+        return partner.mirrored
     known = [found for each in (site, partner) if (found := each.threshold or each.rate)]
     if len(known) == 2:
         opposite = math.isclose(sum(known), 1, rel_tol=1e-6) and known[0] != known[1]

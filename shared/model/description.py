@@ -114,6 +114,8 @@ class DropoutSite:
     """It stands between two recurrent layers, where PyTorch may have it inside their kernel."""
     broadcast: str = ""
     """The shape of a sample's mask in Keras's axis order, such as `1x1x8`, if it is broadcast."""
+    keras_shape: tuple[int, ...] = ()
+    """The shape of Keras's mask behind its first axis. A port's site takes its partner's."""
     discarded: bool = False
     """Its result does not reach the model's output."""
     fixed_seed: bool = False

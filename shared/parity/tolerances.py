@@ -1,17 +1,19 @@
 """How far apart rounding alone can put the tensors of two correct implementations."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from twinrun.shared.config.schema import Precision
 from twinrun.shared.model.description import STATISTICS, Tensors
-from twinrun.shared.parity.measures import distance
+from twinrun.shared.parity.measures import distance, magnitude
 from twinrun.shared.train import rng
 
 NOISE_FACTOR = 16
 """A tolerance is this many times the noise, which is one random draw of a random quantity."""
 LOOSE_RTOL = 1e-3
 """The relative tolerance of a probe that is to let a harmless epsilon pass."""
+_NONLINEAR = 1 / 16
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,23 @@ class Rounding:
         # Keras rounds some constants to float32. A perturbation of that size would now and then
         # flip a ReLU and blur the tolerance, so a far smaller one is made and its effect scaled up.
         return cls(unit=2.0**-24, perturbation=2.0**-40, resolution=2.0**-52)
+
+    def suited_to(self, values_at: Callable[[Tensors], Tensors], weights: Tensors) -> "Rounding":
+        """Scales a small perturbation up only if that gives what one of full size does.
+
+        It does not in a model that rounds to float32 on the way, as TensorFlow's resize does. A
+        value that rounds the other way would then widen the tolerances some thousand times.
+        """
+        if self.perturbation == self.unit:
+            return self
+        values = values_at(weights)
+        small, full = (values_at(perturbed(weights, x)) for x in (self.perturbation, self.unit))
+        for name, value in values.items():
+            scaled_up = value + (small[name] - value) * (self.unit / self.perturbation)
+            effect = distance(value, full[name]) + self.unit * magnitude(value)
+            if distance(scaled_up, full[name]) > _NONLINEAR * effect:
+                return replace(self, perturbation=self.unit)
+        return self
 
     def noise(self, values: Tensors, perturbed_values: Tensors) -> dict[str, float]:
         """How far an error of one `unit` in the weights moves each tensor."""

@@ -101,6 +101,7 @@ class _SiteRecorder:
             size=size,
             input=Flow((call.attention,) if call.attention else ()),
             broadcast=broadcast_shape(call.mask_shape, call.inputs.shape),
+            keras_shape=tuple(call.mask_shape[1:]),
             fixed_seed=call.fixed_seed,
             in_attention=bool(call.attention),
         )

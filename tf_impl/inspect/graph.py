@@ -15,7 +15,10 @@ from twinrun.shared.model.factories import users_line
 from twinrun.shared.model.info import LISTED_OPERATIONS
 
 SHAPE_OPS = ("Shape", "Size", "Rank", "ZerosLike", "OnesLike")  # They read no values.
-_NAMED_OPS = ("Relu", "Relu6", "Tanh", "Sigmoid", "Softmax", "LogSoftmax", "Mean", "Max")
+_NAMED_OPS = (
+    *("Relu", "Relu6", "Elu", "Selu", "Tanh", "Sigmoid", "Softmax", "LogSoftmax"),
+    *("Mean", "Max"),
+)
 _UNLISTED_OPS = (
     *SHAPE_OPS,
     "Const",
@@ -66,6 +69,8 @@ def _operation(op: tf.Operation) -> str | None:
     if op.type == "Minimum":
         limits = [tf.get_static_value(each) for each in op.inputs if each.shape.rank == 0]
         return next(filter(None, map(relu_cap, limits)), None)
+    if op.type == "LeakyRelu":
+        return f"leaky_relu({op.get_attr('alpha'):.6g})"
     if op.type == "Mean" and op.get_attr("keep_dims"):
         axes = np.ravel(tf.get_static_value(op.inputs[1])).tolist()
         if axes in ([-1], [op.inputs[0].shape.rank - 1]):

@@ -14,7 +14,7 @@ from torch_impl.compat import tensors_in
 from torch_impl.inspect import loose_weights
 from torch_impl.inspect.choices import Choices, reorderings
 from torch_impl.inspect.hooks import HookedModel
-from torch_impl.inspect.layout import Permutation, axes_of, keys_for
+from torch_impl.inspect.layout import Permutation, axes_of, keys_for, reshapes_by_axes
 from torch_impl.inspect.layout_tracking import TrackedSite, graph_of
 from torch_impl.inspect.traced_layers import HookPoint, missing_from
 from torch_impl.inspect.traced_pass import TracedPass
@@ -182,7 +182,10 @@ def trace(
         weights=weights,
         trained=trained,
         hook_points=seen.layers.hook_points,
-        mask_orders=[Permutation.of(_mask_keys(site), samples) for site in seen.tracker.sites],
+        mask_orders=[
+            Permutation.of(_mask_keys(site, described.keras_shape), samples)
+            for site, described in zip(seen.tracker.sites, description.dropouts, strict=True)
+        ],
         evaluation_orders=[Permutation.of(_mask_keys(site), samples) for site in noise],
         returned_outputs=returned,
         output_orders={each.name: orders[each.own_name] for each in returned},
@@ -327,11 +330,23 @@ def _site(seen: TracedPass, site: TrackedSite) -> DropoutSite:
     )
 
 
-def _mask_keys(site: TrackedSite) -> Tensor:
+def _mask_keys(site: TrackedSite, keras_shape: tuple[int, ...] = ()) -> Tensor:
     keys = site.input.keys if site.input else keys_for(site.mask_shape)
     shared = [axis for axis, length in enumerate(site.mask_shape) if length == 1]
     keys = keys.amin(shared, keepdim=True) if shared else keys
-    return keys if keys.shape == site.mask_shape else keys_for(site.mask_shape)
+    if keys.shape != site.mask_shape or _is_moved_alike(site, axes_of(keys), keras_shape):
+        return keys_for(site.mask_shape)
+    return keys
+
+
+def _is_moved_alike(site: TrackedSite, axes: list[int], keras_shape: tuple[int, ...]) -> bool:
+    """Whether Keras has moved the axes as the port has, as both do to put heads first."""
+    shape = site.mask_shape
+    if len(keras_shape) < 2 or axes[0] or not reshapes_by_axes(shape[1:], keras_shape):
+        return False
+    # With as many heads as tokens, the shapes do not tell.
+    attends = len(shape) == 4 and bool(site.input and site.input.flow.ends_in("softmax"))
+    return attends or not reshapes_by_axes([shape[axis] for axis in axes[1:]], keras_shape)
 
 
 def _noting_orders(description: Description, weights: Weights) -> Description:

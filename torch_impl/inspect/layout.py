@@ -6,8 +6,10 @@ a flatten in C, H, W order, or a sequence-first LSTM, is matched with its Keras 
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -32,6 +34,12 @@ def axes_of(keys: Tensor) -> list[int]:
         return abs(int(line[-1] - line[0])) // max(len(line) - 1, 1)
 
     return sorted(range(keys.ndim), key=stride, reverse=True)
+
+
+def reshapes_by_axes(shape: Sequence[int], other: Sequence[int]) -> bool:
+    """Whether one shape is the other with some neighbouring axes merged, or outer ones left out."""
+    ends, other_ends = ({1, *accumulate(each[::-1], operator.mul)} for each in (shape, other))
+    return ends <= other_ends or other_ends <= ends
 
 
 def ranks(keys: Tensor) -> Tensor:

@@ -33,8 +33,7 @@ def call_count_causes(sides: Sides, values: Pair[TensorMap]) -> list[Finding]:
     alike: dict[Pair[int], list[str]] = {}
     for layer in sides.reference.layers:
         if layer.kind == "batch_norm" and "moving_mean" not in layer.frozen:
-            prefix = f"{layer.name}/input"
-            calls = Pair(*(sum(name.startswith(prefix) for name in each) for each in values))
+            calls = Pair(*(len(_inputs_of(layer.name, each)) for each in values))
             if all(calls) and calls.reference != calls.candidate:
                 alike.setdefault(calls, []).append(layer.name)
     words = "the number of BatchNorm's calls in a step is {calls} ({layers})"
@@ -47,16 +46,24 @@ def call_count_causes(sides: Sides, values: Pair[TensorMap]) -> list[Finding]:
 
 def bessel_terms(model: Description, forward: ForwardPass, share: float, samples: int) -> Tensors:
     """By layer, one worker's part of what an unbiased variance has beyond the biased one."""
-    terms = {}
-    for layer in model.layers:
-        if layer.kind == "batch_norm":
-            (channels,) = layer.shapes["moving_mean"]
-            values = forward.values[f"{layer.name}/input"]
+    terms: Tensors = {}
+    for layer in (each for each in model.layers if each.kind == "batch_norm"):
+        (channels,) = layer.shapes["moving_mean"]
+        momentum = layer.settings.get("momentum")
+        for name in _inputs_of(layer.name, forward.values):
+            values = forward.values[name]
             if model.channels_first:
                 values = values.reshape(samples, channels, -1).swapaxes(1, 2)
             rows = values.reshape(-1, channels)
-            terms[layer.name] = share * rows.var(axis=0) / max(len(rows) - 1, 1)
+            earlier = terms.get(layer.name, 0) * (momentum if isinstance(momentum, float) else 0)
+            terms[layer.name] = earlier + share * rows.var(axis=0) / max(len(rows) - 1, 1)
     return terms
+
+
+def _inputs_of(layer: str, values: TensorMap) -> list[str]:
+    """The names of a layer's inputs, in the order of its calls."""
+    names = (name for name in values if name.startswith(f"{layer}/input"))
+    return sorted(names, key=lambda name: (len(name), name))
 
 
 class RunningStatistics:

@@ -43,6 +43,10 @@ class Recording(Tracer):
         weights = self.observer.weights()
         # A single pass's gradients are those of the step itself, which saves a backward pass.
         several_passes = self.group.size > 1 or len(batch.passes()) > 1
+        if step == 1 and not self.spec.config.model.built_in:
+            self._rounding = self._rounding.suited_to(
+                lambda each: self._observe(each, gradients=several_passes)[1], weights
+            )
         seen, values = self._observe(weights, gradients=several_passes)
         moved = perturbed(weights, self._rounding.perturbation, step)
         seen_moved, values_moved = self._observe(moved, gradients=True)

@@ -243,3 +243,26 @@ def response_normalized():
     inputs = keras.Input((8, 8, 3))
     features = layers.Flatten()(normalization(layers.Conv2D(4, 3)(inputs)))
     return compiled(keras.Model(inputs, layers.Dense(3)(features)))
+
+
+def graph_attention(heads=2):
+    inputs = keras.Input((7, 4))
+    scores = layers.Reshape((7, heads, 7))(layers.Dense(heads * 7)(inputs))
+    scores = layers.Lambda(lambda x: tf.nn.leaky_relu(tf.transpose(x, (0, 2, 1, 3))))(scores)
+    mixed = ops.matmul(layers.Dropout(0.2)(ops.softmax(scores)), inputs[:, None])
+    return compiled(keras.Model(inputs, layers.Dense(3)(layers.Flatten()(ops.max(mixed, 1)))))
+
+
+def a_head_for_each_node():
+    return graph_attention(heads=7)
+
+
+def mixed_tokens():
+    moved = layers.Dense(5), layers.Permute((2, 1)), layers.Dropout(0.2), layers.Dense(6)
+    return classifier((7, 4), *moved)
+
+
+def enlarged():
+    """So many values that some round the other way in float32 after the least change."""
+    upsampling = layers.UpSampling2D(interpolation="bilinear")
+    return classifier((8, 8, 3), layers.Conv2D(256, 3), upsampling, layers.Conv2D(2, 1))

@@ -332,3 +332,48 @@ def error_of_sum():
 def response_normalized():
     normalization = nn.LocalResponseNorm(3, alpha=0.3, beta=0.75, k=2)
     return nn.Sequential(nn.Conv2d(3, 4, 3), normalization, nn.Flatten(), nn.Linear(144, 3))
+
+
+def graph_attention(heads=2, slope=0.2):
+    def forward(net, x):
+        scores = net.scores(x).unflatten(-1, (heads, 7)).transpose(1, 2)
+        weights = functional.leaky_relu(scores, slope).softmax(-1)
+        mixed = functional.dropout(weights, 0.2, net.training) @ x[:, None]
+        return net.head(mixed.amax(1).flatten(1))
+
+    return Net(forward, scores=nn.Linear(4, heads * 7), head=nn.Linear(28, 3))
+
+
+def a_head_for_each_node():
+    return graph_attention(heads=7)
+
+
+def with_the_default_slope():
+    return graph_attention(slope=0.01)
+
+
+def mixed_tokens():
+    mixer = nn.Sequential(nn.Dropout(0.2), nn.Linear(7, 6), nn.Flatten(), nn.Linear(30, 3))
+    return Net(lambda net, x: net.mixer(net.first(x).mT), first=nn.Linear(4, 5), mixer=mixer)
+
+
+def enlarged(factor=1):
+    def forward(net, x):
+        return net.head(
+            functional.interpolate(net.first(x), scale_factor=2, mode="bilinear") * factor
+        )
+
+    head = nn.Sequential(nn.Conv2d(256, 2, 1), nn.Flatten(), nn.Linear(288, 3))
+    return Net(forward, first=nn.Conv2d(3, 256, 3), head=head)
+
+
+def enlarged_and_scaled():
+    return enlarged(factor=1.0001)
+
+
+def stock_towers():
+    return Net(
+        lambda net, x: net.head(net.tower(x[:, :3]) * net.tower(x[:, 3:])),
+        tower=nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4, eps=1e-3, momentum=0.01)),
+        head=nn.Linear(4, 3),
+    )

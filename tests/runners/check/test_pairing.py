@@ -46,6 +46,10 @@ RIGHT_PORTS = {
     "a bilinear resize after a ReLU": ("pictures", "resized"),
     "logits under a softmax gate": ("vectors", "experts"),
     "a clip after a ReLU": ("vectors", "clipped"),
+    "dropout with the heads first": ("series", "graph_attention"),
+    "that, with as many heads as nodes": ("series", "a_head_for_each_node"),
+    "dropout after a transpose on both sides": ("series", "mixed_tokens"),
+    "a resize of many values": ("pictures", "enlarged"),
 }
 
 FAULTS = {
@@ -77,6 +81,23 @@ def test_no_pairing_hides_a_fault(check, kind):
 def test_a_clip_that_no_value_reaches_yet(check):
     result = check(*forms("vectors", "clipped", "clipped_higher"), TWO_STEPS)
     assert_fails(result, "activation", "relu50 in tf and relu60 in torch")
+
+
+def test_a_slope_inside_a_custom_layer(check):
+    result = check(*forms("series", "graph_attention", "with_the_default_slope"), TWO_STEPS)
+    assert_fails(result, "activation", "leaky_relu(0.2) in tf and leaky_relu(0.01) in torch")
+
+
+def test_a_resize_in_float32_does_not_widen_the_tolerances(check):
+    result = check(*forms("pictures", "enlarged", "enlarged_and_scaled"), TWO_STEPS)
+    assert_fails(result, "scale", "scaled by 1.0001")
+
+
+def test_an_unbiased_variance_is_accepted_for_each_call_of_a_tower(check):
+    keys = forms("vectors", "normalized_towers", "stock_towers")
+    result = check(*keys, "parity.accept=[initializers,batchnorm_variance]", TWO_STEPS)
+    assert result["verdict"] == "pass", result["summary"]
+    assert "batchnorm_variance" in [each["name"] for each in result["accepted"]]
 
 
 def test_a_tower_with_batch_norm_is_not_run_once_on_both_inputs(check):
