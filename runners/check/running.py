@@ -66,6 +66,10 @@ def _check_in(
             f"Single steps were checked in float32, with a weaker tolerance: at least {floor:.1e} "
             "of a tensor's size, and far more for gradients. Small faults can pass."
         )
+    scope = scope_of(experiment.config, dict(infos), precision)
+    total = len(experiment.data.train)
+    if "the data" in scope.yours and recorded.samples < total:
+        scope.not_looked_at.append(f"all but {recorded.samples:,} of {total:,} training samples")
     every = ports.values()
     result = CheckResult(
         command="check",
@@ -77,7 +81,7 @@ def _check_in(
         steps=recorded.steps,
         precision=precision,
         tolerance_floor=floor,
-        scope=scope_of(experiment.config, dict(infos), precision),
+        scope=scope,
         accepted=list(dict.fromkeys(each for port in every for each in port.accepted)),
         warnings=[*warnings, *dict.fromkeys(each for port in every for each in port.warnings)],
         notes=[*experiment.data.notes, *dict.fromkeys(n for port in every for n in port.notes)],

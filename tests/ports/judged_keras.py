@@ -138,6 +138,12 @@ capped = partial(mlp, activation="relu6")
 constrained = partial(mlp, kernel_constraint=keras.constraints.MaxNorm(0.5))
 
 
+def rescaled():
+    stem = layers.Rescaling(1 / 127.5, -1), layers.Conv2D(3, 1, use_bias=False)
+    head = layers.BatchNormalization(), layers.GlobalMaxPooling2D()
+    return keras.Sequential([keras.Input((6, 6, 3)), *stem, *head])
+
+
 def normalized():
     scaling = layers.Normalization(mean=0.5, variance=4.0)
     parts = scaling, layers.Dense(8, activation="relu"), layers.Dense(1, activation="sigmoid")

@@ -50,6 +50,10 @@ def table(embedding=None, **options):
 sparse_table = partial(table, sparse=True)
 
 
+def wrapping_table():
+    return nn.Sequential(Apply(lambda x: x % 19), sparse_table())
+
+
 def frozen_table(values=pretrained.TABLE):
     return table(nn.Embedding.from_pretrained(torch.tensor(values)))
 
@@ -185,6 +189,15 @@ def clips_in_a_hook(limit=0.01):
 
 
 clips_too_late = partial(clips_in_a_hook, 0.02)
+
+
+def rescaled(scale=1 / 127.5):
+    stem = Apply(lambda x: x * scale - 1), nn.Conv2d(3, 3, 1, bias=False)
+    return nn.Sequential(*stem, layers.BatchNorm(3), nn.AdaptiveMaxPool2d(1), nn.Flatten())
+
+
+rescaled_in_float32 = partial(rescaled, torch.tensor(1 / 127.5, dtype=torch.float32).item())
+rescaled_by_128 = partial(rescaled, 1 / 128)
 
 
 def normalized(deviation=2.0):

@@ -14,7 +14,10 @@ def data(datasets, tmp_path_factory):
     vectors, many = draw.normal(size=(300, 6)), draw.normal(size=(2500, 6))
     series, pictures = draw.normal(size=(300, 5, 4)), draw.uniform(size=(300, 5, 6, 3))
     line = vectors @ np.linspace(-1, 1, 6)
+    ids = np.random.default_rng(2).integers(0, 19, (2500, 12))
+    ids[7::500, 3] = 19
     kinds = {
+        "rare_id": (ids, ids[:, 0] % 3),
         "vectors": (vectors, vectors[:, :3].argmax(axis=1)),
         "series": (series, series[:, -1, :3].argmax(axis=1)),
         "rare": (many, (np.arange(2500) % 500 == 7).astype(int)),

@@ -139,7 +139,10 @@ class RunningStatistics:
     def _tolerance(self, role: str) -> float:
         rounding = self._sides.rounding
         noise = self._step.forward.noise[f"{self._layer}/{role}"]
-        newly_added = (1 - self._momentum) * magnitude(self._batch(role))
+        size = self._batch(role)
+        if role == "moving_mean":  # The values may cancel in their mean, and their errors need not.
+            size = np.sqrt(size**2 + np.abs(self._batch("moving_variance")))
+        newly_added = (1 - self._momentum) * magnitude(size)
         storage = NOISE_FACTOR * rounding.resolution * magnitude(self._expected["moving_variance"])
         return rounding.tolerance(noise, newly_added) + storage
 

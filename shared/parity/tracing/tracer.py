@@ -39,6 +39,8 @@ class CheckReply:
     code_sha256: dict[str, str]
     transport: str
     steps: int
+    samples: int
+    """How many different training samples the steps hold."""
     info: ModelInfo
     verdict: Verdict | None
 
@@ -189,4 +191,5 @@ class Tracer:
 
     def reply(self, info: ModelInfo, verdict: Verdict | None = None) -> CheckReply:
         hashes = self.spec.factories.hashes()
-        return CheckReply(hashes, self.group.transport, len(self.steps), info, verdict)
+        samples = len(np.unique(np.concatenate(self._samples)))
+        return CheckReply(hashes, self.group.transport, len(self.steps), samples, info, verdict)

@@ -127,3 +127,10 @@ def heights():
     """Means that are large beside the deviations, so that their rounding shows."""
     loaded = vectors()
     return loaded | {"x": (1700 + loaded["x"]).astype("float32")}
+
+
+def centred_pixels():
+    """Each picture's mean is exactly 127.5."""
+    half = np.random.default_rng(0).integers(0, 256, (100, 3, 6, 3))
+    pixels = np.concatenate([half, 255 - half], axis=1).astype("float32")
+    return {"x": pixels, "y": half[:, 0, 0].argmax(axis=1)}

@@ -61,6 +61,22 @@ def test_a_regressions_steps_hold_its_extreme_targets(config, count, shape, step
     assert (held.min(), held.max()) == (targets.min(), targets.max())
 
 
+@for_all(configs(), st.integers(2, 200), st.integers(1, 6))
+def test_the_steps_hold_each_inputs_extremes_and_still_every_class(config, count, steps):
+    draw = np.random.default_rng(count)
+    ids, series = draw.integers(0, [50, 900], (count, 2)), draw.normal(size=(count, 3, 2))
+    labels = draw.integers(0, 5, count)
+    split = Split({"ids": ids, "series": series}, labels)
+    plan, data = Plan(config, count), Dataset(split, split, "loaded", 5, 0.0, 1.0, "", [])
+    batches = samples_of_steps(plan, data, steps)
+    held = np.concatenate(batches)
+    for field in (*ids.T, series):
+        assert (field[held].min(), field[held].max()) == (field.min(), field.max())
+    assert set(labels[held]) == set(labels)
+    # The candidate is given the number of steps that the reference came to.
+    assert np.array_equal(np.concatenate(samples_of_steps(plan, data, len(batches))), held)
+
+
 @for_all(configs(), st.integers(1, 60), st.integers(0, 30))
 def test_the_samples_that_are_counted_are_those_trained_on(config, count, steps):
     plan = Plan(config, count)
@@ -72,6 +88,14 @@ def test_a_weight_on_a_class_of_one_in_500(check, data):
     result = check(*keys, *given("loss", candidate="weighted_positives"))
     assert_fails(result, "loss", "class 1 weighted by 20 in torch")
     assert_passes(check(*keys, *given("loss", candidate="binary_entropy")))
+
+
+def test_a_table_that_is_a_row_short_for_an_id_of_one_in_500(check, data):
+    keys = data["rare_id"], TWO_STEPS
+    wrong = check(*pair("table", "wrapping_table"), *keys)
+    assert wrong["verdict"] == "fail"
+    assert wrong["divergence"]["stage"] == "forward"
+    assert_passes(check(*pair("table", "sparse_table"), *keys))
 
 
 def test_a_loss_divided_by_a_fixed_batch_size(check, data):

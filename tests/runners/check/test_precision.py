@@ -1,7 +1,8 @@
-"""Half precision on one side only is a finding, though a check widens it."""
+"""Half precision on one side only is a finding, though a check widens it. Rounding is none."""
 
 import pytest
 
+from tests.support import factory
 from tests.verdicts import TWO_STEPS, assert_fails, assert_passes, findings, pair
 
 
@@ -35,3 +36,13 @@ def test_compare_does_not_pass_what_it_widened(compare, data):
     assert result["verdict"] == "inconclusive"
     assert list(findings(result)) == [("inspection", "inconclusive")]
     assert "bfloat16 weights in torch" in findings(result)["inspection", "inconclusive"]
+
+
+@pytest.mark.parametrize(
+    ("candidate", "verdict"),
+    [("rescaled", "pass"), ("rescaled_in_float32", "pass"), ("rescaled_by_128", "fail")],
+)
+def test_a_rounded_constant_before_a_running_mean_that_cancels(check, candidate, verdict):
+    data = factory("data.load", "applications/loaders", "centred_pixels")
+    result = check(*pair("rescaled", candidate), data, TWO_STEPS)
+    assert result["verdict"] == verdict, result["summary"]

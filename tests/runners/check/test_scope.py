@@ -39,8 +39,9 @@ def test_a_verdict_states_its_scope(request, data, tmp_path, command, keys, prec
         "the initial weights, from the seed",
         f"the loop, in {precision}, with its batches and random draws",
     ]
-    (unseen,) = scope["not_looked_at"]
-    assert unseen.startswith("your scripts")
+    scripts, *samples = scope["not_looked_at"]
+    assert scripts.startswith("your scripts")
+    assert samples == ["all but 31 of 240 training samples"] * (command == "check")
     for key, label in LABELS.items():
         items = "; ".join(scope[key])
         assert f"  {label}: {items}" in result["summary"].splitlines()
