@@ -24,6 +24,7 @@ Draws = Literal["mask", "uniform", "normal"]
 
 STATISTICS = ("moving_mean", "moving_variance")
 POOLING_PADDING = "pooling padded by"
+CAP = "a cap at "
 LAST_STEP = "last step"
 MASKED_MEAN = "masked mean"
 COUNTS_PADDING = " counting the padding"
@@ -328,9 +329,11 @@ def broadcast_shape(mask: Sequence[int], tensor: Sequence[int]) -> str:
     return "x".join(map(str, sizes)) if list(mask) != list(tensor) else ""
 
 
-def relu_cap(limit: float | None) -> str | None:
-    """The name of an upper limit in `Flow.operations`. A cast's, at float32's largest, is none."""
-    return f"relu{limit:g}" if limit is not None and limit < np.finfo("float32").max else None
+def cap(limit: float | None, *, rectified: bool = False) -> str | None:
+    """The name of an upper limit in `Flow.operations`, such as `relu6` if the lower one is 0."""
+    if limit is None or limit >= np.finfo("float32").max:  # A cast clips at the largest float.
+        return None
+    return f"{'relu' if rectified else CAP}{limit:g}"
 
 
 def pooling(kind: str, size: tuple[int, ...], stride: tuple[int, ...], note: str = "") -> str:

@@ -202,6 +202,10 @@ decaying = partial(sgd, weight_decay=0.01)
 saturating = partial(mlp, activation="tanh", outputs=1)
 
 
+def clipped_from_zero():
+    return mlp(layers.Lambda(lambda x: ops.clip(x, 0, 6)), activation=None)
+
+
 def identity():
     return mlp(layers.Dense(8, kernel_initializer="identity"))
 

@@ -10,7 +10,7 @@ import numpy as np
 from keras import layers
 
 from tf_impl import compat
-from twinrun.shared.model.description import pooling, pooling_padding, relu_cap
+from twinrun.shared.model.description import cap, pooling, pooling_padding
 
 Weights = dict[str, tuple[compat.Variable, tuple[int, ...]]]
 """Variables by name, each with the shape that it has in the neutral form."""
@@ -157,7 +157,7 @@ def operation_of(layer: layers.Layer) -> str | None:
     if isinstance(layer, layers.ReLU | layers.LeakyReLU):
         if slope := compat.attribute(layer, "negative_slope"):
             return f"leaky_relu({slope:.6g})"
-        return relu_cap(getattr(layer, "max_value", None)) or "relu"
+        return cap(getattr(layer, "max_value", None), rectified=True) or "relu"
     for kind, classes in _POOLINGS.items():
         if isinstance(layer, classes):
             return pooling(kind, layer.pool_size, layer.strides)

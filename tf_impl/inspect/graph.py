@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_impl import compat
-from twinrun.shared.model.description import Flow, relu_cap
+from twinrun.shared.model.description import Flow, cap
 from twinrun.shared.model.factories import users_line
 from twinrun.shared.model.info import LISTED_OPERATIONS
 
@@ -65,10 +65,17 @@ class Flows:
         return Flow.merge([flow for flow in flows if flow != Flow()])
 
 
+def _limit(op: tf.Operation) -> float | None:
+    """The constant of a minimum or a maximum."""
+    values = (tf.get_static_value(each) for each in op.inputs if each.shape.rank == 0)
+    return next((float(each) for each in values if each is not None), None)
+
+
 def _operation(op: tf.Operation) -> str | None:
-    if op.type == "Minimum":
-        limits = [tf.get_static_value(each) for each in op.inputs if each.shape.rank == 0]
-        return next(filter(None, map(relu_cap, limits)), None)
+    if op.type == "Minimum":  # A clip is a minimum next to a maximum.
+        neighbours = (*(each.op for each in op.inputs), *op.outputs[0].consumers())
+        rectified = any(each.type == "Maximum" and _limit(each) == 0 for each in neighbours)
+        return cap(_limit(op), rectified=rectified)
     if op.type == "LeakyRelu":
         return f"leaky_relu({op.get_attr('alpha'):.6g})"
     if op.type == "Mean" and op.get_attr("keep_dims"):

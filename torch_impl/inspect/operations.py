@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from twinrun.shared.model.description import COUNTS_PADDING, pooling, pooling_padding, relu_cap
+from twinrun.shared.model.description import COUNTS_PADDING, cap, pooling, pooling_padding
 
 _ACTIVATIONS = {
     *("relu", "relu6", "elu", "selu", "silu", "mish", "softplus"),
@@ -45,11 +45,11 @@ def _operation(name: str, args: Any, kwargs: dict[str, Any]) -> str | None:
             return None
         if low and (low > 0 or name == "hardtanh"):  # A clamped sigmoid is still a probability.
             return None
-        return relu_cap(high) or ("relu" if low == 0 else None)
+        return cap(high, rectified=low == 0) or ("relu" if low == 0 else None)
     if name in ("clamp_min", "maximum") and constant_in(args[1:]) == 0:
         return "relu"
     if name in ("clamp_max", "minimum"):
-        return relu_cap(constant_in(args[1:]))
+        return cap(constant_in(args[1:]))
     if name == "mean" and given("dim", "keepdim") == {"dim": -1, "keepdim": True}:
         return None  # It is a part of a normalization, and no pooling.
     if name == "mean" or name.startswith("adaptive_avg_pool"):

@@ -59,10 +59,13 @@ def _large_activations(forward: Forward, not_compared: list[str]) -> _Result:
     measures = [each for each in measures if each.layer not in not_compared]
     if not (first := first_differing(measures)):
         return measures, []
-    words = "the forward passes part at {layer} once activations are large"
+    words = "the forward passes part at {layer}"
     fix = "Look for a clamp or a cap before it, on one side only."
     capped = Finding("activation", words, fix, layer=first.layer)
-    return measures, forward.causes(measures) or [capped]
+    return measures, [
+        Finding(each.kind, f"once activations are large, {each.words}", each.fix, **each.fields)
+        for each in forward.causes(measures) or [capped]
+    ]
 
 
 def _late_loss(sides: Sides, step: TraceStep, probes: Pair[Probes]) -> _Result:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from twinrun.shared.model.description import Flow
+from twinrun.shared.model.description import CAP, Flow
 from twinrun.shared.model.pairing import sharing_difference
 from twinrun.shared.parity.causes import dropout
 from twinrun.shared.parity.evidence import Evidence
@@ -62,8 +62,12 @@ def warn_of_tf32(sides: Sides, evidence: Evidence) -> None:
 
 
 def _relu_caps(sides: Sides) -> Iterator[tuple[str, Finding]]:
+    def as_relu(operation: str) -> str:
+        return operation.replace(CAP, "relu")  # A ReLU and its cap may be written apart.
+
     def relu(flow: Flow) -> str:
-        return max((each for each in flow.operations if each.startswith("relu")), default="")
+        found = (each for each in flow.operations if each.startswith(("relu", CAP)))
+        return max(found, key=as_relu, default="")
 
     flows = {a.name: Pair(a.input, b.input) for a, b in sides.layers}
     for name in sides.outputs:
@@ -71,7 +75,7 @@ def _relu_caps(sides: Sides) -> Iterator[tuple[str, Finding]]:
         flows[place] = Pair(*(model.output_named(name).flow for model in sides.models))
     for place, pair in flows.items():
         relus = pair.map(relu)
-        if all(relus) and relus.reference != relus.candidate:
+        if all(relus) and as_relu(relus.reference) != as_relu(relus.candidate):
             words = "the activation before {place} is {relus}"
-            fix = "Cap the ReLU on both sides or on neither."
+            fix = "Use the same cap on both sides, or none."
             yield place, Finding("activation", words, fix, place=place, relus=relus)

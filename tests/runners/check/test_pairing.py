@@ -80,7 +80,7 @@ def test_no_pairing_hides_a_fault(check, kind):
 
 def test_a_clip_that_no_value_reaches_yet(check):
     result = check(*forms("vectors", "clipped", "clipped_higher"), TWO_STEPS)
-    assert_fails(result, "activation", "relu50 in tf and relu60 in torch")
+    assert_fails(result, "activation", "a cap at 50 in tf and a cap at 60 in torch")
 
 
 def test_a_slope_inside_a_custom_layer(check):

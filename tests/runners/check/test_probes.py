@@ -8,7 +8,15 @@ from tests.verdicts import TWO_STEPS, assert_fails, assert_inconclusive, assert_
 def test_a_cap_on_the_output_behind_a_saturating_layer(check, data):
     keys = data["line"], TWO_STEPS
     assert_passes(check(*pair("saturating", "saturating"), *keys))
-    assert_fails(check(*pair("saturating", "output_capped"), *keys), "activation", "large")
+    result = check(*pair("saturating", "output_capped"), *keys)
+    assert_fails(result, "activation", "large", "a cap at 20 in torch")
+
+
+def test_a_clip_from_zero_is_a_capped_relu(check, data):
+    keys = data["vectors"], TWO_STEPS
+    assert_passes(check(*pair("clipped_from_zero", "capped"), *keys))
+    result = check(*pair("clipped_from_zero", "clamped_below"), *keys)
+    assert_fails(result, "activation", "relu6 in tf")
 
 
 def test_a_classifiers_loss_that_differs_once_it_is_sure(check, data):
