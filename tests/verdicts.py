@@ -48,12 +48,13 @@ def findings(comparison):
 
 
 def application(data, reference, candidate, loss=None):
-    """The keys for a pair of `ports/applications`. A port's name may begin with `lightning.`."""
+    """The keys for a pair of `ports/applications`. A name may be `steps.X` or `lightning.X`."""
+    kind, _, model = reference.rpartition(".")
     module, _, name = candidate.rpartition(".")
     return (
         factory("data.load", "applications/loaders", data),
-        factory("model.tf", "applications/keras_models", reference),
+        factory("model.tf", f"applications/keras_{kind or 'models'}", model),
         factory("model.torch", f"applications/{module or 'torch'}_models", name),
-        *([factory("loss.torch", "applications/torch_models", loss)] if loss else []),
+        *([factory("loss.torch", "applications/torch_losses", loss)] if loss else []),
         "parity.accept=[initializers]",
     )

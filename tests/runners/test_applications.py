@@ -43,7 +43,7 @@ def test_two_workers_train_as_one_and_resume_exactly(trained, forked, tmp_path, 
         (("padded_text", "tagger", "tagger", "masked_by_hand"), "[tf,torch]"),
         (("no_target", "vae", "vae", "vae_loss"), "[tf,torch_ddp]"),
         (("named_targets", "two_heads", "named_heads"), "[tf_mirrored,torch]"),
-        (("vectors", "by_train_step", "lightning.ConfidencePenalty"), "[tf,lightning]"),
+        (("vectors", "steps.by_train_step", "lightning.ConfidencePenalty"), "[tf,lightning]"),
     ],
 )
 def test_a_check_on_two_workers(check, keys, frameworks):

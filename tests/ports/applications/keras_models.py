@@ -251,55 +251,6 @@ def vae_by_add_loss():
     return vae(VaeByAddLoss)
 
 
-class ConfidencePenalty(keras.Sequential):
-    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
-        return super().compute_loss(x, y, y_pred, sample_weight) + 0.1 * ops.mean(y_pred**2)
-
-
-class OwnStep(keras.Sequential):
-    def train_step(self, data):
-        x, y = data
-        with tf.GradientTape() as tape:
-            y_pred = self(x, training=True)
-            loss = self.compute_loss(y=y, y_pred=y_pred) + 0.1 * ops.mean(y_pred**2)
-        self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
-        return self.compute_metrics(x, y, y_pred)
-
-
-class ShrinksItsWeights(OwnStep):
-    def train_step(self, data):
-        logs = super().train_step(data)
-        self.layers[0].kernel.assign(self.layers[0].kernel * 0.999)
-        return logs
-
-
-class Anneals(OwnStep):
-    def train_step(self, data):
-        x, y = data
-        return super().train_step((x * ops.cast(self.optimizer.iterations < 1000, x.dtype), y))
-
-
-def overriding(kind):
-    stacked = layers.Dense(WIDTH, "tanh"), layers.Dropout(0.2), layers.Dense(3)
-    return compiled(kind([keras.Input((6,)), *stacked]), metrics=["accuracy"])
-
-
-def by_compute_loss():
-    return overriding(ConfidencePenalty)
-
-
-def by_train_step():
-    return overriding(OwnStep)
-
-
-def shrinking():
-    return overriding(ShrinksItsWeights)
-
-
-def annealing():
-    return overriding(Anneals)
-
-
 def strided():
     same = {"strides": 2, "padding": "same"}
     return classifier(
@@ -367,26 +318,6 @@ def patches():
     tiles = ops.transpose(ops.reshape(inputs, (-1, 2, 4, 2, 4, 3)), (0, 1, 3, 2, 4, 5))
     embedded = layers.Dense(WIDTH, "tanh")(ops.reshape(tiles, (-1, 4, 48)))
     return compiled(keras.Model(inputs, layers.Dense(3)(layers.Flatten()(embedded))))
-
-
-class SetsItsRate(OwnStep):
-    def train_step(self, data):
-        self.optimizer.learning_rate = 0.01
-        return super().train_step(data)
-
-
-class WarmsUp(ConfidencePenalty):
-    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
-        late = ops.cast(self.optimizer.iterations > 1000, y_pred.dtype)
-        return super().compute_loss(x, y, y_pred) + late * ops.mean(y_pred)
-
-
-def setting_its_rate():
-    return overriding(SetsItsRate)
-
-
-def warming_up():
-    return overriding(WarmsUp)
 
 
 class Jitter(layers.Layer):

@@ -7,7 +7,6 @@ from torch import nn
 from torch.nn import functional
 
 WORDS, STEPS, WIDTH = 24, 6, 8
-CLASS_WEIGHTS = [1.0, 3.0, 0.5]
 
 
 class Net(nn.Module):
@@ -27,22 +26,6 @@ def mlp():
     return nn.Sequential(nn.Linear(6, WIDTH), nn.Tanh(), nn.Linear(WIDTH, 3))
 
 
-def weighted_entropy():
-    return nn.CrossEntropyLoss(weight=torch.tensor(CLASS_WEIGHTS))
-
-
-def each_entropy():
-    return nn.CrossEntropyLoss(reduction="none")
-
-
-def each_weighted_entropy():
-    return nn.CrossEntropyLoss(torch.tensor(CLASS_WEIGHTS), reduction="none")
-
-
-def weighted_as_in_keras():
-    return lambda out, y, w: (functional.cross_entropy(out, y, reduction="none") * w).mean()
-
-
 class Recommender(nn.Module):
     def __init__(self):
         super().__init__()
@@ -51,14 +34,6 @@ class Recommender(nn.Module):
 
     def forward(self, user, item):
         return self.mlp(torch.cat([self.users(user), self.items(item)], 1)).squeeze(1)
-
-
-def each_squared_error():
-    return nn.MSELoss(reduction="none")
-
-
-def squared_error():
-    return nn.MSELoss()
 
 
 def two_heads(as_dict=False):
@@ -74,16 +49,6 @@ def two_heads(as_dict=False):
 
 def named_heads():
     return two_heads(as_dict=True)
-
-
-def both_losses(weight=0.3):
-    return lambda out, y: (
-        functional.cross_entropy(out[0], y[0]) + weight * functional.mse_loss(out[1], y[1])
-    )
-
-
-def both_losses_unweighted():
-    return both_losses(1)
 
 
 class Gpt(nn.Module):
@@ -106,26 +71,6 @@ def untied_gpt():
     return Gpt(tied=False)
 
 
-def token_entropy(ignored=0):
-    return lambda out, y: functional.cross_entropy(
-        out.flatten(0, 1), y.flatten(), ignore_index=ignored
-    )
-
-
-def entropy_with_padding():
-    return token_entropy(-100)
-
-
-def masked_by_hand():
-    def loss(out, y):
-        counted = y != 0
-        return (
-            functional.cross_entropy(out.mT, y, reduction="none") * counted
-        ).sum() / counted.sum()
-
-    return loss
-
-
 def tagger():
     return nn.Sequential(nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, WORDS))
 
@@ -140,10 +85,6 @@ class UNet(nn.Module):
         skip = self.high(x).tanh()
         low = self.low(functional.avg_pool2d(skip, 2)).tanh()
         return self.head(torch.cat([self.up(low), skip], 1))
-
-
-def pixel_entropy():
-    return nn.CrossEntropyLoss(ignore_index=255)
 
 
 def attending(attend, **layers):
@@ -310,29 +251,8 @@ def vae():
     return Net(forward, encoder=nn.Linear(6, 4), decoder=nn.Linear(2, 6))
 
 
-def vae_loss(beta=1):
-    def loss(outputs, x):
-        decoded, mean, log_variance = outputs
-        divergence = -0.5 * (1 + log_variance - mean**2 - log_variance.exp()).mean()
-        return functional.mse_loss(decoded, x) + beta * divergence
-
-    return loss
-
-
-def half_the_divergence():
-    return vae_loss(0.5)
-
-
 def dropping_mlp():
     return nn.Sequential(nn.Linear(6, WIDTH), nn.Tanh(), nn.Dropout(0.2), nn.Linear(WIDTH, 3))
-
-
-def confidence_penalty(weight=0.1):
-    return lambda out, y: functional.cross_entropy(out, y) + weight * out.square().mean()
-
-
-def plain_entropy():
-    return confidence_penalty(0)
 
 
 def strided():

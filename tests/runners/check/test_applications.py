@@ -49,8 +49,12 @@ RIGHT_PORTS = {
     "Bernoulli for uniform": ("vectors", "depth_by_uniform", "depth_by_bernoulli"),
     "a VAE by train_step": ("no_target", "vae", "vae", "vae_loss"),
     "a VAE by add_loss": ("no_target", "vae_by_add_loss", "vae", "vae_loss"),
-    "compute_loss": ("vectors", "by_compute_loss", "dropping_mlp", "confidence_penalty"),
-    "train_step and training_step": ("vectors", "by_train_step", "lightning.ConfidencePenalty"),
+    "compute_loss": ("vectors", "steps.by_compute_loss", "dropping_mlp", "confidence_penalty"),
+    "train_step and training_step": (
+        "vectors",
+        "steps.by_train_step",
+        "lightning.ConfidencePenalty",
+    ),
     "a training_step alone": ("ratings", "recommender", "lightning.Recommender"),
 }
 
@@ -94,10 +98,10 @@ FAULTS = {
     "more noise": (("pictures", "noisy", "noisier"), ("unknown",)),
     "another VAE loss": (("no_target", "vae", "vae", "half_the_divergence"), ("unknown",)),
     "another loss than compute_loss": (
-        ("vectors", "by_compute_loss", "dropping_mlp", "plain_entropy"),
+        ("vectors", "steps.by_compute_loss", "dropping_mlp", "plain_entropy"),
         ("loss", "a formula of its own in tf and cross-entropy in torch"),
     ),
-    "another training_step": (("vectors", "by_train_step", "lightning.NoPenalty"), ("loss",)),
+    "another training_step": (("vectors", "steps.by_train_step", "lightning.NoPenalty"), ("loss",)),
     "no packing": (
         ("padded_sentences", "masked_gru", "unmasked_gru"),
         ("mask", "no mask in torch"),
@@ -153,12 +157,16 @@ def test_where_no_cause_fits_each_sides_operations_are_shown(check):
 @pytest.mark.parametrize(
     ("reference", "candidate", "words"),
     [
-        ("shrinking", "lightning.ConfidencePenalty", "kernel without self.optimizer"),
-        ("annealing", "lightning.ConfidencePenalty", "self.optimizer.iterations"),
-        ("setting_its_rate", "lightning.ConfidencePenalty", "sets self.optimizer.learning_rate"),
-        ("warming_up", "lightning.ConfidencePenalty", "self.optimizer.iterations"),
-        ("by_train_step", "lightning.ChangesLateInAnEpoch", "changes with batch_idx"),
-        ("by_train_step", "lightning.Anneals", "self.current_epoch"),
+        ("steps.shrinking", "lightning.ConfidencePenalty", "kernel without self.optimizer"),
+        ("steps.annealing", "lightning.ConfidencePenalty", "self.optimizer.iterations"),
+        (
+            "steps.setting_its_rate",
+            "lightning.ConfidencePenalty",
+            "sets self.optimizer.learning_rate",
+        ),
+        ("steps.warming_up", "lightning.ConfidencePenalty", "self.optimizer.iterations"),
+        ("steps.by_train_step", "lightning.ChangesLateInAnEpoch", "changes with batch_idx"),
+        ("steps.by_train_step", "lightning.Anneals", "self.current_epoch"),
     ],
 )
 def test_a_step_that_does_more_than_a_check_sees_is_no_pass(check, reference, candidate, words):
