@@ -103,3 +103,54 @@ def copy_decay_exclusions(source: Any, target: Any) -> None:
     private(target, "_exclude_from_weight_decay")
     for name in [name for name in vars(target) if name.startswith("_exclude_from_weight_decay")]:
         vars(target)[name] = vars(source).get(name, vars(target)[name])
+
+
+def tensorflow_internal(path: str) -> Any:
+    """A module under `tensorflow.python` that `import tensorflow` loads, such as `ops.io_ops`."""
+    return private(sys.modules, f"tensorflow.python.{path}")
+
+
+def native_file_io() -> Any:
+    """The C++ functions behind `tf.io.gfile`."""
+    return tensorflow_internal("lib.io._pywrap_file_io")
+
+
+def is_exporting() -> bool:
+    """Whether a function is being traced to go into a SavedModel."""
+    return bool(private(tensorflow_internal("saved_model.save_context"), "in_save_context")())
+
+
+# What takes a path to C++ past `tf.io.gfile`: a module under `tensorflow.python`, a function or a
+# method in it, the parameter, and what is done at that path.
+PATH_TAKERS = [
+    ("ops.io_ops", "save_v2", "prefix", "write"),
+    ("ops.io_ops", "restore_v2", "prefix", "read_checkpoint"),
+    ("ops.io_ops", "write_file", "filename", "write"),
+    ("ops.gen_io_ops", "write_file", "filename", "write"),
+    ("ops.gen_io_ops", "read_file", "filename", "read"),
+    ("ops.gen_io_ops", "merge_v2_checkpoints", "checkpoint_prefixes", "write"),
+    ("ops.gen_io_ops", "merge_v2_checkpoints", "destination_prefix", "write"),
+    ("ops.gen_logging_ops", "print_v2", "output_stream", "print"),
+    ("ops.gen_summary_ops", "create_summary_file_writer", "logdir", "write"),
+    ("ops.gen_lookup_ops", "initialize_table_from_text_file_v2", "filename", "read"),
+    ("ops.gen_dataset_ops", "cache_dataset", "filename", "cache"),
+    ("ops.gen_dataset_ops", "cache_dataset_v2", "filename", "cache"),
+    ("ops.gen_dataset_ops", "tf_record_dataset", "filenames", "read"),
+    ("ops.gen_dataset_ops", "text_line_dataset", "filenames", "read"),
+    ("ops.gen_dataset_ops", "fixed_length_record_dataset_v2", "filenames", "read"),
+    ("ops.gen_experimental_dataset_ops", "csv_dataset_v2", "filenames", "read"),
+    ("ops.gen_experimental_dataset_ops", "dataset_to_tf_record", "filename", "write"),
+    ("ops.gen_experimental_dataset_ops", "save_dataset", "path", "write"),
+    ("ops.gen_experimental_dataset_ops", "save_dataset_v2", "path", "write"),
+    ("ops.gen_experimental_dataset_ops", "snapshot_dataset_v2", "path", "write"),
+    ("ops.gen_experimental_dataset_ops", "load_dataset", "path", "read_dataset"),
+    ("lib.io.tf_record", "TFRecordWriter.__init__", "path", "write"),
+    ("lib.io.tf_record", "tf_record_iterator", "path", "read"),
+    ("profiler.profiler_v2", "start", "logdir", "write"),
+    ("training.py_checkpoint_reader", "CheckpointReader.__init__", "prefix", "read_checkpoint"),
+    ("saved_model.load", "Loader.__init__", "export_dir", "read_model"),
+    *(
+        ("saved_model.fingerprinting", f"fingerprinting_pywrap.{name}", "export_dir", "read_model")
+        for name in ("CreateFingerprintDef", "ReadSavedModelFingerprint", "SingleprintFromFP")
+    ),
+]
