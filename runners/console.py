@@ -36,6 +36,13 @@ def print_notes(label: str, notes: Iterable[str]) -> None:
         out.print(f"{label}: {note}")
 
 
+def print_verdict(summary: str, warnings: list[str], notes: list[str], report: Path) -> None:
+    out.print(summary)
+    print_notes("warning", warnings)
+    print_notes("note", notes)
+    out.print(f"Report: {report}")
+
+
 def progress_bar(*, transient: bool = False) -> progress.Progress:
     return progress.Progress(
         progress.TextColumn("{task.description}", markup=False),

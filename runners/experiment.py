@@ -109,6 +109,11 @@ class Experiment:
         `make_up` takes made-up data for the config's: inputs alone, or the Keras model's whole
         signature, which has targets too.
         """
+        if config.script.sides:
+            raise InputError(
+                "script.tf and script.torch are keys of `twinrun check`. This command takes "
+                "model.tf and model.torch."
+            )
         requirements.fingerprint(config, frameworks)
         launcher.connect(config)
         device, warnings = device_for(config, frameworks, launcher)

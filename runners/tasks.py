@@ -32,6 +32,9 @@ def run_task(job: Job, rank_info: RankInfo, strategy: AnyStrategy, watchdog: Wat
     """Returns this rank's reply to the command."""
     config = job.config
     rank = rank_info.rank
+    if job.task == "script":
+        horovodrun.join_at_init(job, rank)
+        return _module(job, "script.task").observe(job, rank)
     if is_asynchronous(config.framework):
         strategy = cast(AsyncStrategy, strategy)
         if rank >= config.layout.workers:
@@ -60,17 +63,14 @@ def run_task(job: Job, rank_info: RankInfo, strategy: AnyStrategy, watchdog: Wat
 
 
 def _spec(job: Job, rank: int) -> ReplicaSpec:
-    checking = job.task in ("record", "replay")
-    return ReplicaSpec(
+    spec = ReplicaSpec(
         config=job.config,
         data=Dataset.open(job.data) if job.data else Dataset.empty(),
         on_gpu=bool(job.place(rank).gpus),
-        disable_fused_dropout=checking,
-        defer_gradient_hooks=checking,
-        unround_constants=checking,
         keras_recipe=job.keras_recipe,
         guide=job.guide,
     )
+    return spec.for_check() if job.task in ("record", "replay") else spec
 
 
 def _in_group(job: Job, strategy: Strategy[Any, Any], group: Group, rank: int) -> object:

@@ -60,3 +60,8 @@ def read_json(path: Path) -> Any:
 def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def tail_of(log: Path, size: int = 1500) -> str:
+    """The last `size` bytes of a log."""
+    return log.read_bytes()[-size:].decode(errors="replace").strip()

@@ -62,6 +62,8 @@ def child_process(
             for each in [*parent.children(recursive=True), parent]:
                 with suppress(psutil.NoSuchProcess):
                     each.kill()
+        with suppress(ProcessLookupError):  # What it left behind, if it ended by itself.
+            os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
 

@@ -80,7 +80,8 @@ def recording_key(config):
     """The config, less the keys that cannot change what the reference records."""
     other = "torch" if side_of(config.framework) == "tf" else "tf"
     ignored = {"out", "overwrite", "frameworks", "parity.accept"}
-    ignored |= {f"{section}.{other}" for section in ("model", "optimizer", "loss", "python")}
+    sections = "model", "optimizer", "loss", "python", "script"
+    ignored |= {f"{section}.{other}" for section in sections}
     if other == "tf":
         ignored.add("model.keras")
     if config.model.init == "keras":  # Then a PyTorch reference starts from that model's weights.
@@ -127,3 +128,24 @@ class WarmLauncher(ForkingLauncher):
         if outcome.failure:
             raise outcome.failure.error()
         return JobResult(from_json(reply_type, outcome.reply), self._layout(job, []), [])
+
+
+class ScriptLauncher(ForkingLauncher):
+    """Forks each script's workers, and observes each Keras script only once."""
+
+    def __init__(self, forking, folder):
+        super().__init__(forking)
+        self._folder = folder
+        self._observed = {}
+
+    def run(self, job, reply_type, *, only_job=False):
+        if job.config.framework != "tf" or len(job.config.script.sides) == 1:
+            return super().run(job, reply_type)
+        key = recording_key(job.config)
+        if key not in self._observed:
+            kept = Path(tempfile.mkdtemp(dir=self._folder))
+            observed = dataclasses.replace(job, folder=kept / "tf", reference=kept / "reference")
+            self._observed[key] = observed.reference, super().run(observed, reply_type)
+        kept, value = self._observed[key]
+        shutil.copytree(kept, job.reference, copy_function=os.link)
+        return value

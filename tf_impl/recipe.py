@@ -53,7 +53,7 @@ class RecipeBuilder:
     def another_optimizer(self) -> keras.optimizers.Optimizer:
         """A second optimizer with the settings of `optimizer`, for a parameter server."""
         from_model = self.recipe.sources["optimizer"] == "model"
-        return _changed(self.optimizer, {}) if from_model else self._configured_optimizer()
+        return changed_optimizer(self.optimizer, {}) if from_model else self._configured_optimizer()
 
     def loss(self, traced: TracedModel, *, overridden: bool) -> Loss | None:
         """None if the model has none but its own `add_loss` terms, or `overridden` step."""
@@ -127,7 +127,11 @@ class RecipeBuilder:
         if self._config.rate_is_explicit:
             changes["learning_rate"] = self._config.optimizer.lr
         # A built optimizer has trained already, and has state that the PyTorch one would lack.
-        return _changed(optimizer, changes) if changes or compat.is_built(optimizer) else optimizer
+        return (
+            changed_optimizer(optimizer, changes)
+            if changes or compat.is_built(optimizer)
+            else optimizer
+        )
 
     def _configured_optimizer(self) -> keras.optimizers.Optimizer:
         settings = self._config.optimizer
@@ -181,7 +185,7 @@ def _short_floats(value: Any) -> Any:
     return value
 
 
-def _changed(optimizer: keras.optimizers.Optimizer, changes: dict[str, Any]) -> Any:
+def changed_optimizer(optimizer: keras.optimizers.Optimizer, changes: dict[str, Any]) -> Any:
     """An unbuilt copy with changed settings. It drops loss scaling, which changes no update."""
     inner = unwrapped(optimizer)
     changed = type(inner).from_config(inner.get_config() | changes)

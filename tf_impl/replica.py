@@ -1,9 +1,11 @@
 """One worker's Keras model, loss and optimizer, built from the config."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -32,13 +34,19 @@ class KerasReplica:
 
     profiled = staticmethod(profiling.profiled)
 
-    def __init__(self, spec: ReplicaSpec) -> None:
+    def __init__(
+        self,
+        spec: ReplicaSpec,
+        build: Callable[[ReplicaSpec], keras.Model] = build_model,
+        recipe_builder: Callable[..., RecipeBuilder] = RecipeBuilder,
+        monitor: BuildMonitor | None = None,
+    ) -> None:
         self.spec = spec
-        self._monitor = BuildMonitor(spec.config)
+        self._monitor = monitor or BuildMonitor(spec.config)
         self._warnings: list[str] = []
         self._divisor_notes: list[str] = []
         with self._monitor.active():
-            self.model = build_model(spec)
+            self.model = build(spec)
             passes = first_call(spec, self.model)
             load_weights(spec, self.model)
         self.seeds = compat.prepare(self.model)
@@ -47,7 +55,7 @@ class KerasReplica:
         if spec.on_gpu:
             tf.config.experimental.enable_tensor_float_32_execution(spec.config.tf32)
         with collecting_warnings(self._warnings):
-            self.recipe_builder = RecipeBuilder(spec, self.model)
+            self.recipe_builder = recipe_builder(spec, self.model)
             passes, traced = choose_pass(spec, passes, self.recipe_builder, self._monitor.lines)
         if not is_built_in(str(spec.config.model.tf)):
             traced = with_fingerprint(self.model, traced)

@@ -21,9 +21,7 @@ def build_model(spec: ReplicaSpec) -> nn.Module:
     model = spec.factories.call("model.torch", config.model.torch, **config.model.args)
     if not isinstance(model, nn.Module):
         raise InputError(f"model.torch gave a {type(model).__name__}. Return a torch.nn.Module.")
-    for module in model.modules():
-        if isinstance(module, nn.RMSNorm) and module.eps is None:  # It would follow the dtype.
-            module.eps = torch.finfo(torch.float32).eps
+    pin_epsilons(model)
     if config.semantics == "native":
         for parent in list(model.modules()):
             for name, child in parent.named_children():
@@ -31,6 +29,13 @@ def build_model(spec: ReplicaSpec) -> nn.Module:
                     native = AnyRankBatchNorm(child.num_features).train(child.training)
                     setattr(parent, name, native)
     return model
+
+
+def pin_epsilons(model: nn.Module) -> None:
+    """Gives each epsilon that would follow the dtype the value that it has in float32."""
+    for module in model.modules():
+        if isinstance(module, nn.RMSNorm) and module.eps is None:
+            module.eps = torch.finfo(torch.float32).eps
 
 
 def lightning_base(model: nn.Module) -> type | None:

@@ -107,3 +107,16 @@ def on_checkpoint(begin: Callable[[], ContextFactory]) -> Iterator[None]:
 
     with patch.object(checkpoint, "_checkpoint_impl", replacement):
         yield
+
+
+def flattened(values: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    """The leaves of nested containers, and a function that nests others in their place."""
+    pytree = _require(torch, "utils._pytree")
+    leaves, structure = pytree.tree_flatten(values)
+    return leaves, lambda others: pytree.tree_unflatten(others, structure)
+
+
+def as_wrapped_by_scheduler(step: Any) -> Any:
+    """Marks a replacement of `Optimizer.step`, or a scheduler would warn of it or wrap it."""
+    step._wrapped_by_lr_sched = True
+    return step

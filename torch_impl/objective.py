@@ -45,6 +45,8 @@ class Objective(nn.Module):
         self._noise_orders = [order.on(device) for order in traced.evaluation_orders]
         self.classifies = False
         """Whether to count the correct answers."""
+        self.adds_penalty = True
+        """Whether to add what the model's `penalty` method gives. A script adds its own."""
         self._threshold = 0.5 if traced.description.output.ends_in("sigmoid") else 0.0
         self._zero = torch.zeros((), device=device)
 
@@ -74,7 +76,7 @@ class Objective(nn.Module):
             returned = mapped(_full_precision, returned)
         if loss is not None:
             return Computed(returned, _full_precision(loss), None)
-        penalty = getattr(self.model, "penalty", None)
+        penalty = getattr(self.model, "penalty", None) if self.adds_penalty else None
         return Computed(
             returned, self.loss(returned, examples), penalty() if callable(penalty) else None
         )

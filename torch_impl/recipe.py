@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -255,7 +256,8 @@ class RecipeBuilder:
         optimizer.clipped_together = self._clipped_together
         if len(spec.rates) == 1 or self.recipe.follows_plan:
             return Updater(optimizer, weights, self.hooks)
-        return Updater(optimizer, weights, self.hooks, _ListScheduler(optimizer, spec.rates))
+        rates = np.array([spec.rates] * len(groups))
+        return Updater(optimizer, weights, self.hooks, ListScheduler(optimizer, rates))
 
     def _clipped_together(self, parameters: list[Tensor]) -> Iterator[list[Tensor]]:
         """Makes `clipnorm` clip Keras's tensors: three kernels of attention, one GRU bias."""
@@ -264,21 +266,21 @@ class RecipeBuilder:
             yield from weight.gradient_views() if given.intersection(weight.tensors) else ()
 
 
-class _ListScheduler:
-    """A scheduler that reads each step's rate from a list."""
+class ListScheduler:
+    """A scheduler that reads its rates from a table: a row a group, and a column a step."""
 
-    def __init__(self, optimizer: Optimizer, rates: list[float]) -> None:
+    def __init__(self, optimizer: Optimizer, rates: np.ndarray) -> None:
         self._optimizer = optimizer
         self._rates = rates
         self._step = 0
 
     def step(self) -> None:
-        self._step = min(self._step + 1, len(self._rates) - 1)
-        for group in self._optimizer.param_groups:
-            group["lr"] = self._rates[self._step]
+        self._step = min(self._step + 1, self._rates.shape[1] - 1)
+        for group, rates in zip(self._optimizer.param_groups, self._rates, strict=True):
+            group["lr"] = rates.item(self._step)
 
     def state_dict(self) -> dict[str, int]:
-        return {"steps": len(self._rates)}
+        return {"steps": self._rates.shape[1]}
 
 
 def _native_optimizer(settings: OptimizerConfig, parameters: list[Tensor]) -> Optimizer:

@@ -1,6 +1,6 @@
 """One worker's PyTorch model, loss and optimizer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -47,13 +47,19 @@ _TF32_OPS = {"matrix products": _BACKENDS.cuda.matmul, "convolutions": _BACKENDS
 class TorchReplica:
     """Builds the model, loss and optimizer of a config, for a strategy to train."""
 
-    def __init__(self, spec: ReplicaSpec) -> None:
+    def __init__(
+        self,
+        spec: ReplicaSpec,
+        build: Callable[[ReplicaSpec], nn.Module] = build_model,
+        recipe_builder: Callable[..., RecipeBuilder] = RecipeBuilder,
+        half: HalfPrecisionOverride | None = None,
+    ) -> None:
         config = spec.config
         self.spec = spec
         self._divisor_notes: list[str] = []
         self.device = torch.device("cuda" if spec.on_gpu else "cpu")
         sample = tensors(spec.probe(), torch.device("cpu"))
-        self._build_and_trace(sample)
+        self._build_and_trace(build, half or HalfPrecisionOverride(), sample)
         self.description = self._traced.description
         self._notes: list[str] = []
         if spec.unround_constants and spec.guide and spec.guide.constants:
@@ -71,7 +77,7 @@ class TorchReplica:
             self.model.get_parameter(name).requires_grad_(False)  # DDP would wait for them.
         weights = self._traced.weights
         self.statistics = {n: w.tensors[0] for n, w in weights.items() if n.endswith(STATISTICS)}
-        self._builder = RecipeBuilder(spec, self.model, self._traced)
+        self._builder = recipe_builder(spec, self.model, self._traced)
         self.parameters = self._builder.parameters
         self.recipe = self._builder.recipe
         self.updater = self._builder.updater
@@ -271,19 +277,26 @@ class TorchReplica:
         every = [*self.model.named_parameters(), *self.model.named_buffers()]
         return {name: tensor for name, tensor in every if tensor not in exact}
 
-    def _build_and_trace(self, sample: Examples) -> None:
+    def _build_and_trace(
+        self,
+        build: Callable[[ReplicaSpec], nn.Module],
+        half: HalfPrecisionOverride,
+        sample: Examples,
+    ) -> None:
         config = self.spec.config
-        half = HalfPrecisionOverride()
         with half.watch_autocast():
-            self.model = model = build_model(self.spec)
+            self.model = model = build(self.spec)
             half.record_weights(model)
             model.to("cpu", torch.get_default_dtype())
+            # A `Trainer` leaves each module's mode as it is, and a script has set them itself.
+            keeps_modes = config.framework == "lightning" or lightning_base(model)
+            keeps_modes = keeps_modes or config.script.torch
             self._hooked = hooked = HookedModel(
                 model,
                 half=half,
                 autocast=config.precision == "bfloat16",
                 disable_fused_dropout=self.spec.disable_fused_dropout,
-                calls_train=config.framework != "lightning" and not lightning_base(model),
+                calls_train=not keeps_modes,
             )
             self._eval_undone = _call_train(model) if hooked.calls_train else []
             self._step_advice = choose_call(self.spec, hooked, sample)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from runners import console, output
 from runners.check.running import run_check
+from runners.check.scripts import check_scripts
 from runners.cli import KEYS_HELP, execute
 from runners.data_keys import has_default_data, names_no_data, without_data
 from runners.experiment import Experiment, config_from
@@ -19,14 +20,20 @@ from twinrun.shared.parity.tracing.tracer import DEFAULT_STEPS
 from twinrun.shared.train import run_folder
 
 USAGE = f"""
-usage: twinrun check [frameworks=[tf,torch]] [key=value ...]
+usage: twinrun check script.tf="FILE ARGUMENTS" script.torch="FILE ARGUMENTS" [key=value ...]
+       twinrun check [frameworks=[tf,torch]] [key=value ...]
 
 Takes {DEFAULT_STEPS} steps (or train.max_steps) on each framework in float64, from the same
 state and on the same batches. Compares every layer's output, the loss, gradients, updates,
 optimizer state and BatchNorm statistics. A failure says where it starts, why, and what to change.
-Without data it uses a sample of MNIST, or else makes up data from the Keras model's input spec.
+
+Scripts run unedited, and their data, loops and workers are compared too. What they write goes
+under out. One script alone is checked for what needs no twin.
+Models without data get a sample of MNIST, or else data made up from the Keras model's input spec.
 
 Examples:
+  twinrun check script.tf="train_keras.py --epochs 50" script.torch="train_torch.py --cfg a.yaml"
+  horovodrun -np 2 twinrun check script.tf=keras_hvd.py script.torch=torch_hvd.py
   twinrun check
   twinrun check model.tf=old.py:build model.torch=new.py:build data.path=digits.npz
   twinrun check experiment=alexnet_small semantics=native
@@ -35,12 +42,15 @@ Examples:
 
 
 def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
-    config = config_from(command_line, launcher).with_recipe("own")
+    config = config_from(command_line, launcher)
     if config.seeds > 1:
         raise InputError("check takes one seed=. For several, use compare.")
     frameworks = config.frameworks or ("tf", "torch")
     _refuse_what_has_no_exact_steps(config, frameworks)
     float32_asked = command_line.settings.get("precision") == "float32"
+    if config.script.sides:
+        return STATUS[check_scripts(config, launcher, float32_asked=float32_asked).verdict]
+    config = config.with_recipe("own")
     may_make_up = "tf" in map(side_of, frameworks) and not is_built_in(config.model.tf)
     if not (may_make_up and names_no_data(config)):
         experiment = Experiment.ready(config, frameworks, launcher)
@@ -63,10 +73,8 @@ def _check(experiment: Experiment, float32_asked: bool) -> ExitStatus:
         from runners.report.pages import write_check_report
 
         write_check_report(folder, config, result)
-    console.out.print(result.summary)
-    console.print_notes("warning", result.warnings)
-    console.print_notes("note", (n for n in result.notes if n not in experiment.data.notes))
-    console.out.print(f"Report: {folder / run_folder.REPORT}")
+    notes = [note for note in result.notes if note not in experiment.data.notes]
+    console.print_verdict(result.summary, result.warnings, notes, folder / run_folder.REPORT)
     return STATUS[result.verdict]
 
 

@@ -7,7 +7,7 @@ from twinrun.shared.config.schema import Framework
 from twinrun.shared.parity.findings import Accepted
 from twinrun.shared.parity.scope import Scope
 from twinrun.shared.parity.verdict import Divergence, Verdict
-from twinrun.shared.train.results import Layout, Provenance, ResultHeader
+from twinrun.shared.train.results import Layout, Omittable, Provenance, ResultHeader
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +41,14 @@ class CheckResult(ResultHeader):
     notes: list[str]
     reference: CheckedSide
     ports: dict[Framework, CheckedPort]
+    scripts: Omittable[dict[str, str]] = None
+    """By side, the command line of each script that was checked."""
     summary: str = ""
+
+    @property
+    def is_alone(self) -> bool:
+        """One script was checked, with no twin."""
+        return len(self.frameworks) == 1
 
 
 def summary_lines(result: CheckResult) -> Iterator[str]:
@@ -51,12 +58,17 @@ def summary_lines(result: CheckResult) -> Iterator[str]:
             names = ", ".join(f"{layer} in {side}" for side, layer in found.own_names.items())
             layer = f"{names} (twinrun's {found.layer})" if names else found.layer
             place = ", ".join(dict.fromkeys((found.stage, layer, found.tensor)))
-            yield f"FAIL: {name} does not train like {reference}."
-            yield f"  where: step {found.step}, {place}"
-            yield f"  by:    {found.amount}"
+            if result.is_alone:
+                yield f"FAIL: the {name} script has a fault. Parity was not judged."
+            else:
+                yield f"FAIL: {name} does not train like {reference}."
+            if found.amount:  # A script's own faults have neither a tensor nor a size.
+                yield f"  where: step {found.step}, {place}"
+                yield f"  by:    {found.amount}"
             yield from found.explanation()
         elif port.reason:
-            yield f"INCONCLUSIVE for {name} against {reference}. {port.reason}"
+            against = "" if result.is_alone else f" against {reference}"
+            yield f"INCONCLUSIVE for {name}{against}. {port.reason}"
         else:
             yield (
                 f"PASS: {name} trains like {reference}. {len(port.measures):,} comparisons over "

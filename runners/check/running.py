@@ -1,8 +1,10 @@
 """Runs a check: the reference records its steps, and then each other framework replays them."""
 
 import shutil
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from runners import console, output
 from runners.check.result import CheckedPort, CheckedSide, CheckResult, summary_lines
@@ -15,15 +17,33 @@ from twinrun.shared.parity.scope import scope_of
 from twinrun.shared.parity.tolerances import Rounding
 from twinrun.shared.parity.tracing.tracer import CheckReply
 
+T = TypeVar("T")
+
 
 def run_check(experiment: Experiment, folder: Path, float32_asked: bool = False) -> CheckResult:
+    return in_widest_precision(
+        lambda precision, warnings: _check_in(precision, experiment, folder, warnings),
+        float32_asked=float32_asked,
+    )
+
+
+def in_widest_precision(check: Callable[[Precision, list[str]], T], *, float32_asked: bool) -> T:
+    """Calls `check` with a precision, and with the warnings that its choice calls for."""
     if float32_asked:
-        return _check_in("float32", experiment, folder, [])
+        return check("float32", [])
     try:
-        return _check_in("float64", experiment, folder, [])
+        return check("float64", [])
     except Float64UnavailableError as error:
         warning = f"float64 is not available for this model. {str(error).splitlines()[0]}"
-    return _check_in("float32", experiment, folder, [warning])
+    return check("float32", [warning])
+
+
+def float32_warning() -> str:
+    floor = Rounding.of("float32").tolerance(0, 1)
+    return (
+        f"Single steps were checked in float32, with a weaker tolerance: at least {floor:.1e} "
+        "of a tensor's size, and far more for gradients. Small faults can pass."
+    )
 
 
 def _check_in(
@@ -60,16 +80,10 @@ def _check_in(
             ports[name] = CheckedPort(**vars(replayed.verdict), **vars(side))
     finally:
         shutil.rmtree(traces, ignore_errors=True)
-    floor = Rounding.of(precision).tolerance(0, 1)
     if precision == "float32":
-        warnings.append(
-            f"Single steps were checked in float32, with a weaker tolerance: at least {floor:.1e} "
-            "of a tensor's size, and far more for gradients. Small faults can pass."
-        )
-    scope = scope_of(experiment.config, dict(infos), precision)
-    total = len(experiment.data.train)
-    if "the data" in scope.yours and recorded.samples < total:
-        scope.not_looked_at.append(f"all but {recorded.samples:,} of {total:,} training samples")
+        warnings.append(float32_warning())
+    samples = recorded.samples, len(experiment.data.train)
+    scope = scope_of(experiment.config, dict(infos), precision, samples)
     every = ports.values()
     result = CheckResult(
         command="check",
@@ -80,7 +94,7 @@ def _check_in(
         workers=experiment.config.layout.workers,
         steps=recorded.steps,
         precision=precision,
-        tolerance_floor=floor,
+        tolerance_floor=Rounding.of(precision).tolerance(0, 1),
         scope=scope,
         accepted=list(dict.fromkeys(each for port in every for each in port.accepted)),
         warnings=[*warnings, *dict.fromkeys(each for port in every for each in port.warnings)],

@@ -111,7 +111,7 @@ class Agent:
         python = [requirements.interpreter(job.config, job.config.framework), "-P", "-m"]
         worker = [*python, "runners.worker", str(job.scratch)]
         size = len(job.places)
-        if len(ranks) == size and uses_horovod(job.config.framework, size):
+        if len(ranks) == size and uses_horovod(job.config.framework, size) and job.task != "script":
             layout = ["-np", str(size), "-H", f"localhost:{size}", "--network-interface", "lo"]
             wrapper = ["/bin/sh", "-c", _SAVE_STATUS, "sh", str(job.marker("status", ""))]
             command = [*python, "runners.launch.horovodrun", "--gloo", *layout, *wrapper, *worker]

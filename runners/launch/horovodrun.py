@@ -1,5 +1,7 @@
 """Wraps horovodrun and its rendezvous server, so that they listen only on the job's address."""
 
+import functools
+import importlib.util
 import os
 import signal
 import socket
@@ -44,6 +46,22 @@ def join_rendezvous(job: Job, rank: int) -> None:
     interfaces = [job.places[rank].interface]
     os.environ.update(gloo_run.create_run_env_vars(first.address, interfaces, str(first.port)))
     os.environ.update(gloo_run.create_slot_env_vars(slots[rank]))
+
+
+def join_at_init(job: Job, rank: int) -> None:
+    """Joins the rendezvous when a script calls `hvd.init`. It may use another transport instead."""
+    if len(job.places) == 1 or not importlib.util.find_spec("horovod"):
+        return
+    from horovod.common.basics import HorovodBasics
+
+    init = HorovodBasics.init
+    join = functools.cache(lambda: join_rendezvous(job, rank))
+
+    def joined(*args: Any, **kwargs: Any) -> None:
+        join()
+        init(*args, **kwargs)
+
+    HorovodBasics.init = joined
 
 
 def main() -> None:

@@ -97,6 +97,13 @@ class Launcher:
         self._verified = config, list(frameworks), local
         self._compare_hosts()
 
+    def require_shared_files(self) -> None:
+        if apart := [agent.name for agent in self._agents if not self._shares_files(agent)]:
+            raise InputError(
+                f"Host {apart[0]} does not see this one's files, which a check of scripts needs. "
+                "Run its workers on one host."
+            )
+
     def has_gpus(self) -> bool:
         return any(host.gpus for host in self._hosts)
 

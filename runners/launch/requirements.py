@@ -73,11 +73,12 @@ def require(config: Config, framework: Framework) -> None:
 
 
 def _require_keras_2(config: Config, framework: Framework, installed: Installed) -> None:
-    if is_built_in(config.model.tf):
+    if is_built_in(config.model.tf) and not config.script.tf:
         raise InputError("The built-in models are written for Keras 3. Leave out model.keras=2.")
     if "tf_keras" not in installed.versions:
+        named = "script.tf" if config.script.tf else f"model.tf={config.model.tf}"
         raise InputError(
-            f"model.tf={config.model.tf} runs under Keras 2, so "
+            f"{named} runs under Keras 2, so "
             f"{interpreter(config, framework)} needs {KERAS_2_EXTRA}."
         )
     if framework != "tf":

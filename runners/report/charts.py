@@ -143,7 +143,7 @@ def _bars(values: dict[str, float], unit: str, form: str) -> Markup:
 
 def ratios(measures: list[Measure], steps: int) -> Markup:
     """Difference over tolerance: a row for each layer, a column for each step of each stage."""
-    once = ("weights", "batch", "schedule", "settings", "probe")
+    once = ("workers", "data", "loop", "weights", "batch", "schedule", "settings", "probe")
     measures = [each for each in measures if each.stage not in once]
     if not measures:  # The models could not take a step from the same weights.
         return Markup()

@@ -13,10 +13,13 @@ from runners.compare.criteria import Runs
 from runners.compare.result import CompareResult
 from runners.compare.summary import table
 from runners.report import charts
+from runners.report.samples import first_samples
 from twinrun.shared.config.loading import title, to_yaml
 from twinrun.shared.config.schema import Config
 from twinrun.shared.files import write_text
 from twinrun.shared.parity.measures import Measure, worst_by
+from twinrun.shared.parity.scripts.pools import Pool
+from twinrun.shared.parity.sides import Pair
 from twinrun.shared.parity.tolerances import NOISE_FACTOR
 from twinrun.shared.parity.tracing.tracer import GRADIENT_SCALE
 from twinrun.shared.train import run_folder
@@ -39,13 +42,16 @@ def write_compare_report(folder: Path, config: Config, runs: Runs, result: Compa
     _write(folder, config, result, sides, table=table(result), notes=notes, **plots)
 
 
-def write_check_report(folder: Path, config: Config, result: CheckResult) -> None:
+def write_check_report(
+    folder: Path, config: Config, result: CheckResult, samples: Pair[Pool] | None = None
+) -> None:
     measures = {name: _in_users_names(port) for name, port in result.ports.items()}
     maps = {name: charts.ratios(each, result.steps) for name, each in measures.items()}
     worst = {name: worst_by(each, lambda m: (m.stage, m.name)) for name, each in measures.items()}
     sides: _Sides = {result.frameworks[0]: result.reference} | dict(result.ports)
+    shown = first_samples(samples) if samples else None
     method = {"noise_factor": NOISE_FACTOR, "scale": GRADIENT_SCALE}
-    _write(folder, config, result, sides, maps=maps, worst=worst, **method)
+    _write(folder, config, result, sides, maps=maps, worst=worst, samples=shown, **method)
 
 
 def write_bench_report(folder: Path, config: Config, result: BenchResult) -> None:

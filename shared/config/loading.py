@@ -16,6 +16,7 @@ from twinrun.shared.config.command_line import CommandLine
 from twinrun.shared.config.interpolation import resolve
 from twinrun.shared.config.keys import KEYS, Flat, as_flat, build, flatten, nest, suggestion
 from twinrun.shared.config.schema import Config, is_built_in
+from twinrun.shared.config.script import Script
 from twinrun.shared.errors import InputError
 from twinrun.shared.files import expanded
 from twinrun.shared.model import keras_version
@@ -86,6 +87,7 @@ def title(config: Config) -> str:
     """The experiment's name. If a built-in one runs a user's models, their names instead."""
     models = config.model.tf, config.model.torch
     users = [Path(each).name for each in models if each and not is_built_in(each)]
+    users += [Script.of(config, side).name for side in config.script.sides]
     return " and ".join(users) if users and config.name in built_in("experiment") else config.name
 
 
@@ -185,6 +187,8 @@ def _with_absolute_paths(values: Flat, folder: Path) -> Flat:
     for key, value in values.items():
         if not isinstance(value, str) or not value or value.startswith("${"):
             continue
+        if key.startswith("script."):
+            absolute[key] = str(Script.parse(key, value, base))
         is_hostfile = key == "layout.hosts" and os.path.isfile(folder / expanded(value))  # noqa: PTH113
         is_interpreter = key.startswith("python.") and os.sep in value
         is_source = key in (*FACTORIES, "data.load") and file_of(value)

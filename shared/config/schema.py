@@ -1,7 +1,7 @@
 """Every key, with its type, its range and its default."""
 
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from annotated_types import Interval
 
@@ -58,6 +58,11 @@ class PerSide:
 
     def on(self, side: Side) -> str | None:
         return self.tf if side == "tf" else self.torch
+
+    @property
+    def sides(self) -> list[Side]:
+        """Those that have a value."""
+        return [side for side in get_args(Side) if self.on(side)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -320,6 +325,8 @@ class Config:
     layout: LayoutConfig = field(default_factory=LayoutConfig)
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
+    script: PerSide = field(default_factory=PerSide)
+    """For `check`: each side's training script and its arguments, as typed after `python`."""
     loss: LossConfig = field(default_factory=LossConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     train: TrainConfig = field(default_factory=TrainConfig)

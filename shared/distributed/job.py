@@ -24,8 +24,10 @@ Task = Literal[
     "inputs",
     "signature",
     "convert",
+    "script",
 ]
-"""`inputs` reads a Keras model's `Signature` without its targets, and `signature` with them."""
+"""`inputs` reads a Keras model's `Signature` without its targets, and `signature` with them.
+`script` observes a side's script, and then records or replays its steps."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -28,12 +28,24 @@ _KERAS_2_CODE = (
     r"|optimizers\.legacy|not recognized: \{'lr'|KerasTensor cannot be used as input"
     r"|module '[\w.]*keras[\w.]*' has no attribute|Unrecognized keyword arguments"
 )
+_SCRIPT_ADVICE = {
+    r"KeyError: '(LOCAL_RANK|RANK|WORLD_SIZE)'": "Set layout.workers to 2 or more.",
+    r"'Variable' object has no attribute 'ref'|'keras.backend' has no attribute": (
+        "This needs Keras 2, as Horovod's Keras callbacks do. Run it with model.keras=2, which "
+        f"needs {KERAS_2_EXTRA}."
+    ),
+}
 
 
-def advice_for(traceback: str) -> str:
+def advice_for_script(traceback: str) -> str:
+    """As `advice_for`, for a whole script."""
+    return advice_for(traceback, _SCRIPT_ADVICE)
+
+
+def advice_for(traceback: str, by_pattern: dict[str, str] = _ADVICE) -> str:
     """A line to add below a user's traceback, or nothing."""
     text = "\n".join(line for line in traceback.splitlines() if 'File "' not in line)
-    advice = dict(_ADVICE)
+    advice = dict(by_pattern)
     if getattr(sys.modules.get("keras"), "__name__", None) == "tf_keras":
         advice[r"keras"] = "This ran under Keras 2. If it is Keras 3 code, set model.keras=3."
     else:
@@ -43,8 +55,11 @@ def advice_for(traceback: str) -> str:
     return next((f"\n{advice[pattern]}" for pattern in advice if re.search(pattern, text)), "")
 
 
+def is_horovod_wrapper(kind: type) -> bool:
+    """Horovod's wrapper takes the wrapped class's name, so only its methods identify it."""
+    return any("horovod" in str(getattr(each, "__module__", "")) for each in vars(kind).values())
+
+
 def refuse_horovod_wrapper(key: str, optimizer: object) -> None:
-    # Horovod's wrapper takes the wrapped class's name, so only its methods identify it.
-    members = vars(type(optimizer)).values()
-    if any("horovod" in str(getattr(member, "__module__", "")) for member in members):
+    if is_horovod_wrapper(type(optimizer)):
         raise InputError(f"{key} gives an optimizer wrapped for Horovod. {_PLAIN_OPTIMIZER}")

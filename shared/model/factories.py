@@ -78,7 +78,7 @@ class Factories:
         folder = file.parent if file else Path.cwd()
         built_in = not file and place.partition(".")[0] in ("tf_impl", "torch_impl")
         try:
-            with nullcontext() if built_in else self._importing_from(folder):
+            with nullcontext() if built_in else self.importing_from(folder):
                 return self._function(key, place, name)(*arguments, **keywords)
         except TwinrunError:
             raise
@@ -111,7 +111,7 @@ class Factories:
         return function
 
     @contextmanager
-    def _importing_from(self, folder: Path) -> Iterator[None]:
+    def importing_from(self, folder: Path) -> Iterator[None]:
         """Makes `folder` importable. Its modules hide twinrun's of the same name, until exit."""
         if str(folder) not in sys.path:
             sys.path.insert(0, str(folder))

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from twinrun.shared.config.schema import Config, is_built_in
+from twinrun.shared.config.script import Script
 from twinrun.shared.files import cache_folder
 from twinrun.shared.model.factories import file_of, hash_of, is_saved_model
 
@@ -22,6 +23,8 @@ _USES_TF_KERAS = re.compile(r"\b(tf|tensorflow)\.keras\b|from tensorflow import 
 
 def choose(config: Config) -> Literal["2", "3"] | None:
     """Keras 3, unless the model asks for Keras 2 or builds only there. None for no user's model."""
+    if config.script.tf:
+        return "2" if _asks_for_keras_2(Script.of(config, "tf").source()) else "3"
     model = config.model.tf
     if not model or is_built_in(model):
         return None
@@ -34,13 +37,17 @@ def choose(config: Config) -> Literal["2", "3"] | None:
     references = {key: reference for key, reference in given.items() if reference}
     source = "\n".join(file.read_text(errors="replace") for file in _files(references))
     uses_tf_keras = _USES_TF_KERAS.search(source)
-    # The variable changes only what `tf.keras` is, so a plain `import keras` stays Keras 3.
-    asked = os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True")
-    if _IMPORTS_KERAS_2.search(source) or (asked and not _IMPORTS_KERAS.search(source)):
+    if _asks_for_keras_2(source):
         return "2"
     if uses_tf_keras and not _builds(config, references, 3) and _builds(config, references, 2):
         return "2"
     return "3"
+
+
+def _asks_for_keras_2(source: str) -> bool:
+    # The variable changes only what `tf.keras` is, so a plain `import keras` stays Keras 3.
+    asked = os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True")
+    return bool(_IMPORTS_KERAS_2.search(source) or (asked and not _IMPORTS_KERAS.search(source)))
 
 
 def written_by_keras_2(file: Path) -> bool:

@@ -48,11 +48,13 @@ class Wording(string.Formatter):
     A `Pair` reads "1 in tf and 2 in torch", and a list "a, b". `{field:verbatim}` renames nothing.
     """
 
-    def __init__(self, sides: Sides) -> None:
-        self._sides = sides
+    def __init__(self, sides: Sides | Pair[str]) -> None:
+        """The frameworks' names alone will do for findings that name no layer."""
+        self._sides = sides if isinstance(sides, Sides) else None
+        self._names = sides.names if isinstance(sides, Sides) else sides
 
     def cause(self, finding: Finding) -> Cause:
-        fields = self._sides.names._asdict() | finding.fields
+        fields = self._names._asdict() | finding.fields
         words, fix = (self.vformat(text, (), fields) for text in (finding.words, finding.fix))
         return Cause(finding.kind, words, fix)
 
@@ -71,7 +73,7 @@ class Wording(string.Formatter):
         if isinstance(value, Finding):
             return self.cause(value).words
         if isinstance(value, Pair):
-            both = zip(map(_shown, value), self._sides.names, strict=True)
+            both = zip(map(_shown, value), self._names, strict=True)
             value = " and ".join(f"{shown} in {name}" for shown, name in both)
         elif isinstance(value, list):
             shown = value[:_LISTED] if len(value) > _LISTED + 1 else value
@@ -83,9 +85,10 @@ class Wording(string.Formatter):
 
     def _renamed(self, match: re.Match[str]) -> str:
         layer, role = match.groups()
-        if self._sides.config.model.built_in or not self._sides.reference.layer(layer):
+        sides = self._sides
+        if not sides or sides.config.model.built_in or not sides.reference.layer(layer):
             return match[0]
-        return f"the {role} of {self._sides.title(layer)}" if role else self._sides.title(layer)
+        return f"the {role} of {sides.title(layer)}" if role else sides.title(layer)
 
 
 def _shown(value: Any) -> str:

@@ -9,6 +9,9 @@ import numpy as np
 from pydantic import computed_field
 
 Stage = Literal[
+    "workers",
+    "data",
+    "loop",
     "weights",
     "batch",
     "forward",
@@ -23,7 +26,8 @@ Stage = Literal[
     "probe",
 ]
 STAGES: tuple[Stage, ...] = get_args(Stage)
-"""The stages of a check, in the order in which a step goes through them."""
+"""The stages of a check, in the order in which a step goes through them. Only scripts have the
+first three."""
 
 
 @dataclass(frozen=True)

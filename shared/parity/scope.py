@@ -35,8 +35,16 @@ class Scope:
         return [f"  {label}: {'; '.join(items) or 'nothing'}" for label, items in parts.items()]
 
 
-def scope_of(config: Config, infos: dict[Side, ModelInfo | None], precision: str) -> Scope:
-    """A built-in model needs no `ModelInfo`. `precision` is the one that the models ran in."""
+def scope_of(
+    config: Config,
+    infos: dict[Side, ModelInfo | None],
+    precision: str,
+    samples: tuple[int, int] = (0, 0),
+) -> Scope:
+    """A built-in model needs no `ModelInfo`. `precision` is the one that the models ran in.
+
+    `samples` says how many of how many training samples were used, if not all.
+    """
     scope = Scope()
     skipped = scope.not_looked_at
     for part, plural in _PARTS.items():
@@ -64,6 +72,8 @@ def scope_of(config: Config, infos: dict[Side, ModelInfo | None], precision: str
         )
     if config.model.init == "keras":
         skipped.append("how the port gets its initial weights (model.init=own)")
+    if (config.data.path or config.data.load) and samples[0] < samples[1]:
+        skipped.append("all but {:,} of {:,} training samples".format(*samples))
     return scope
 
 

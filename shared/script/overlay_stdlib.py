@@ -42,8 +42,9 @@ class FileFunctions:
 
         # The guard hears the name that `open` is given, whatever the opener then opens.
         stream = real(os.devnull, mode, *args, opener=descriptor, **options)
-        binary = getattr(stream, "buffer", stream)
-        getattr(binary, "raw", binary).name = path
+        binary: Any = getattr(stream, "buffer", stream)
+        raw: Any = getattr(binary, "raw", binary)
+        raw.name = path
         return stream
 
     def os_open(

@@ -23,6 +23,7 @@ from typing import Any
 
 OUTSIDE = "_outside_"
 """The shadow's subfolder for what is not under the working directory."""
+_ALWAYS_PASSED = Path("/dev"), Path("/proc"), Path("/sys")
 _MAX_LINKS = 40
 
 
@@ -50,7 +51,7 @@ class MergedView:
         self._home = posix.getcwd()
         self._shadow = os.path.realpath(shadow)
         self._outside = join(self._shadow, OUTSIDE)
-        folders = [os.path.realpath(folder) for folder in (*passed, "/dev", "/proc", "/sys")]
+        folders = [os.path.realpath(folder) for folder in (*passed, *_ALWAYS_PASSED)]
         # A passed folder around the working directory does not give the project away.
         inner = [folder for folder in folders if not _within(self._home, folder)]
         self._passed = tuple(join(folder, "") for folder in (*folders, self._shadow))

@@ -42,6 +42,11 @@ class ReplicaSpec:
     """The model whose neutral names to take: the Keras model, or that of the resumed run."""
     factories: Factories = field(default_factory=Factories)
 
+    def for_check(self) -> "ReplicaSpec":
+        return replace(
+            self, disable_fused_dropout=True, defer_gradient_hooks=True, unround_constants=True
+        )
+
     @cached_property
     def plan(self) -> Plan:
         return Plan(self.config, len(self.data.train))

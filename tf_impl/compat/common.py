@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
@@ -123,9 +124,8 @@ def is_exporting() -> bool:
 # What takes a path to C++ past `tf.io.gfile`: a module under `tensorflow.python`, a function or a
 # method in it, the parameter, and what is done at that path.
 PATH_TAKERS = [
-    ("ops.io_ops", "save_v2", "prefix", "write"),
-    ("ops.io_ops", "restore_v2", "prefix", "read_checkpoint"),
-    ("ops.io_ops", "write_file", "filename", "write"),
+    ("ops.gen_io_ops", "save_v2", "prefix", "write"),
+    ("ops.gen_io_ops", "restore_v2", "prefix", "read_checkpoint"),
     ("ops.gen_io_ops", "write_file", "filename", "write"),
     ("ops.gen_io_ops", "read_file", "filename", "read"),
     ("ops.gen_io_ops", "merge_v2_checkpoints", "checkpoint_prefixes", "write"),
@@ -154,3 +154,38 @@ PATH_TAKERS = [
         for name in ("CreateFingerprintDef", "ReadSavedModelFingerprint", "SingleprintFromFP")
     ),
 ]
+
+
+def observe_eager_operations(callback: Callable[..., None]) -> AbstractContextManager[Any]:
+    """Calls `callback(op_type, inputs, attrs, outputs, op_name, graph)` after each operation."""
+    module = private(sys.modules, "tensorflow.python.framework.op_callbacks")
+    stack = ExitStack()
+    private(module, "add_op_callback")(callback)
+    stack.callback(private(module, "remove_op_callback"), callback)
+    return stack
+
+
+def repeat_operation(op_type: str, attrs: dict[str, Any], inputs: list[tf.Tensor]) -> list[Any]:
+    """Adds to the present graph an operation that `observe_eager_operations` reported."""
+    framework = private(sys.modules, "tensorflow.python.framework")
+    remaining = iter(inputs)
+    arguments = dict(attrs)
+    for each in private(framework, "op_def_registry").get(op_type).input_arg:
+        count = attrs.get(each.number_attr) or len(attrs.get(each.type_list_attr, ()))
+        values = [next(remaining) for _ in range(count)] if count else next(remaining)
+        for inferred in (each.type_attr, each.number_attr, each.type_list_attr):
+            arguments.pop(inferred, None)
+        arguments[each.name] = values
+    return list(
+        tf.nest.flatten(private(framework, "op_def_library").apply_op(op_type, **arguments))
+    )
+
+
+def shuffles(dataset: tf.data.Dataset) -> bool:
+    inputs = private(dataset, "_inputs")()
+    return "Shuffle" in type(dataset).__name__ or any(map(shuffles, inputs))
+
+
+LOSS_ATTRIBUTES = "_keras_logits", "_keras_mask"
+"""What Keras leaves on a model's outputs for its losses."""
+RATE_ATTRIBUTE = "_learning_rate"

@@ -29,13 +29,16 @@ class BuildMonitor:
         # By layer and variable name, since a saved model is built again from its widened config.
         self._half_names: set[tuple[str, str]] = set()
         self.low_precision: set[str] = set()
+        self.is_training = False
+        """A script has begun to train, so that what it assigns is not loaded."""
         self.lines: dict[int, str] = {}
         """By `id`, where the user's code put each layer or operation into a functional model."""
 
     @contextmanager
     def active(self) -> Iterator[None]:
         def assign(variable: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            self._assigned[id(variable)] = variable
+            if not self.is_training:
+                self._assigned[id(variable)] = variable
             return original(variable, *args, **kwargs)
 
         def add_weight(layer: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -5,13 +5,15 @@ are mapped at that level, so the names that a script or a `CheckpointManager` ke
 """
 
 # TensorFlow's paths are strings, and may be URLs.
-# ruff: noqa: PTH102, PTH103, PTH105, PTH107, PTH110, PTH112, PTH114, PTH120, PTH207
+# ruff: noqa: PTH103, PTH105, PTH107, PTH110, PTH112, PTH114, PTH120, PTH207
 
 import glob
 import os
 import shutil
+import sys
 from collections.abc import Callable
 from functools import partial, reduce
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -49,7 +51,7 @@ def _redirect_gfile(overlay: Overlay) -> None:
     overlay.replace(native, "GetMatchingFiles", partial(_matching, overlay))
     # These need the merged view, which Python's functions have.
     in_python: dict[str, Real] = {
-        "CreateDir": lambda path: os.path.isdir(path) or os.mkdir(path),
+        "CreateDir": lambda path: Path(path).mkdir(exist_ok=True),
         "RecursivelyCreateDir": lambda path: os.makedirs(path, exist_ok=True),
         "DeleteFile": os.remove,
         "DeleteRecursively": _delete_recursively,
@@ -138,13 +140,9 @@ def _redirect_ops(overlay: Overlay) -> None:
     }
     for module, function, parameter, use in compat.PATH_TAKERS:
         *classes, name = function.split(".")
-        owner = reduce(compat.private, classes, compat.tensorflow_internal(module))
-        compat.private(owner, name)
-        overlay.map_arguments(owner, name, **{parameter: mappers[use]})
-    # The public names were bound to the same functions before they were replaced.
-    for owner in (tf.io, tf.compat.v1.io, tf.compat.v1):
-        overlay.map_arguments(owner, "write_file", filename=mappers["write"])
-    overlay.map_arguments(tf.profiler.experimental, "start", logdir=mappers["write"])
+        home = reduce(compat.private, classes, compat.tensorflow_internal(module))
+        for owner in _holders(home, name):
+            overlay.map_arguments(owner, name, **{parameter: mappers[use]})
 
     def matching_files(real: Real, pattern: Any, name: str | None = None) -> Any:
         if not overlay.changed or not tf.executing_eagerly():
@@ -152,8 +150,15 @@ def _redirect_ops(overlay: Overlay) -> None:
         patterns = np.ravel(tf.convert_to_tensor(pattern).numpy()).tolist()
         return tf.constant(sorted(tf.io.gfile.glob(patterns)), tf.string)
 
-    for owner in (tf.io, compat.tensorflow_internal("ops.gen_io_ops")):
+    for owner in _holders(compat.tensorflow_internal("ops.gen_io_ops"), "matching_files"):
         overlay.replace(owner, "matching_files", matching_files)
+
+
+def _holders(home: Any, name: str) -> list[Any]:
+    """`home`, and the modules that took its function: `tf.io` alone is loaded under many names."""
+    function = compat.private(home, name)
+    modules = [module for key, module in sys.modules.copy().items() if key.startswith("tensorflow")]
+    return list({home, *(module for module in modules if vars(module).get(name) is function)})
 
 
 def _map_paths(mapper: Mapper, in_graphs: Callable[[], bool], paths: Any) -> Any:

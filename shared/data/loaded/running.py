@@ -10,7 +10,7 @@ from twinrun.shared.config.schema import DataConfig
 from twinrun.shared.data import cache
 from twinrun.shared.data.loaded import streams
 from twinrun.shared.errors import InputError
-from twinrun.shared.files import cache_folder
+from twinrun.shared.files import cache_folder, tail_of
 from twinrun.shared.model import factories
 from twinrun.shared.processes import child_process, scratch_folder
 from twinrun.shared.records import load_record, save_record
@@ -91,7 +91,7 @@ def _run_in(python: str, config: DataConfig, working_folder: Path | None) -> Rep
             return Reply(error=f"It could not be started ({error.strerror}).", lacks_module=True)
         if (folder / REPLY).exists():
             return load_record(Reply, folder / REPLY)
-        tail = log.read_bytes()[-_OUTPUT_TAIL_BYTES:].decode(errors="replace").strip()
+        tail = tail_of(log, _OUTPUT_TAIL_BYTES)
         why = f"data.load={config.load} {_why_no_reply(status)}"
         why += f"\nIts output ends:\n{tail}" if tail else ""
         return Reply(error=why, lacks_module=(folder / REQUEST).exists())

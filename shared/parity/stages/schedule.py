@@ -115,7 +115,8 @@ class Schedules:
         def close(one: np.ndarray, other: np.ndarray) -> bool:
             return len(one) > 0 and np.allclose(one, other, rtol=1e-4, atol=0)
 
-        workers = self.sides.config.layout.workers
+        config = self.sides.config
+        workers = config.train.schedule_workers or config.layout.workers
         if workers > 1 and (close(expected, actual * workers) or close(expected * workers, actual)):
             words = " is scaled by the number of workers on one side only"
             return cause("rate_scaling", words, "Scale it on both sides or on neither.")
@@ -124,6 +125,13 @@ class Schedules:
         if close(expected[1:], actual[:-1]) or close(expected[:-1], actual[1:]):
             fix = "Keras counts the first step as step 0."
             return cause("schedule", "'s schedule is one step out", fix)
+        epoch = config.train.steps_per_epoch or 1
+        sides = zip(self.sides.names, (expected, actual), (actual, expected), strict=True)
+        for side, rates, others in sides if epoch > 1 else ():
+            by_epoch = others[::epoch]
+            if np.ptp(by_epoch) and close(by_epoch, rates[: len(by_epoch)]):
+                words = f"'s schedule moves on after each batch in {side}, and not each epoch"
+                return cause("schedule", words, "Step both schedules at the same interval.")
         if step <= 2 and any(len(each) > 1 and each[1] > each[0] for each in (expected, actual)):
             fix = "Warm up from the same rate, over as many steps."
             return cause("warm_up", "'s warm-up differs", fix)

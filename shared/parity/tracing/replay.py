@@ -46,7 +46,7 @@ class Replay(Tracer):
     def __init__(self, job: Job, spec: ReplicaSpec, replica: Checkable, group: Group) -> None:
         super().__init__(job, spec, replica, group, "candidate")
         self.intercept: Intercept | None = self._on_gradients
-        self._reference = reference = load_record(Trace, self.reference_path)
+        self._reference = reference = self.load_reference()
         self.choose_steps(len(reference.steps))
         self._clipping: HasTrainerHooks | None = None
         """The replica, once its clipping is found to stand for that of a `train_step`."""
@@ -66,6 +66,9 @@ class Replay(Tracer):
             # An accepted epsilon would change all that follows, so it is undone for the check.
             for layer in layers if cause.kind in sides.accepted else ():
                 self.observer.set_epsilon(layer, sides.setting(layer, "epsilon").reference)
+
+    def load_reference(self) -> Trace:
+        return load_record(Trace, self.reference_path)
 
     def begin(self, step: int) -> Batch:
         self._expected = expected = self._reference.steps[step - 1]

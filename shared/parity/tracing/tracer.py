@@ -1,6 +1,5 @@
 """The loop that both sides of a check run: it chooses the batches and writes a `Trace`."""
 
-import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -96,20 +95,23 @@ class Tracer:
         self.plan = spec.plan
         settings = self.observer.optimizer_settings().values()
         self.steps_per_update = max((each.steps_per_update for each in settings), default=1)
-        rows = np.arange(min(_EVAL_SAMPLES, len(spec.data.eval)))
         self.eval_batch = evaluation_batch(
-            spec.config, spec.data, spec.data.eval, rows, self.description
+            spec.config, spec.data, spec.data.eval, self.evaluation_rows, self.description
         )
         self.traced: list[TraceStep] = []
         self.probes: Probes | None = None
 
+    @property
+    def evaluation_rows(self) -> np.ndarray:
+        return np.arange(min(_EVAL_SAMPLES, len(self.spec.data.eval)))
+
     def choose_steps(self, count: int | None = None) -> None:
         """Takes the reference's `count`. By default the last step is one that updates."""
         count = count or self.spec.config.train.max_steps
-        if not count:
-            least = len(samples_of_steps(self.plan, self.spec.data, DEFAULT_STEPS))
-            count = math.ceil(least / self.steps_per_update) * self.steps_per_update
-        self._samples = samples_of_steps(self.plan, self.spec.data, count)
+        self._samples = samples_of_steps(self.plan, self.spec.data, count or DEFAULT_STEPS)
+        if not count and (missing := -len(self._samples) % self.steps_per_update):
+            count = len(self._samples) + missing
+            self._samples = samples_of_steps(self.plan, self.spec.data, count)
         self.steps = range(1, len(self._samples) + 1)
 
     def batch(self, step: int) -> Batch:
@@ -176,14 +178,19 @@ class Tracer:
             **passes,
         )
 
-    def trace(self, info: ModelInfo, initial_weights: TensorFile) -> Trace:
+    def planned_rates(self) -> tuple[np.ndarray, int]:
+        """Each group's learning rates, and how many steps the run has."""
         length = max(min(self.plan.full_steps, MIN_SCHEDULE_STEPS), len(self.steps))
+        return self.replica.planned_rates(length), length
+
+    def trace(self, info: ModelInfo, initial_weights: TensorFile) -> Trace:
+        rates, length = self.planned_rates()
         return Trace(
             framework=self.spec.config.framework,
             info=info,
             initial_weights=initial_weights,
             steps=self.traced,
-            schedule=self.files.local("schedule", {"rates": self.replica.planned_rates(length)}),
+            schedule=self.files.local("schedule", {"rates": rates}),
             run_length=length,
             probes=self.probes,
             runs_hooks=isinstance(self.replica, HasTrainerHooks) and self.replica.runs_hooks,

@@ -1,0 +1,145 @@
+"""The loop stage: what a script does around its steps and across an epoch's end."""
+
+import math
+
+import numpy as np
+
+from twinrun.shared.parity.findings import Finding
+from twinrun.shared.parity.scripts.evidence import ScriptEvidence
+from twinrun.shared.parity.sides import Pair
+from twinrun.shared.script.log import LoopFault, ScriptLog
+
+_FAULTS: dict[LoopFault, tuple[str, dict[str, str]]] = {
+    "stale_gradients": (
+        "{side} adds each step's gradients to the last one's, for want of a zero_grad",
+        {"torch": "Call optimizer.zero_grad() once for each update."},
+    ),
+    "lost_gradients": (
+        "{side} loses gradients, with a zero_grad between their backward pass and the update",
+        {"torch": "Call optimizer.zero_grad() before an update's first backward pass."},
+    ),
+    "trains_in_eval_mode": (
+        "{side} trains in eval mode from step {step} on, which changes {modules:verbatim}",
+        {"torch": "Call model.train() after each evaluation.", "tf": "Pass training=True."},
+    ),
+    "starts_in_eval_mode": (
+        "{side} trains in eval mode from its first step on, which changes {modules:verbatim}",
+        {"torch": "Call model.train() before training."},
+    ),
+    "evaluates_in_train_mode": (
+        "{side} evaluates in training mode, which changes {modules:verbatim}",
+        {"torch": "Call model.eval() before evaluating.", "tf": "Pass training=False."},
+    ),
+}
+_RULES = {"early_stopping": "early stopping", "plateau": "the plateau rule"}
+
+
+def review(evidence: ScriptEvidence, log: ScriptLog, *, steps_agree: bool) -> None:
+    """What needs no twin. If the `steps_agree`, the modes of the first step are as in Keras."""
+    side = log.side
+    for kind, incident in log.faults.items():
+        if not (kind == "starts_in_eval_mode" and steps_agree):
+            words, fixes = _FAULTS[kind]
+            fields = {"side": side, "step": incident.update, "modules": incident.modules}
+            evidence.fail("loop", Finding(kind, words, fixes[side], **fields), incident.update)
+    if log.changes:
+        words = "As it goes on, {side} changes {changes:verbatim}, which twinrun does not follow."
+        evidence.doubts.append(Finding("changes", words, side=side, changes=log.changes))
+    if log.changes_weights:
+        words = "The code in {side} changes the weights apart from its optimizer"
+        fix = "twinrun cannot see whether the other side does the same."
+        evidence.doubt_unless_accepted([Finding("weight_constraint", words, fix, side=side)])
+    if not (log.reached_epoch_end or log.ended):
+        words = "{side} was stopped before the end of its first epoch."
+        fix = "Give it arguments for a shorter epoch."
+        evidence.doubts.append(Finding("no_epoch_end", words, fix, side=side))
+    evidence.warnings += [Finding("script", "{text:verbatim}", text=each) for each in log.warnings]
+    evidence.not_looked_at += log.not_looked_at
+
+
+def comparable_updates(keras: ScriptLog, torch: ScriptLog) -> int:
+    """Over how many updates the two sides' learning rates can be compared."""
+    known = min(log.rate_table.shape[1] for log in (keras, torch))
+    # Such a rule would act on the dry run's figures.
+    by_hand = [log for log in (keras, torch) if _may_have_plateau_by_hand(log, keras, torch)]
+    return min([known, *(len(log.update_sizes) for log in by_hand)])
+
+
+def compare(evidence: ScriptEvidence, logs: Pair[ScriptLog]) -> None:
+    _compare_rules(evidence, logs)
+    known = comparable_updates(*logs)
+    lengths = logs.map(lambda log: log.updates)
+    stops_early = any(log.rule("early_stopping") or log.mentions_patience for log in logs)
+    shorter = min(logs, key=lambda log: (log.updates, not log.ended))
+    # A stream has no short batch, so it may lack one step in each epoch.
+    epoch = min((log.passes[0] for log in logs if log.passes), default=math.inf)
+    slack = max(lengths) / epoch if any(log.streams for log in logs) else 0
+    if shorter.ended and np.ptp(lengths) > slack and not stops_early:
+        if not evidence.causes.keys() & {"data", "workers"}:
+            counts = logs.map(lambda log: f"{log.updates:,}" + " or more" * (not log.ended))
+            words = "the number of updates in the run is {counts}"
+            fix = "Train for as many epochs, of as many steps."
+            evidence.fail("loop", Finding("run_length", words, fix, counts=counts), min(lengths))
+    elif not shorter.ended or known < shorter.updates:
+        evidence.not_looked_at.append(
+            f"the run's length, and its code after {min(lengths):,} steps"
+        )
+        _review_later_rates(evidence, logs, known)
+
+
+def _review_later_rates(evidence: ScriptEvidence, logs: Pair[ScriptLog], known: int) -> None:
+    if any(log.ended and log.updates <= known for log in logs):
+        return
+    evidence.not_looked_at.append(f"the learning rate after {known:,} steps")
+    for log, other in (logs, logs[::-1]):
+        later = log.rate_table[:, known - 1 :]
+        holds = not np.ptp(other.rate_table[:, :known], axis=1).any()
+        if holds and np.ptp(later, axis=1).any() and not _may_have_plateau_by_hand(log, *logs):
+            words = (
+                "The learning rate in {side} changes after step {known:,}, which is as far as the "
+                "other script could be followed."
+            )
+            fix = "Set its rate with a scheduler, or give both scripts shorter epochs."
+            evidence.doubts.append(Finding("schedule", words, fix, side=log.side, known=known))
+
+
+def _may_have_plateau_by_hand(log: ScriptLog, *both: ScriptLog) -> bool:
+    if log.rule("plateau") or not log.mentions_patience:
+        return False
+    return any(each.rule("plateau") for each in both) or not any(each.rules for each in both)
+
+
+def _compare_rules(evidence: ScriptEvidence, logs: Pair[ScriptLog]) -> None:
+    for kind, title in _RULES.items():
+        rules = [log.rule(kind) for log in logs]
+        keras, torch = rules
+        if keras and torch:
+            for name in keras.settings:
+                values = Pair(keras.settings[name], torch.settings[name])
+                _compare_setting(evidence, kind, name, values)
+            evidence.not_looked_at.append(f"the metric and threshold of {title}")
+        elif keras or torch:
+            lacking = logs[rules.index(None)]
+            if kind == "plateau" and not lacking.mentions_patience:
+                words = "{side} has no rule that lowers the rate on a plateau, as the other has"
+                fix = "Use ReduceLROnPlateau on both sides."
+                evidence.fail("loop", Finding(kind, words, fix, side=lacking.side))
+            else:
+                evidence.not_looked_at.append(f"{title}, of which {lacking.side} declares none")
+    if not any(log.rules for log in logs) and any(log.mentions_patience for log in logs):
+        evidence.not_looked_at.append("any early stopping or plateau rule that is written by hand")
+
+
+def _compare_setting(evidence: ScriptEvidence, kind: str, name: str, values: Pair[float]) -> None:
+    if math.isclose(*values, rel_tol=1e-6):
+        return
+    words = "the {name} of {rule} is {values}"
+    fix = "Use the same settings."
+    if (kind, name) == ("plateau", "patience"):
+        words += ", counted as Keras does"
+        fix = "PyTorch waits one epoch more, so give it Keras's patience less one."
+    fields = {"name": name, "rule": _RULES[kind], "values": values}
+    if (kind, name) == ("plateau", "patience") and values.candidate == values.reference + 1:
+        evidence.warnings.append(Finding(kind, f"T{words[1:]}.", fix, **fields))
+    else:
+        evidence.fail("loop", Finding(kind, words, fix, **fields))

@@ -1,0 +1,1 @@
+"""Running a user's training script unedited, and recording what it does."""

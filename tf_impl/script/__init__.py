@@ -1,0 +1,1 @@
+"""Observes a Keras training script as it runs."""

@@ -1,0 +1,1 @@
+"""Observes a PyTorch training script as it runs."""
