@@ -148,6 +148,7 @@ PATH_TAKERS = [
     ("lib.io.tf_record", "tf_record_iterator", "path", "read"),
     ("profiler.profiler_v2", "start", "logdir", "write"),
     ("training.py_checkpoint_reader", "CheckpointReader.__init__", "prefix", "read_checkpoint"),
+    ("saved_model.save", "pywrap_saved_model.Save", "export_dir", "write"),
     ("saved_model.load", "Loader.__init__", "export_dir", "read_model"),
     *(
         ("saved_model.fingerprinting", f"fingerprinting_pywrap.{name}", "export_dir", "read_model")

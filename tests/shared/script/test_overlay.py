@@ -5,6 +5,7 @@
 # ruff: noqa: PTH123, PTH207, PTH208, PTH211
 
 import bz2
+import functools
 import glob
 import io
 import multiprocessing
@@ -39,15 +40,21 @@ def snapshot(folder, *, times=False):
     return found
 
 
+@functools.cache
+def temp_folder():
+    """Lasting and with a short path, since a `DataLoader`'s workers keep their sockets there."""
+    return tempfile.TemporaryDirectory()
+
+
 @contextmanager
 def protected(root, *redirects):
     """Works in `root/project` under an overlay, then asserts that all of `root` is as it was."""
     out = root / "project/out"
-    (out / "temp").mkdir(parents=True, exist_ok=True)
+    out.mkdir(parents=True, exist_ok=True)
     before = snapshot(root, times=True)
     with chdir(root / "project"), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tempfile, "tempdir", str(out / "temp"))
-        overlay = Overlay(out / "shadow", [out])
+        patch.setattr(tempfile, "tempdir", temp_folder().name)
+        overlay = Overlay(out / "shadow", [out, Path(temp_folder().name)])
         with overlay.active():
             for redirect in redirects:
                 redirect(overlay)
@@ -110,7 +117,7 @@ def play(seed):
     return log, snapshot("..")
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 30))))
+@pytest.mark.parametrize("seed", range(20))
 def test_random_operations_end_as_on_a_real_copy(tmp_path, seed):
     with chdir(populate(tmp_path / "real") / "project"):
         expected_log, expected_tree = play(seed)

@@ -121,7 +121,7 @@ def test_gfile_ops_and_summaries(tmp_path):
         assert sorted(gfile.listdir("old")) == ["a", "c"]
         assert sorted(gfile.glob("new/?")) == ["new/a", "new/b"]
         assert gfile.GFile("new/a").read() == "a!"
-        tf.io.write_file("old/a", "eager")
+        importlib.import_module("tensorflow.io").write_file("old/a", "eager")
         tf.function(lambda path: tf.io.write_file(path, "traced") and None)(tf.constant("old/c"))
         files = tf.data.Dataset.list_files("old/*", shuffle=False).map(tf.io.read_file)
         assert list(files.as_numpy_iterator()) == [b"eager", b"traced"]

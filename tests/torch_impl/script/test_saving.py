@@ -85,7 +85,7 @@ def test_lightning_checkpoints_and_loggers():
         logger=[loggers.CSVLogger("csv"), loggers.TensorBoardLogger("board")],
         callbacks=saver,
     )
-    trainer.fit(model := Lit(), DataLoader(torch.ones(2, 2), num_workers=1))
+    trainer.fit(model := Lit(), DataLoader(torch.ones(2, 2), num_workers=1, timeout=30))
     assert sorted(os.listdir("checkpoints")) == ["epoch=1-step=4.ckpt", "last.ckpt"]
     loaded = Lit.load_from_checkpoint("checkpoints/last.ckpt")
     assert torch.equal(loaded.layer.weight, model.layer.weight)
