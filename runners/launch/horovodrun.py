@@ -50,7 +50,7 @@ def join_rendezvous(job: Job, rank: int) -> None:
 
 def join_at_init(job: Job, rank: int) -> None:
     """Joins the rendezvous when a script calls `hvd.init`. It may use another transport instead."""
-    if len(job.places) == 1 or not importlib.util.find_spec("horovod"):
+    if not importlib.util.find_spec("horovod"):
         return
     from horovod.common.basics import HorovodBasics
 

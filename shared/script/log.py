@@ -103,6 +103,8 @@ class ScriptLog:
     streams: bool = False
     """Its epochs are cut from a stream, so that no batch is short and no sample dropped."""
     declares_shuffling: bool | None = None
+    shuffles_arrays: bool = False
+    """`fit` was given arrays to shuffle."""
     lacks_set_epoch: bool = False
     reached_epoch_end: bool = False
     rates: TensorMap | None = None
@@ -126,6 +128,11 @@ class ScriptLog:
     """Its code may hold early stopping or a plateau rule that is written by hand."""
     warnings: list[str] = field(default_factory=list)
     not_looked_at: list[str] = field(default_factory=list)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether `updates` is the run's length. Early stopping by hand may end a dry run."""
+        return self.ended and not self.mentions_patience
 
     @property
     def batch_size(self) -> int:

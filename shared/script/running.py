@@ -12,7 +12,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
 from unittest.mock import patch
@@ -36,6 +36,9 @@ from twinrun.shared.script.overlay import Overlay
 _WATCHDOG_MARGIN = 10
 _POLL_SECONDS = 0.05
 _STARTS_PROGRAM = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn")
+_CACHES = (".cache", ".keras", ".triton")
+_MPI_DAEMONS = ("orted", "prted")
+"""Lightning starts one as it looks for MPI. This process would abort without it."""
 _PATIENCE = re.compile(r"patience|plateau|early.?stop", re.IGNORECASE)
 
 
@@ -75,6 +78,7 @@ class ScriptRun:
         self._stopped = job.reference / f"{side}-stopped"
         self._timeout = job.config.layout.timeout_seconds
         self._watchdog = Watchdog(self._timeout + _WATCHDOG_MARGIN)
+        self._until_exit = ExitStack()
         self._is_saved = False
         self._is_running = False
         mentions = bool(_PATIENCE.search(self.script.source()))
@@ -84,19 +88,21 @@ class ScriptRun:
         """Returns every worker's log."""
         self._watcher = watcher
         job = self._job
-        caches = [Path.home() / ".cache", Path.home() / ".keras", cache_folder()]
-        passed = [job.folder.parent, Path(tempfile.gettempdir()), *caches]
+        caches = [cache_folder(), *(Path.home() / name for name in _CACHES)]
+        passed = [job.folder, self._logs[0].parent, Path(tempfile.gettempdir()), *caches]
         overlay = Overlay(job.folder / WRITTEN, passed)
+        self._until_exit.enter_context(overlay.active())  # The script's threads outlive it.
         for seed in (random.seed, np.random.seed):  # By rank, as unseeded workers would differ.
             seed(job.config.seed + self._rank)
         sys.addaudithook(self._audit)
         try:
-            with self._environment(), overlay.active(), watcher.active(overlay):
+            with self._environment(), watcher.active(overlay):
                 self._run()
         finally:
             for child in psutil.Process().children(recursive=True):
                 with suppress(psutil.NoSuchProcess):
-                    child.kill()
+                    if child.name() not in _MPI_DAEMONS:
+                        child.kill()
         self._save()
         if self._rank:
             self._watchdog.rest()
@@ -172,7 +178,6 @@ class ScriptRun:
     def _environment(self) -> Iterator[None]:
         with (
             patch.object(sys, "argv", [self.script.target, *self.script.arguments]),
-            patch.object(sys, "dont_write_bytecode", True),
             patch.dict(os.environ, MPLBACKEND="Agg", WANDB_MODE="disabled"),
             patch.multiple(sys, stdout=sys.stdout, stderr=sys.stderr),
             self.factories.importing_from(self.script.folder),

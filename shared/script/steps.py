@@ -84,6 +84,7 @@ class _ScriptSteps(Tracer):
     def __init__(self, keras: ScriptLog, rates: np.ndarray, *arguments: Any) -> None:
         self._sizes = step_sizes(keras)
         self._rates = rates
+        self._run_length = keras.updates
         super().__init__(*arguments)
 
     @property
@@ -100,7 +101,7 @@ class _ScriptSteps(Tracer):
         self.steps = range(1, len(self._samples) + 1)
 
     def planned_rates(self) -> tuple[np.ndarray, int]:
-        return self._rates, self._rates.shape[1]
+        return self._rates, self._run_length
 
 
 class ScriptRecording(_ScriptSteps, Recording):

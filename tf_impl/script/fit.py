@@ -76,12 +76,13 @@ class FitHooks:
                 log.rules.append(Rule(rule[0], {n: float(getattr(each, n)) for n in rule[1]}))
             elif not isinstance(each, callbacks.RemoteMonitor):
                 kept.append(each)
-        own = (type(each) for each in kept if isinstance(each, callbacks.LambdaCallback))
-        users = (type(each) for each in kept if not _is_from_a_library(each))
-        for name in (kind.__name__ for kind in (*own, *users)):
+        users = [type(each).__name__ for each in kept if _has_users_code(each)]
+        log.mentions_patience &= bool(users)
+        for name in users:
             log.not_looked_at.append(f"what {name} does but for rates, weights and frozen layers")
         log.loop = "fit"
         log.declares_shuffling = _declares_shuffling(given.get("x"), given.get("shuffle", True))
+        log.shuffles_arrays = bool(log.declares_shuffling) and not _is_dataset(given.get("x"))
         self._monitor.tells_passes = not given.get("steps_per_epoch")
         log.streams = not self._monitor.tells_passes
         followed = [each for each in kept if type(each).__name__ not in _BYSTANDERS]
@@ -195,8 +196,10 @@ class _EpochEnd(callbacks.Callback):
         self.model.stop_training = True
 
 
-def _is_from_a_library(callback: callbacks.Callback) -> bool:
-    return compat.is_builtin(type(callback)) or type(callback).__module__.startswith("horovod.")
+def _has_users_code(callback: callbacks.Callback) -> bool:
+    kind = type(callback)
+    is_stock = compat.is_builtin(kind) or kind.__module__.startswith("horovod.")
+    return isinstance(callback, callbacks.LambdaCallback) or not is_stock
 
 
 def _acts_on_batches(callback: callbacks.Callback) -> bool:
@@ -206,8 +209,12 @@ def _acts_on_batches(callback: callbacks.Callback) -> bool:
     )
 
 
+def _is_dataset(x: Any) -> bool:
+    return isinstance(x, tf.data.Dataset)
+
+
 def _declares_shuffling(x: Any, shuffle: Any) -> bool | None:
-    if isinstance(x, tf.data.Dataset):
+    if _is_dataset(x):
         return compat.shuffles(x)
     are_arrays = all(hasattr(each, "shape") for each in tf.nest.flatten(x))
     return bool(shuffle) if are_arrays else None

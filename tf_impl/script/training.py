@@ -156,7 +156,7 @@ class Training:
             self.monitor.changed("a rate that also decays by itself")
         every = self.steps_per_update
         planned = optimizers.planned_rates(plain, observed.size * every)[every - 1 :: every]
-        return planned[None, : observed.size if self.monitor.log.ended else None]
+        return planned[None, : observed.size if self.monitor.log.is_whole else None]
 
     def new_optimizer(self, changes: dict[str, Any]) -> keras.optimizers.Optimizer:
         """One like the script's, without Horovod, state or accumulation."""

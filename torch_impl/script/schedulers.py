@@ -71,7 +71,7 @@ class Schedulers:
     def carried_on(self, optimizer: Optimizer) -> np.ndarray:
         """The observed rates, and later ones if one scheduler made them at a fixed interval."""
         rates = self._monitor.rates
-        if self._monitor.log.ended or self._is_irregular or len(self._steps) != 1:
+        if self._monitor.log.is_whole or self._is_irregular or len(self._steps) != 1:
             return rates
         ((scheduler, steps),) = self._steps.items()
         intervals = set(np.diff([0, *steps]).tolist())

@@ -51,7 +51,9 @@ class Training:
     def left_in_eval(self, in_training_mode: set[nn.Module]) -> list[str]:
         """The modules that were in training mode in the first step, and no longer are."""
         modules = self.with_modes.items()
-        return [name for name, each in modules if self._modes[each] and each not in in_training_mode]
+        return [
+            name for name, each in modules if self._modes[each] and each not in in_training_mode
+        ]
 
     def use(self, optimizer: Optimizer, state: dict[Tensor, Any]) -> None:
         """`state` is from before the optimizer's first step."""

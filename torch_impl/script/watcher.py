@@ -150,6 +150,8 @@ class TorchWatcher:
         holds_any = any(p.grad is not None and to_numpy(p.grad).any() for p in training.parameters)
         if holds_any and self.monitor.starts_update and self.monitor.log.updates:
             self.monitor.fault("stale_gradients")
+            for gradient in tensors_in([each.grad for each in training.parameters]):
+                gradient.zero_()  # So that the rest of the step can still be checked.
         if training.probe.has_gradients and not holds_any:
             self.monitor.fault("lost_gradients")
 

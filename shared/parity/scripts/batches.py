@@ -51,6 +51,13 @@ def compare_order(evidence: ScriptEvidence, logs: Logs) -> None:
     if all(log.passes[:1] == [1] or log.update_size >= _distinct(log) for log in firsts.values()):
         return  # One batch holds all the data.
     orders = {side: order_of(log) for side, log in firsts.items()}
+    if orders.get("tf") == "fixed" and firsts["tf"].shuffles_arrays:
+        orders["tf"] = "samples"
+        words = (
+            "This Keras shuffles fit's arrays once, and keeps that order in every epoch. It was "
+            "taken to shuffle, as the script asks."
+        )
+        evidence.note(Finding("shuffling", words))
     if unknown := [side for side, order in orders.items() if not order]:
         evidence.not_looked_at.append(f"whether {' and '.join(unknown)} shuffles")
     fixed = [side for side, order in orders.items() if order == "fixed"]

@@ -59,42 +59,42 @@ def review(evidence: ScriptEvidence, log: ScriptLog, *, steps_agree: bool) -> No
 
 def comparable_updates(keras: ScriptLog, torch: ScriptLog) -> int:
     """Over how many updates the two sides' learning rates can be compared."""
-    known = min(log.rate_table.shape[1] for log in (keras, torch))
-    # Such a rule would act on the dry run's figures.
-    by_hand = [log for log in (keras, torch) if _may_have_plateau_by_hand(log, keras, torch)]
-    return min([known, *(len(log.update_sizes) for log in by_hand)])
+    limits = [log.rate_table.shape[1] for log in (keras, torch)]
+    for log, other in ((keras, torch), (torch, keras)):
+        if _may_have_plateau_by_hand(log, other):  # It would act on the dry run's figures.
+            limits.append(len(log.update_sizes))
+    return int(min(limits))
 
 
 def compare(evidence: ScriptEvidence, logs: Pair[ScriptLog]) -> None:
     _compare_rules(evidence, logs)
-    known = comparable_updates(*logs)
     lengths = logs.map(lambda log: log.updates)
-    stops_early = any(log.rule("early_stopping") or log.mentions_patience for log in logs)
-    shorter = min(logs, key=lambda log: (log.updates, not log.ended))
+    shorter = min(logs, key=lambda log: (log.updates, not log.is_whole))
     # A stream has no short batch, so it may lack one step in each epoch.
     epoch = min((log.passes[0] for log in logs if log.passes), default=math.inf)
     slack = max(lengths) / epoch if any(log.streams for log in logs) else 0
-    if shorter.ended and np.ptp(lengths) > slack and not stops_early:
-        if not evidence.causes.keys() & {"data", "workers"}:
-            counts = logs.map(lambda log: f"{log.updates:,}" + " or more" * (not log.ended))
-            words = "the number of updates in the run is {counts}"
-            fix = "Train for as many epochs, of as many steps."
-            evidence.fail("loop", Finding("run_length", words, fix, counts=counts), min(lengths))
-    elif not shorter.ended or known < shorter.updates:
-        evidence.not_looked_at.append(
-            f"the run's length, and its code after {min(lengths):,} steps"
-        )
-        _review_later_rates(evidence, logs, known)
+    stops_early = any(log.rule("early_stopping") or log.mentions_patience for log in logs)
+    if not shorter.ended or (stops_early and np.ptp(lengths)):
+        unseen = f"the run's length, and what the loops do after {min(lengths):,} steps"
+        evidence.not_looked_at.append(unseen)
+    elif np.ptp(lengths) > slack and not evidence.causes.keys() & {"data", "workers"}:
+        counts = logs.map(lambda log: f"{log.updates:,}" + " or more" * (not log.ended))
+        words = "the number of updates in the run is {counts}"
+        fix = "Train for as many epochs, of as many steps."
+        evidence.fail("loop", Finding("run_length", words, fix, counts=counts), min(lengths))
+    _review_later_rates(evidence, logs)
 
 
-def _review_later_rates(evidence: ScriptEvidence, logs: Pair[ScriptLog], known: int) -> None:
-    if any(log.ended and log.updates <= known for log in logs):
+def _review_later_rates(evidence: ScriptEvidence, logs: Pair[ScriptLog]) -> None:
+    known = comparable_updates(*logs)
+    covered = [log for log in logs if log.ended and log.updates <= known]
+    if len(covered) == len(logs) or any(log.is_whole for log in covered):
         return
     evidence.not_looked_at.append(f"the learning rate after {known:,} steps")
     for log, other in (logs, logs[::-1]):
         later = log.rate_table[:, known - 1 :]
         holds = not np.ptp(other.rate_table[:, :known], axis=1).any()
-        if holds and np.ptp(later, axis=1).any() and not _may_have_plateau_by_hand(log, *logs):
+        if holds and np.ptp(later, axis=1).any() and not _may_have_plateau_by_hand(log, other):
             words = (
                 "The learning rate in {side} changes after step {known:,}, which is as far as the "
                 "other script could be followed."
@@ -103,10 +103,14 @@ def _review_later_rates(evidence: ScriptEvidence, logs: Pair[ScriptLog], known: 
             evidence.doubts.append(Finding("schedule", words, fix, side=log.side, known=known))
 
 
-def _may_have_plateau_by_hand(log: ScriptLog, *both: ScriptLog) -> bool:
-    if log.rule("plateau") or not log.mentions_patience:
+def _may_have_plateau_by_hand(log: ScriptLog, other: ScriptLog) -> bool:
+    """No figure improves in a dry run, so such a rule would have acted once its patience ended."""
+    rule = other.rule("plateau")
+    if not rule or log.rule("plateau") or not log.mentions_patience:
         return False
-    return any(each.rule("plateau") for each in both) or not any(each.rules for each in both)
+    epoch = max((each.passes[0] for each in (log, other) if each.passes), default=math.inf)
+    has_acted = np.ptp(log.rate_table, axis=1).any()
+    return bool(has_acted or log.updates <= (rule.settings["patience"] + 3) * epoch)
 
 
 def _compare_rules(evidence: ScriptEvidence, logs: Pair[ScriptLog]) -> None:
@@ -120,7 +124,8 @@ def _compare_rules(evidence: ScriptEvidence, logs: Pair[ScriptLog]) -> None:
             evidence.not_looked_at.append(f"the metric and threshold of {title}")
         elif keras or torch:
             lacking = logs[rules.index(None)]
-            if kind == "plateau" and not lacking.mentions_patience:
+            other = logs[1 - rules.index(None)]
+            if kind == "plateau" and not _may_have_plateau_by_hand(lacking, other):
                 words = "{side} has no rule that lowers the rate on a plateau, as the other has"
                 fix = "Use ReduceLROnPlateau on both sides."
                 evidence.fail("loop", Finding(kind, words, fix, side=lacking.side))

@@ -25,6 +25,8 @@ _NO_STEPS = Verdict(
     measures=[],
     layers=[],
 )
+_EPOCH_LENGTH = ("batch_size", "last_batch", "samples", "leak", "same_shard")
+"""These change an epoch's number of steps, and so the step at which a rate changes."""
 _ALONE = Finding("alone", "Parity was not judged, since there is no second script.")
 
 
@@ -80,6 +82,8 @@ def _compare(evidence: ScriptEvidence, logs: Logs, port: ScriptReply) -> Pair[Po
         evidence.fail("loop", Finding("evaluation_loss", words, fix))
     elif port.evaluation_loss_differs is None and samples:
         evidence.not_looked_at.append("the evaluation's loss")
+    elif not logs["tf"][0].replays_step:
+        evidence.not_looked_at.append("the evaluation's loss in tf")
     evidence.not_looked_at.append("the metrics")
     return samples
 
@@ -102,7 +106,10 @@ def _combined(evidence: ScriptEvidence, steps: Verdict | None, framework: str) -
         first = min(evidence.measures, key=lambda each: STAGES.index(each.stage))
         stages = sorted(evidence.causes, key=STAGES.index)
         causes = [wording.cause(cause) for stage in stages for cause in evidence.causes[stage]]
-        causes = list(dict.fromkeys([*causes, *(found.causes if found else ())]))
+        later = found.causes if found else []
+        if evidence.has(*_EPOCH_LENGTH):
+            later = [cause for cause in later if cause.kind != "schedule"]
+        causes = list(dict.fromkeys([*causes, *later]))
         found = Divergence(
             framework=framework,
             step=first.step,
