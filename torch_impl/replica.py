@@ -289,14 +289,13 @@ class TorchReplica:
             half.record_weights(model)
             model.to("cpu", torch.get_default_dtype())
             # A `Trainer` leaves each module's mode as it is, and a script has set them itself.
-            keeps_modes = config.framework == "lightning" or lightning_base(model)
-            keeps_modes = keeps_modes or config.script.torch
+            has_trainer = config.framework == "lightning" or lightning_base(model)
             self._hooked = hooked = HookedModel(
                 model,
                 half=half,
                 autocast=config.precision == "bfloat16",
                 disable_fused_dropout=self.spec.disable_fused_dropout,
-                calls_train=not keeps_modes,
+                calls_train=not (has_trainer or config.script.torch),
             )
             self._eval_undone = _call_train(model) if hooked.calls_train else []
             self._step_advice = choose_call(self.spec, hooked, sample)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from twinrun.shared.records import load_record
 WRITTEN = "written"
 """The folder, beside a side's logs, that gets the files that its script writes."""
 Part = Literal["input", "target", "weight"]
+PARTS: tuple[Part, ...] = get_args(Part)
+"""In the order of `Examples`."""
 LoopFault = Literal[
     "stale_gradients",
     "lost_gradients",

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from twinrun.shared.config.schema import DataConfig
+from twinrun.shared.config.schema import DataConfig, side_of
 from twinrun.shared.data.arrays import mapped, members, packed_like
 from twinrun.shared.data.dataset import Dataset, Examples
 from twinrun.shared.data.loaded.fit_arguments import as_dataset
@@ -19,7 +19,7 @@ from twinrun.shared.parity.tracing.batches import samples_of_steps
 from twinrun.shared.parity.tracing.recording import Recording
 from twinrun.shared.parity.tracing.replay import Replay
 from twinrun.shared.parity.tracing.tracer import DEFAULT_STEPS, Tracer
-from twinrun.shared.script.log import Samples, ScriptLog, of_part
+from twinrun.shared.script.log import PARTS, Samples, ScriptLog, of_part
 from twinrun.shared.script.mapping import Mapping, with_scaling
 from twinrun.shared.train.plan import HostBatch
 from twinrun.shared.train.replica import ReplicaSpec
@@ -28,7 +28,6 @@ DATA = "data"
 RESPONSES = "responses.safetensors"
 """This and `DATA` are in the folder that the two sides share."""
 _MODEL = "the script's model"
-_PARTS = "input", "target", "weight"
 _SAME_SCALING = 1e-12
 
 
@@ -40,7 +39,7 @@ def dataset_of(log: ScriptLog, structure: Examples) -> Dataset:
         arrays = samples.arrays
         return [
             packed_like(like, (each[order] for each in of_part(arrays, part).values()))
-            for like, part in zip(structure[:parts], _PARTS, strict=False)
+            for like, part in zip(structure[:parts], PARTS, strict=False)
         ]
 
     assert log.train
@@ -63,13 +62,13 @@ def step_job(job: Job, keras: ScriptLog) -> Job:
         steps_per_epoch=batches and math.ceil(batches / keras.accumulation),
         schedule_workers=config.layout.workers,
     )
-    side = "tf" if config.framework == "tf" else "torch"
-    # Lightning's methods are left alone: what they did has been observed.
-    recipe = "own" if side == "tf" else "config"
-    model = replace(config.model, channels="stored", recipe=recipe, tf=_MODEL, torch=_MODEL)
-    config = replace(config.on(side, workers=1), train=train, model=model)
-    task = "record" if side == "tf" else "replay"
-    return replace(job, task=task, config=config, places=job.places[:1])
+    model = replace(config.model, channels="stored", tf=_MODEL, torch=_MODEL)
+    config = replace(config.on(side_of(config.framework), workers=1), train=train, model=model)
+    job = replace(job, places=job.places[:1])
+    if config.framework == "tf":
+        return replace(job, task="record", config=config.with_recipe("own"))
+    # A LightningModule's methods are left alone: what they did has been observed.
+    return replace(job, task="replay", config=config.with_recipe("config"))
 
 
 def step_sizes(keras: ScriptLog) -> list[int]:

@@ -51,7 +51,7 @@ class FitHooks:
                 self._monitor.trains_again("its optimizer and loss, with a second compile()")
             return compile_(model, *args, **kwargs)
 
-        replacements = {
+        replacements: dict[str, Any] = {
             "fit": lambda *args, **kwargs: self._fit(fit, *args, **kwargs),
             "compile": compiling,
             "make_train_function": self._maker("train_function", self._train_on),

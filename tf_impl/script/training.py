@@ -17,6 +17,7 @@ from twinrun.shared.data.arrays import mapped, members
 from twinrun.shared.data.dataset import Examples
 from twinrun.shared.model.advice import is_horovod_wrapper
 from twinrun.shared.model.description import Tensors
+from twinrun.shared.script.log import PARTS
 from twinrun.shared.script.monitor import Monitor
 from twinrun.shared.script.updates import UpdateProbe
 
@@ -65,7 +66,7 @@ class Training:
         return [
             path
             for path, layer in catalog.named_layers(self.model)
-            if (type(layer).__name__.endswith(_RANDOM_IN_TRAINING) and getattr(layer, "rate", 1))
+            if (type(layer).__name__.endswith(_RANDOM_IN_TRAINING) and getattr(layer, "rate", True))
             or (isinstance(layer, keras.layers.BatchNormalization) and layer.trainable)
             or getattr(layer, "dropout", 0) not in (0, None)
         ]
@@ -89,9 +90,7 @@ class Training:
             inputs = layer(inputs, training=training)
         arrays = {
             f"{part} {index}": np.asarray(each)
-            for part, nested in zip(
-                ("input", "target", "weight"), (inputs, *batch[1:]), strict=True
-            )
+            for part, nested in zip(PARTS, (inputs, *batch[1:]), strict=True)
             for index, each in enumerate(members(nested))
         }
         if any(each.dtype.kind not in "buif" or not each.ndim for each in arrays.values()):
@@ -178,7 +177,8 @@ class Training:
     def _plain_optimizer(self) -> keras.optimizers.Optimizer:
         optimizer = compat.unwrapped(self.optimizer)
         if is_horovod_wrapper(type(optimizer)):
-            optimizer = type(optimizer).__mro__[1].from_config(optimizer.get_config())
+            wrapped: Any = type(optimizer).__mro__[1]
+            optimizer = wrapped.from_config(optimizer.get_config())
         return compat.get_optimizer(optimizer, self.model)
 
     def _by_position(

@@ -93,6 +93,7 @@ class ModelCalls:
         hook(nn.Module, "__call__")
         stack.enter_context(patch.object(nn.Module, "__init__", created))
         stack.enter_context(self.recorder)
+        stack.callback(setattr, self, "is_inside", True)  # A module may keep a hooked `forward`.
 
     @contextmanager
     def inside(self) -> Iterator[None]:

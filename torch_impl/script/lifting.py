@@ -84,7 +84,7 @@ def _reproduces(
     for results, by in ((losses, outputs), (repeated, copies)):
         if not all(each.requires_grad for each in results):
             return False
-        total = sum(each.sum() for each in results)
+        total = torch.stack([each.sum() for each in results]).sum()
         gradients = torch.autograd.grad(total, [*by.values()], retain_graph=True, allow_unused=True)
         values.append([total, *(each for each in gradients if each is not None)])
     rtol = 0.1 if call.autocast else _RTOL

@@ -24,6 +24,7 @@ from twinrun.shared.data.arrays import members
 from twinrun.shared.data.dataset import Examples
 from twinrun.shared.model.optimizer import Clip
 from twinrun.shared.script.gradients import GradientPath
+from twinrun.shared.script.log import PARTS
 from twinrun.shared.script.mapping import Mapping, Source
 from twinrun.shared.script.tape import Program, UnsupportedLossError
 
@@ -53,7 +54,7 @@ class Adapter:
         self, program: Program, modules: list[nn.Module], outputs: Any, batch: Examples, rows: slice
     ) -> Tensor:
         """What the program gives for some rows of a batch."""
-        parts = zip(("input", "target", "weight"), batch, strict=True)
+        parts = zip(PARTS, batch, strict=True)
         keras = {f"{n} {at}": x for n, part in parts for at, x in enumerate(members(part))}
         size, device = len(keras["input 0"]), keras["input 0"].device
         targets = []

@@ -65,7 +65,9 @@ class Schedulers:
 
         for package in ("lightning.pytorch", "pytorch_lightning"):
             if callbacks := sys.modules.get(f"{package}.callbacks"):
-                hooks = dict.fromkeys(("on_validation_end", "on_train_epoch_end"), on_end)
+                hooks: dict[str, Any] = dict.fromkeys(
+                    ("on_validation_end", "on_train_epoch_end"), on_end
+                )
                 stack.enter_context(patch.multiple(callbacks.EarlyStopping, **hooks))
 
     def carried_on(self, optimizer: Optimizer) -> np.ndarray:

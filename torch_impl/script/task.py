@@ -39,7 +39,7 @@ def observe(job: Job, rank: int) -> ScriptReply:
 
 
 def _replay(job: Job, watcher: TorchWatcher, log: ScriptLog, path: GradientPath) -> ScriptReply:
-    if not job.guide:  # The Keras script's steps could not be recorded.
+    if not (guide := job.guide):  # The Keras script's steps could not be recorded.
         return ScriptReply()
     training = watcher.training
     folder = steps.folder_of(job)
@@ -67,12 +67,12 @@ def _replay(job: Job, watcher: TorchWatcher, log: ScriptLog, path: GradientPath)
         config=job.config, data=data, on_gpu=job.on_gpu, keras_recipe=job.keras_recipe
     )
     # Layers pair by their values, so the inputs must have their scale before the guide is used.
-    unguided = replace(job.guide, fingerprint={})
+    unguided = replace(guide, fingerprint={})
     responses = steps.responses(build(replace(spec, guide=unguided)).observer, spec)
     adapter.mapping = steps.compensated(
         mapping, load_tensors(folder / steps.RESPONSES), responses, data
     )
-    spec = replace(spec, guide=job.guide).for_check()
+    spec = replace(spec, guide=guide).for_check()
     replica = build(spec)
     loop = ScriptReplay(keras, rates, job, spec, replica, SingleWorker())
     differs = _evaluation_loss_differs(watcher, adapter, replica, loop) if loop.steps else None

@@ -4,6 +4,7 @@ from typing import Literal
 
 import numpy as np
 
+from twinrun.shared.config.schema import Side
 from twinrun.shared.parity.findings import Finding
 from twinrun.shared.parity.scripts.evidence import Logs, ScriptEvidence
 from twinrun.shared.parity.sides import Pair
@@ -35,7 +36,7 @@ def compare_sizes(evidence: ScriptEvidence, logs: Logs, *, has_batch_norm: bool)
     if not all(log.passes or not (log.train and log.train.cut_short) for log in firsts):
         evidence.not_looked_at.append("an epoch's last batch")
     elif bool(short.reference) != bool(short.candidate) and not evidence.has("samples", "leak"):
-        side = "torch" if short.reference else "tf"
+        side: Side = "torch" if short.reference else "tf"
         size = min(short.reference or short.candidate)
         if logs[side][0].streams:
             words = "An epoch's last batch is short on one side, and {side} fills it from the next."

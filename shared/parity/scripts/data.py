@@ -60,8 +60,8 @@ def _compare_training(
     uncertain = max(pool.unseen for pool in pools) > _VARYING
     if min(missing) > 1 - _FEW:
         causes = values.input_causes(pools, "training", augmented=uncertain)
-        for cause in causes:
-            evidence.fail("data", cause)
+        for each in causes:
+            evidence.fail("data", each)
         if causes:
             return
     if cause := values.target_cause(pools, found.candidate, "training"):

@@ -45,16 +45,25 @@ def review(evidence: ScriptEvidence, log: ScriptLog, *, steps_agree: bool) -> No
     if log.changes:
         words = "As it goes on, {side} changes {changes:verbatim}, which twinrun does not follow."
         evidence.doubts.append(Finding("changes", words, side=side, changes=log.changes))
-    if log.changes_weights:
-        words = "The code in {side} changes the weights apart from its optimizer"
-        fix = "twinrun cannot see whether the other side does the same."
-        evidence.doubt_unless_accepted([Finding("weight_constraint", words, fix, side=side)])
     if not (log.reached_epoch_end or log.ended):
         words = "{side} was stopped before the end of its first epoch."
         fix = "Give it arguments for a shorter epoch."
         evidence.doubts.append(Finding("no_epoch_end", words, fix, side=side))
     evidence.warnings += [Finding("script", "{text:verbatim}", text=each) for each in log.warnings]
     evidence.not_looked_at += log.not_looked_at
+
+
+def review_weights(evidence: ScriptEvidence, side: str, *, differs: bool) -> None:
+    """For a script that changes its weights. That `differs` if the sides agree without it."""
+    words = "the code in {side} changes the weights apart from its optimizer"
+    if differs:
+        fix = "Take out the clamp or the decay, or do it on both sides."
+        for cause in evidence.take_accepted([Finding("weight_constraint", words, fix, side=side)]):
+            evidence.fail("loop", cause)
+    else:
+        fix = "twinrun cannot see whether the other side does the same."
+        doubt = Finding("weight_constraint", words.capitalize(), fix, side=side)
+        evidence.doubt_unless_accepted([doubt])
 
 
 def comparable_updates(keras: ScriptLog, torch: ScriptLog) -> int:

@@ -45,10 +45,10 @@ def judge_scripts(config: Config, logs: Logs, replies: Replies) -> Judged:
     steps = port.check.verdict if port.check else None
     followed: Logs = {}
     for side, ranks in logs.items():
-        obstacles = [each.obstacle for each in (*ranks, replies[side]) if each.obstacle]
-        if obstacles:
+        obstacles = [*(log.obstacle for log in ranks), replies[side].obstacle]
+        if why := next(filter(None, obstacles), None):
             words = "twinrun cannot check the steps in {side}, since {why:verbatim}."
-            evidence.doubts.append(Finding("obstacle", words, side=side, why=obstacles[0]))
+            evidence.doubts.append(Finding("obstacle", words, side=side, why=why))
         if not any(log.obstacle for log in ranks):
             followed[side] = ranks
             loop.review(evidence, ranks[0], steps_agree=bool(steps and not steps.divergence))
@@ -62,8 +62,14 @@ def judge_scripts(config: Config, logs: Logs, replies: Replies) -> Judged:
             batches.compare_order(evidence, followed)
     elif len(followed) > 1:
         samples = _compare(evidence, followed, port)
-    if steps and any(ranks[0].changes_weights for ranks in logs.values()):
+    changing = [side for side, ranks in followed.items() if ranks[0].changes_weights]
+    if steps and changing:
         steps = _without_failed_updates(steps, evidence)
+    recorded = replies.get("tf", ScriptReply()).check
+    constrains = recorded and any(x.constrained for x in recorded.info.description.layers)
+    alone_in_it = len(changing) == 1 and steps and steps.verdict == "pass" and not constrains
+    for side in changing:
+        loop.review_weights(evidence, side, differs=bool(alone_in_it))
     return Judged(_combined(evidence, steps, [*logs][-1]), _scope(config, evidence, steps), samples)
 
 
@@ -123,7 +129,7 @@ def _combined(evidence: ScriptEvidence, steps: Verdict | None, framework: str) -
             cause="; ".join(cause.words for cause in causes),
             fix=" ".join(cause.fix for cause in causes if cause.fix),
             causes=causes,
-            pairing=found and found.pairing,
+            pairing=found.pairing if found else None,
         )
     reason = " ".join(filter(None, (*wording.texts(evidence.doubts), steps.reason)))
     return replace(

@@ -74,7 +74,7 @@ def _same_batches(ranks: list[ScriptLog]) -> Finding | None:
     for streams, least in (([each.tensors["keys"] for each in samples], 1), (labels, 32)):
         count = min(map(len, streams), default=0)
         is_varied = count and np.count_nonzero(np.diff(streams[0][:count])) >= least
-        if len(streams) == 2 and is_varied and np.array_equal(*(x[:count] for x in streams)):
+        if len(streams) == 2 and is_varied and (streams[0][:count] == streams[1][:count]).all():
             words = "the workers in {side} all read the same shard, in the same order"
             return Finding("same_shard", words, _SHARD, side=ranks[0].side)
     return None
@@ -103,4 +103,4 @@ def _overlap(ranks: list[ScriptLog]) -> float:
             keys[: sum(log.train.sizes[: log.passes[0]]) if log.passes else len(keys) // 2]
         )
     has_duplicates = len(np.unique(passes[0])) < _OVERLAP * len(passes[0])
-    return 0.0 if has_duplicates else float(np.isin(*passes).mean())
+    return 0.0 if has_duplicates else float(np.isin(passes[0], passes[1]).mean())
