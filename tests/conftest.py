@@ -10,8 +10,8 @@ from hypothesis import settings
 
 from runners.launch.host_info import visible_gpus
 from runners.verdicts import STATUS
-from tests.support import result_in
-from tests.warm import ForkingLauncher, WarmLauncher, WarmWorkers
+from tests.support import result_in, script
+from tests.warm import ForkingLauncher, ScriptLauncher, WarmLauncher, WarmWorkers
 
 pytest_plugins = ["tests.quick"]
 
@@ -58,6 +58,26 @@ def warm(_forking, tmp_path_factory):
     with closing(WarmWorkers()) as lasting:
         yield WarmLauncher(_forking, lasting, references)
     shutil.rmtree(references)
+
+
+@pytest.fixture(scope="session")
+def _observing(_forking, tmp_path_factory):
+    return ScriptLauncher(_forking, tmp_path_factory.mktemp("observed"))
+
+
+@pytest.fixture
+def check_scripts(_observing, tmp_path):
+    """Checks two scripts of `ports/scripts`, each given as its name and its words."""
+    numbers = itertools.count()
+
+    def run(keras, torch, *arguments):
+        out = tmp_path / f"scripts-{next(numbers)}"
+        given = [script(side, words) for side, words in (("tf", keras), ("torch", torch)) if words]
+        status = _observing.command("check", *given, *arguments, f"out={out}")
+        assert status == STATUS[result_in(out)["verdict"]]
+        return result_in(out) | {"folder": out}
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -52,6 +52,12 @@ def factory(key, file, name):
     return f"{key}={PORTS / file}.py:{name}"
 
 
+def script(side, words):
+    name, _, rest = words.partition(" ")
+    data = ROOT / "shared" / "data" / "sample" / "mnist_sample.npz"
+    return f"script.{side}={PORTS / 'scripts' / name}.py --data {data} {rest}"
+
+
 def models(reference="net", candidate="Net", file="faithful"):
     return factory("model.tf", "originals", reference), factory("model.torch", file, candidate)
 

@@ -19,6 +19,7 @@ PARTS: tuple[Part, ...] = get_args(Part)
 LoopFault = Literal[
     "stale_gradients",
     "lost_gradients",
+    "plateau_each_batch",
     "starts_in_eval_mode",
     "trains_in_eval_mode",
     "evaluates_in_train_mode",
@@ -90,8 +91,6 @@ class ScriptLog:
     """One worker's record of a script, filled in as it runs."""
 
     side: Side
-    loop: str = ""
-    """The kind of loop, in words."""
     obstacle: str = ""
     """Why the script could not be followed. The rest is then incomplete."""
     train: Samples | None = None
@@ -100,7 +99,7 @@ class ScriptLog:
     """Training went on after the first evaluation."""
     update_sizes: list[list[int]] = field(default_factory=list)
     """The batch sizes of each update whose samples were looked at."""
-    passes: list[int] = field(default_factory=list)
+    pass_ends: list[int] = field(default_factory=list)
     """How many batches had been trained on at the end of each whole pass over the data."""
     streams: bool = False
     """Its epochs are cut from a stream, so that no batch is short and no sample dropped."""
@@ -126,7 +125,9 @@ class ScriptLog:
     changes: list[str] = field(default_factory=list)
     """What else it changed as it went on, which single steps do not stand for."""
     rules: list[Rule] = field(default_factory=list)
-    mentions_patience: bool = False
+    schedules_rate: bool = False
+    """A scheduler that follows no metric made each change of its rate."""
+    may_stop_by_hand: bool = False
     """Its code may hold early stopping or a plateau rule that is written by hand."""
     warnings: list[str] = field(default_factory=list)
     not_looked_at: list[str] = field(default_factory=list)
@@ -134,7 +135,7 @@ class ScriptLog:
     @property
     def is_whole(self) -> bool:
         """Whether `updates` is the run's length. Early stopping by hand may end a dry run."""
-        return self.ended and not self.mentions_patience
+        return self.ended and not self.may_stop_by_hand
 
     @property
     def batch_size(self) -> int:
@@ -153,6 +154,16 @@ class ScriptLog:
     def rate_table(self) -> np.ndarray:
         assert self.rates
         return self.rates["rates"]
+
+    @property
+    def read_a_pass(self) -> bool:
+        """Whether the samples of a whole pass were looked at, or else all that there were."""
+        assert self.train
+        return (
+            len(self.train.sizes) >= self.pass_ends[0]
+            if self.pass_ends
+            else not self.train.cut_short
+        )
 
     def rule(self, kind: str) -> Rule | None:
         return next((rule for rule in self.rules if rule.kind == kind), None)

@@ -62,6 +62,11 @@ class Monitor:
         return not self._sizes
 
     @property
+    def trains_on_one_batch(self) -> bool:
+        """Whether each update so far has been an epoch."""
+        return self._train.has_repeated or self.log.pass_ends[:1] == [1]
+
+    @property
     def wants_evaluation_data(self) -> bool:
         return not (self.log.evaluates_periodically or self._evaluation.cut_short)
 
@@ -91,7 +96,7 @@ class Monitor:
         self._sizes.append(size)
         if self._has_evaluated:
             self.log.evaluates_periodically = True
-        if self._has_evaluated or self.log.passes:
+        if self._has_evaluated or self.log.pass_ends:
             self.reach_epoch_end()
         if self.wants_training_data and arrays and not self._train.add(arrays):
             self.give_up("its samples change shape from batch to batch; pad them to one shape")
@@ -119,9 +124,9 @@ class Monitor:
         self.on_progress()
 
     def pass_ended(self) -> None:
-        if self.batches not in (0, *self.log.passes) and len(self.log.passes) < 2:
-            self.log.passes.append(self.batches)
-        if len(self.log.passes) > 1:
+        if self.batches not in (0, *self.log.pass_ends) and len(self.log.pass_ends) < 2:
+            self.log.pass_ends.append(self.batches)
+        if len(self.log.pass_ends) > 1:
             self.reach_epoch_end()
         if self.starts_update:
             self._review_data()
@@ -130,6 +135,12 @@ class Monitor:
         """Ends the reading of training data, before it has come twice."""
         self._train.cut_short |= self.wants_training_data
         self._end_reading()
+
+    def allow(self, seconds: float) -> None:
+        """Gives the dry run this long from now, for the script to begin another phase."""
+        if self.has_seen_enough:
+            self._phase_began = time.monotonic() + seconds - DRY_RUN_SECONDS
+            self.on_progress()
 
     def fault(self, kind: LoopFault, modules: Sequence[str] = ()) -> None:
         self.log.faults.setdefault(kind, Incident(self.log.updates + 1, list(modules)))
@@ -159,7 +170,7 @@ class Monitor:
     def _review_data(self) -> None:
         if not (self.wants_training_data and self.is_dry):
             return
-        if len(self.log.passes) > 1 or (self._train.has_repeated and not self.tells_passes):
+        if len(self.log.pass_ends) > 1 or (self._train.has_repeated and not self.tells_passes):
             self.log.reached_epoch_end = True
             self._end_reading()
         elif self._train.is_full or time.monotonic() - self._phase_began > PHASE_SECONDS:

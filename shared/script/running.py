@@ -30,7 +30,7 @@ from twinrun.shared.model.advice import advice_for_script
 from twinrun.shared.model.factories import Factories, users_line, users_traceback
 from twinrun.shared.records import save_record
 from twinrun.shared.script.log import WRITTEN, ScriptLog, load_logs, log_path
-from twinrun.shared.script.monitor import Monitor, Stop
+from twinrun.shared.script.monitor import PHASE_SECONDS, Monitor, Stop
 from twinrun.shared.script.overlay import Overlay
 
 _WATCHDOG_MARGIN = 10
@@ -40,6 +40,8 @@ _CACHES = (".cache", ".keras", ".triton")
 _MPI_DAEMONS = ("orted", "prted")
 """Lightning starts one as it looks for MPI. This process would abort without it."""
 _PATIENCE = re.compile(r"patience|plateau|early.?stop", re.IGNORECASE)
+_DECLARED_RULE = re.compile(r"(ReduceLROnPlateau|EarlyStopping)(\([^()]*\))?|#.*")
+_LAUNCHERS = re.compile(r"python|torchrun|horovodrun|mpirun|mpiexec")
 
 
 class Watcher(Protocol):
@@ -81,8 +83,8 @@ class ScriptRun:
         self._until_exit = ExitStack()
         self._is_saved = False
         self._is_running = False
-        mentions = bool(_PATIENCE.search(self.script.source()))
-        self.monitor = Monitor(ScriptLog(side=side, mentions_patience=mentions), self._on_progress)
+        mentions = bool(_PATIENCE.search(_DECLARED_RULE.sub("", self.script.source())))
+        self.monitor = Monitor(ScriptLog(side=side, may_stop_by_hand=mentions), self._on_progress)
 
     def follow(self, watcher: Watcher) -> list[ScriptLog]:
         """Returns every worker's log."""
@@ -230,14 +232,24 @@ class ScriptRun:
 
     def _wait_for_the_others(self) -> None:
         self._watchdog.allow_set_up()
+        deadline = time.monotonic() + 2 * PHASE_SECONDS
         while not all(each.exists() for each in self._logs):
+            if time.monotonic() > deadline:
+                seen = "; ".join(self.monitor.log.not_looked_at)
+                raise InputError(
+                    f"{self._key}: {self.script.name} ended on rank 0, and its other workers go "
+                    f"on or wait for it. Have them end together.{seen and f' Not run: {seen}.'}"
+                )
             time.sleep(_POLL_SECONDS)
 
     def _audit(self, event: str, details: tuple[Any, ...]) -> None:
         """What another program writes cannot be redirected, and it might be an untrained model."""
         if not self._is_running or event not in _STARTS_PROGRAM:
             return
-        if self.script.target in str(details[:2]):
+        command = str(details[:2])
+        if self.script.target in command and _LAUNCHERS.search(
+            command.replace(self.script.target, "")
+        ):
             raise InputError(
                 f"{self._key}: {self.script.name} starts further workers itself, which twinrun "
                 "cannot observe. Set layout.workers to their number, and it starts them."

@@ -55,7 +55,7 @@ def dataset_of(log: ScriptLog, structure: Examples) -> Dataset:
 def step_job(job: Job, keras: ScriptLog) -> Job:
     """The job of one worker that takes steps of the Keras script's batch size."""
     config = job.config
-    batches = keras.passes[0] if keras.passes else None
+    batches = keras.pass_ends[0] if keras.pass_ends else None
     train = replace(
         config.train,
         batch_size=keras.batch_size,

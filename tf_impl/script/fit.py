@@ -29,6 +29,7 @@ _BYSTANDERS = (
     *("History", "ProgbarLogger", "BroadcastGlobalVariablesCallback", "MetricAverageCallback"),
 )
 """The callbacks that have no part in the learning rate."""
+_SECONDS_AFTER_FIT = 15
 _BATCH_HOOKS = "on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end"
 
 
@@ -77,10 +78,9 @@ class FitHooks:
             elif not isinstance(each, callbacks.RemoteMonitor):
                 kept.append(each)
         users = [type(each).__name__ for each in kept if _has_users_code(each)]
-        log.mentions_patience &= bool(users)
+        log.may_stop_by_hand &= bool(users)
         for name in users:
             log.not_looked_at.append(f"what {name} does but for rates, weights and frozen layers")
-        log.loop = "fit"
         log.declares_shuffling = _declares_shuffling(given.get("x"), given.get("shuffle", True))
         log.shuffles_arrays = bool(log.declares_shuffling) and not _is_dataset(given.get("x"))
         self._monitor.tells_passes = not given.get("steps_per_epoch")
@@ -92,6 +92,8 @@ class FitHooks:
         self.is_fitting = True
         history = fit(*bound.args, **bound.kwargs)
         self.is_fitting = False
+        if self.calls == 1:
+            self._monitor.allow(_SECONDS_AFTER_FIT)
         return history
 
     def _train_on(self, model: keras.Model, iterator: Iterator[Any]) -> Logs:
@@ -104,7 +106,6 @@ class FitHooks:
             training = self._watcher.begin(model, batch.inputs)
             training.use(model.optimizer)
             monitor.log.replays_step = True
-            monitor.log.loop = monitor.log.loop or "train_on_batch"
             arrays = training.arrays(batch, training=True) if monitor.wants_training_data else None
             rate = training.rate()
             if monitor.is_dry:

@@ -81,11 +81,9 @@ class TapeHooks:
         shapes = repr([np.shape(each) for each in tf.nest.flatten(inputs)])
         is_trained = training and model is training.model
         with self._watcher.inside():
-            if training and is_trained and (shapes not in self._outputs or not monitor.is_dry):
+            if training and is_trained and monitor.log.updates <= len(monitor.log.probes):
                 training.probe.check_weights()
             if is_trained and monitor.is_dry:
-                if monitor.log.updates == len(monitor.log.probes) and training:
-                    training.review()
                 outputs = self._outputs[shapes] if shapes in self._outputs else run()
                 self._outputs[shapes] = outputs
             else:
@@ -94,10 +92,9 @@ class TapeHooks:
             sources = _sources(outputs) | self._added_losses(model)
         tape = Tape(sources, self)
         recording = ExitStack()
-        if monitor.wants_training_data or monitor.wants_evaluation_data:
-            handles = {compat.handle_of(v): f"variable {at}" for at, v in enumerate(model.weights)}
-            record = partial(_record, tape, handles)
-            recording.enter_context(compat.observe_eager_operations(record))
+        handles = {compat.handle_of(v): f"variable {at}" for at, v in enumerate(model.weights)}
+        record = partial(_record, tape, handles)
+        recording.enter_context(compat.observe_eager_operations(record))
         mode = bool(given.pop("training", False))
         others = any(each is not None for each in given.values())
         self._call = _Call(model, inputs, mode, others, tape, recording)
@@ -132,7 +129,6 @@ class TapeHooks:
         call.recording.close()
         with self._watcher.inside():
             training = self._watcher.begin(call.model, call.inputs)
-            monitor.log.loop = "a GradientTape loop"
             if call.has_other_arguments or None in map(training.position, variables):
                 monitor.give_up("it trains several models, or gives its model several arguments")
             if len(variables) != len(training.variables):
@@ -140,8 +136,8 @@ class TapeHooks:
             if not call.training and (layers := training.layers_with_modes):
                 monitor.fault("trains_in_eval_mode", layers)
             arrays = None
+            targets = self._lift_loss(call, target)
             if monitor.wants_training_data:
-                targets = self._lift_loss(call, target)
                 arrays = training.arrays(Examples(call.inputs, targets), training=True)
             if not monitor.is_dry:
                 scaled = partial(_scaled, monitor.gradient_scale)

@@ -24,6 +24,7 @@ from twinrun.shared.script.updates import UpdateProbe
 _AUGMENTATIONS = ("Random", "Rand", "AugMix", "Solarization")
 """How the names of Keras's random preprocessing layers begin."""
 _RANDOM_IN_TRAINING = ("Dropout", "GaussianNoise")
+_REVIEW_EVERY = 16
 _Schedule = keras.optimizers.schedules.LearningRateSchedule
 
 
@@ -134,6 +135,8 @@ class Training:
             variables = enumerate(self.variables)
             given = [self._given.pop(at, np.zeros(tuple(each.shape))) for at, each in variables]
             self.probe.updated(given, scale)
+        elif updates and self.monitor.log.updates % _REVIEW_EVERY < updates:
+            self.review()
         if updates:
             self.monitor.updated([rate], updates)
 

@@ -62,7 +62,10 @@ class KerasWatcher:
 
     def finish(self) -> np.ndarray:
         self.tape_hooks.end_call(interrupted=not self.monitor.log.ended)
-        self.monitor.log.ended |= self._fit_hooks.calls == 1 and not self._fit_hooks.is_fitting
+        log = self.monitor.log
+        if self._fit_hooks.calls == 1 and not (self._fit_hooks.is_fitting or log.ended):
+            log.ended = True
+            log.not_looked_at.append("the end of the Keras script, after its fit")
         if not (self.training and self.training.optimizer and self.monitor.log.updates):
             return np.empty((0, 0))
         with self.inside():

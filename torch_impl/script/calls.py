@@ -105,6 +105,15 @@ class ModelCalls:
         finally:
             self.is_inside, self.recorder.tape = before
 
+    def other_arguments(self, call: Call) -> list[Any]:
+        """The numbers and tensors that are not samples, in a form that can be compared."""
+        leaves = (each for each in flattened(call.arguments)[0] if not is_input(each, call.size))
+        return [
+            self.recorder.values(each) if isinstance(each, Tensor) else each
+            for each in leaves
+            if isinstance(each, Tensor | int | float)
+        ]
+
     def take(self) -> Call | None:
         """The latest call, whose tape ends here."""
         call, self._pending, self.recorder.tape = self._pending, None, None

@@ -20,7 +20,10 @@ class _Loader:
     length: int | None
     first: Any = None
     last: Any = None
-    is_at_end: bool = False
+    count: int = 0
+    """How many batches it has given in this pass."""
+    trained_on: int = 0
+    """The last of those that was trained on."""
     sampler_epoch: int | None = None
 
 
@@ -37,14 +40,13 @@ class Loaders:
     def iterate(self, loader: data.DataLoader[Any], begin: Any) -> Iterator[Any]:
         """Stands in for `DataLoader.__iter__`, which is `begin`."""
         known = self._known.setdefault(id(loader), _Loader(loader, _length(loader)))
-        self._note_epoch(known)
         real = None
-        count = 0
+        count = known.trained_on = 0
         while count != known.length or self._is_wanted(known):
             self._before_fetch()
             count += 1
             if self._is_wanted(known) or known.length is None:
-                real = real or begin(loader)
+                real = begin(loader) if real is None else real
                 if (batch := next(real, None)) is None:
                     known.length = count - 1
                     break
@@ -53,20 +55,30 @@ class Loaders:
             else:
                 is_last = count == known.length and known.last is not None
                 batch = known.last if is_last else known.first
-            known.is_at_end = count == known.length
+            known.count = count
             self._latest = known
             yield batch
-        if known is self._training:
+        if known.trained_on == known.length:
             self._monitor.pass_ended()
+        self._latest = None
+
+    def evaluated(self) -> None:
+        if self._latest is not self._training:  # The loop may take its batches by hand.
+            self._latest = None
 
     def trained(self) -> None:
         """Call this after each training batch, which the latest loader gave."""
         monitor = self._monitor
-        if self._latest and not self._training:
-            self._training = self._latest
+        if not (known := self._latest):
+            return
+        known.trained_on = known.count
+        if not self._training:
+            self._training = known
             monitor.tells_passes = True
-            monitor.log.declares_shuffling = _declares_shuffling(self._latest.loader)
-        if self._latest and self._latest.is_at_end:  # Lightning does not ask for another batch.
+            monitor.log.declares_shuffling = _declares_shuffling(known.loader)
+        if known.count == 1:
+            self._note_epoch(known)
+        if known.count == known.length:  # Lightning does not ask for another batch.
             monitor.pass_ended()
 
     def _is_wanted(self, known: _Loader) -> bool:
@@ -76,8 +88,7 @@ class Loaders:
     def _note_epoch(self, known: _Loader) -> None:
         sampler = _sampler(known.loader)
         if isinstance(sampler, data.DistributedSampler) and sampler.shuffle:
-            if known is self._training and sampler.epoch == known.sampler_epoch:
-                self._monitor.log.lacks_set_epoch = True
+            self._monitor.log.lacks_set_epoch |= sampler.epoch == known.sampler_epoch
             known.sampler_epoch = sampler.epoch
 
 

@@ -48,6 +48,9 @@ class Adapter:
                 leaves[at] = _converted(source := next(sources), keras[source.name], leaf.dtype)
             elif isinstance(leaf, Tensor):
                 leaves[at] = widened(leaf, device)
+                if leaf.ndim > 1 and leaf.shape[1] == self._call.size and not leaf.any():
+                    size = len(keras["input 0"])  # A recurrent layer's first state.
+                    leaves[at] = leaves[at].new_zeros(len(leaf), size, *leaf.shape[2:])
         return nest(leaves)
 
     def run(

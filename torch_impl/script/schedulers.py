@@ -35,6 +35,7 @@ class Schedulers:
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
         self._steps: dict[Any, list[int]] = defaultdict(list)
+        self._plateau_steps: list[int] = []
         self._is_stepping = False
         self._is_irregular = False
 
@@ -52,6 +53,10 @@ class Schedulers:
             settings = {"factor": rule.factor, "patience": rule.patience + 1}
             settings |= {"cooldown": rule.cooldown, "min_lr": rule.min_lrs[0]}
             self._add(Rule("plateau", settings))
+            log = self._monitor.log
+            self._plateau_steps.append(log.updates)
+            if self._plateau_steps[:3] == [1, 2, 3] and not self._monitor.trains_on_one_batch:
+                self._monitor.fault("plateau_each_batch")
 
         for kind in _STEPPED:
             stack.enter_context(patch.object(kind, "step", partialmethod(step, kind.step)))
@@ -73,12 +78,14 @@ class Schedulers:
     def carried_on(self, optimizer: Optimizer) -> np.ndarray:
         """The observed rates, and later ones if one scheduler made them at a fixed interval."""
         rates = self._monitor.rates
-        if self._monitor.log.is_whole or self._is_irregular or len(self._steps) != 1:
+        log = self._monitor.log
+        changes = set(np.flatnonzero(np.diff(rates).any(axis=0)) + 1)
+        log.schedules_rate = changes <= {at for each in self._steps.values() for at in each}
+        if log.is_whole or self._is_irregular or not log.schedules_rate or len(self._steps) != 1:
             return rates
         ((scheduler, steps),) = self._steps.items()
         intervals = set(np.diff([0, *steps]).tolist())
-        changes = np.flatnonzero(np.diff(rates).any(axis=0)) + 1
-        if len(intervals) > 1 or len(steps) < 2 or not set(changes) <= set(steps):
+        if len(intervals) > 1 or len(steps) < 2:
             return rates
         (every,) = intervals
         count = min(max(MIN_SCHEDULE_STEPS // every, 10_000), _MAX_SCHEDULER_STEPS)

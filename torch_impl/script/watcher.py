@@ -1,7 +1,6 @@
 """The hooks on PyTorch under which a script runs: on its backward passes and its updates."""
 
 import copy
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -31,6 +30,7 @@ from twinrun.shared.distributed.job import Job
 from twinrun.shared.script.monitor import Monitor
 from twinrun.shared.script.overlay import Overlay
 from twinrun.shared.script.tape import UnsupportedLossError
+from twinrun.shared.script.updates import some_values
 
 _DRY_GRADIENT = 1e-6
 
@@ -56,7 +56,8 @@ class TorchWatcher:
         self._dry_gradients: list[Tensor] = []
         self._left_in_eval: list[str] = []
         self._checks_weights = False
-        self._last_inputs = b""
+        self._last_batch: Call | None = None
+        self._other_arguments: dict[int, list[Any]] = {}
 
     @contextmanager
     def active(self, overlay: Overlay) -> Iterator[None]:
@@ -94,8 +95,10 @@ class TorchWatcher:
     def _on_evaluation(self, call: Call) -> None:
         assert self.training
         self._checks_weights = True
-        if _digest(call) == self._last_inputs and call.inputs:  # A metric of the training batch.
+        batch = self._last_batch
+        if batch and _digest(batch) == _digest(call):  # A metric of the training batch.
             return
+        self._loaders.evaluated()
         with_modes = self.training.with_modes.items()
         if modules := [name for name, each in with_modes if each in call.in_training_mode]:
             self.monitor.fault("evaluates_in_train_mode", modules)
@@ -127,7 +130,10 @@ class TorchWatcher:
                     parameter.grad = gradient
             else:
                 self._backward(training, partial(backward, *args, **kwargs))
-        self._last_inputs = _digest(call)
+            others = self._calls.other_arguments(call)
+            if self._other_arguments.setdefault(call.size, others) != others:
+                monitor.changed("what it gives its model besides the samples")
+        self._last_batch = call
         monitor.trained_on(call.size, call.inputs | targets)
         return self._loaders.trained()
 
@@ -137,10 +143,6 @@ class TorchWatcher:
             self.first_call = call
             self._calls.trained = call.modules
             self._schedulers.hold_early_stopping(self._stack)
-            lightning = {"lightning", "pytorch_lightning"} & sys.modules.keys()
-            self.monitor.log.loop = (
-                "Lightning" if self._open_steps and lightning else "a plain loop"
-            )
         elif call.modules != self.training.modules:
             self.monitor.trains_again("the model that it trains")
         return self.training
@@ -240,8 +242,8 @@ class TorchWatcher:
             training.optimizer.synchronize = lambda: None
 
 
-def _digest(call: Call) -> bytes:
-    return b"".join(each.tobytes()[:4096] for each in call.inputs.values())
+def _digest(call: Call) -> list[Any]:
+    return [some_values(to_numpy(each)).tolist() for each in tensors_in(call.arguments)]
 
 
 def _uncompiled(model: Any = None, **options: Any) -> Any:

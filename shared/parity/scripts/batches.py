@@ -1,5 +1,6 @@
 """The data stage's second part: the sizes of the batches, and the order of their samples."""
 
+import math
 from typing import Literal
 
 import numpy as np
@@ -23,17 +24,17 @@ _RESHUFFLE = (
 def compare_sizes(evidence: ScriptEvidence, logs: Logs, *, has_batch_norm: bool) -> None:
     firsts = Pair(*(ranks[0] for ranks in logs.values()))
     sizes = firsts.map(lambda log: log.update_size)
-    passes = firsts.map(lambda log: log.batch_size)
+    forward = firsts.map(lambda log: log.batch_size)
     if sizes.reference != sizes.candidate:
         words = "the batch size of an update is {sizes}"
         fix = "Use one batch size, and accumulate over as many batches. fit's default is 32."
         evidence.fail("data", Finding("batch_size", words, fix, sizes=sizes))
         return
-    if has_batch_norm and passes.reference != passes.candidate:
+    if has_batch_norm and forward.reference != forward.candidate:
         words = "the batch size of a forward pass, which BatchNorm depends on, is {sizes}"
-        evidence.fail("data", Finding("batch_size", words, "Accumulate alike.", sizes=passes))
+        evidence.fail("data", Finding("batch_size", words, "Accumulate alike.", sizes=forward))
     short = firsts.map(lambda log: {sum(each) for each in log.update_sizes} - {log.update_size})
-    if not all(log.passes or not (log.train and log.train.cut_short) for log in firsts):
+    if not all(log.read_a_pass for log in firsts):
         evidence.not_looked_at.append("an epoch's last batch")
     elif bool(short.reference) != bool(short.candidate) and not evidence.has("samples", "leak"):
         side: Side = "torch" if short.reference else "tf"
@@ -45,11 +46,19 @@ def compare_sizes(evidence: ScriptEvidence, logs: Logs, *, has_batch_norm: bool)
             words = "{side} drops an epoch's last batch, which has {size} samples on the other side"
             fix = "Set drop_last and drop_remainder alike. fit keeps the short batch."
             evidence.fail("data", Finding("last_batch", words, fix, side=side, size=size))
+    if all(log.pass_ends for log in firsts) and not evidence.causes.keys() & {"data", "workers"}:
+        steps = firsts.map(lambda log: math.ceil(log.pass_ends[0] / log.accumulation))
+        if steps.reference != steps.candidate:
+            words = "the number of steps in an epoch is {steps}"
+            fix = "Train on the same split, and set drop_last and drop_remainder alike."
+            evidence.fail("data", Finding("samples", words, fix, steps=steps))
 
 
 def compare_order(evidence: ScriptEvidence, logs: Logs) -> None:
     firsts = {side: ranks[0] for side, ranks in logs.items()}
-    if all(log.passes[:1] == [1] or log.update_size >= _distinct(log) for log in firsts.values()):
+    if all(
+        log.pass_ends[:1] == [1] or log.update_size >= _distinct(log) for log in firsts.values()
+    ):
         return  # One batch holds all the data.
     orders = {side: order_of(log) for side, log in firsts.items()}
     if orders.get("tf") == "fixed" and firsts["tf"].shuffles_arrays:
@@ -86,14 +95,18 @@ def order_of(log: ScriptLog) -> Order | None:
     assert samples
     keys = samples.tensors["keys"]
     labels = label_stream(samples)
-    if _repeats_itself(keys) or (labels is not None and _repeats_itself(labels)):
+    if (
+        log.lacks_set_epoch
+        or _repeats_itself(keys)
+        or (labels is not None and _repeats_itself(labels))
+    ):
         return "fixed"
     has_repeated = _distinct(log) <= 0.75 * len(keys)
     if has_repeated:
         batches = np.split(keys, np.cumsum(samples.sizes)[:-1])
         distinct = len({np.sort(each).tobytes() for each in batches})
         return "batches" if distinct <= 0.75 * len(batches) and log.batch_size > 1 else "samples"
-    if labels is not None and len(log.passes) > 1:
+    if labels is not None and len(log.pass_ends) > 1:
         return "samples"
     return None if log.declares_shuffling is None else ("fixed", "samples")[log.declares_shuffling]
 

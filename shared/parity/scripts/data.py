@@ -24,7 +24,7 @@ def compare(evidence: ScriptEvidence, logs: Logs, mapping: Mapping) -> Pair[Pool
     if not (keras and torch and (train := aligned(keras, torch, mapping))):
         return None
     firsts = Pair(*(ranks[0] for ranks in logs.values()))
-    _compare_training(evidence, firsts, train, workers=len(logs["tf"]))
+    _compare_training(evidence, Pair(*logs.values()), train)
     keras, torch = (merged([log.evaluation for log in ranks]) for ranks in logs.values())
     if not (keras and torch):
         lacking = [side for side, pool in zip(logs, (keras, torch), strict=True) if not pool]
@@ -53,8 +53,10 @@ def _matches(pools: Pair[Pool]) -> Pair[np.ndarray]:
 
 
 def _compare_training(
-    evidence: ScriptEvidence, logs: Pair[ScriptLog], pools: Pair[Pool], workers: int
+    evidence: ScriptEvidence, ranks: Pair[list[ScriptLog]], pools: Pair[Pool]
 ) -> None:
+    logs = ranks.map(lambda each: each[0])
+    workers = len(ranks.reference)
     found = _matches(pools)
     missing = found.map(lambda each: float(np.mean(each < 0)))
     uncertain = max(pool.unseen for pool in pools) > _VARYING
@@ -72,17 +74,40 @@ def _compare_training(
         may_be_dropped = count < logs[index].update_size * workers and not missing[1 - index]
         may_be_dropped &= len(set(map(sum, logs[1 - index].update_sizes))) == 1
         if missing[index] > _chance_of_missing(others) and not may_be_dropped:
-            varies = pool.unseen > _VARYING and len(logs[index].passes) != 1 and not pool.cut_short
+            varies = (
+                pool.unseen > _VARYING and len(logs[index].pass_ends) != 1 and not pool.cut_short
+            )
             fields = {"side": side, "other": other, "count": count, "total": len(pool)}
             evidence.fail("data", _augments(**fields) if varies else _other_samples(**fields))
             if varies:
                 break
     if evidence.has("augmentation", "samples", "labels"):
         return
-    if max(missing) and uncertain:
+    new = ranks.map(_new_in_second_pass)
+    if 0 in new and (share := max(each or 0 for each in new)) > _VARYING and max(missing):
+        words = "only {side} augments its samples: {share:.0%} of its second epoch's are new"
+        fields = {"side": ("tf", "torch")[new.index(share)], "share": share}
+        evidence.fail("data", Finding("augmentation", words, "Augment both sides alike.", **fields))
+    elif max(missing) and uncertain:
         _compare_statistics(evidence, logs, pools)
     elif cause := statistics.balance_cause(pools):
         evidence.fail("data", cause)
+
+
+def _new_in_second_pass(ranks: list[ScriptLog]) -> float | None:
+    """The share of its samples that the first pass lacked. It needs only their hashes."""
+    first, later = [], []
+    for log in ranks:
+        assert log.train
+        if not (log.pass_ends and len(log.train.sizes) > log.pass_ends[0]):
+            return None
+        keys = log.train.tensors["keys"]
+        end = sum(log.train.sizes[: log.pass_ends[0]])
+        first.append(keys[:end])
+        later.append(keys[end:])
+    new = ~np.isin(np.concatenate(later), np.concatenate(first))
+    # A dropped last batch leaves out a few.
+    return float(new.mean()) if new.sum() >= ranks[0].update_size * len(ranks) else 0.0
 
 
 def _augments(**fields: object) -> Finding:
@@ -110,7 +135,7 @@ def _compare_statistics(evidence: ScriptEvidence, logs: Pair[ScriptLog], pools: 
     finders = statistics.input_cause, statistics.label_cause, statistics.balance_cause
     if cause := next(filter(None, (find(pools) for find in finders)), None):
         evidence.fail("data", cause)
-    elif all(log.ended and len(log.passes) < 2 for log in logs) and not any(
+    elif all(log.ended and len(log.pass_ends) < 2 for log in logs) and not any(
         p.cut_short for p in pools
     ):
         words = (

@@ -18,6 +18,10 @@ _FAULTS: dict[LoopFault, tuple[str, dict[str, str]]] = {
         "{side} loses gradients, with a zero_grad between their backward pass and the update",
         {"torch": "Call optimizer.zero_grad() before an update's first backward pass."},
     ),
+    "plateau_each_batch": (
+        "{side} steps its ReduceLROnPlateau scheduler after each batch",
+        {"torch": "Step it once an epoch, with the validation metric."},
+    ),
     "trains_in_eval_mode": (
         "{side} trains in eval mode from step {step} on, which changes {modules:verbatim}",
         {"torch": "Call model.train() after each evaluation.", "tf": "Pass training=True."},
@@ -80,10 +84,9 @@ def compare(evidence: ScriptEvidence, logs: Pair[ScriptLog]) -> None:
     lengths = logs.map(lambda log: log.updates)
     shorter = min(logs, key=lambda log: (log.updates, not log.is_whole))
     # A stream has no short batch, so it may lack one step in each epoch.
-    epoch = min((log.passes[0] for log in logs if log.passes), default=math.inf)
+    epoch = min((log.pass_ends[0] for log in logs if log.pass_ends), default=math.inf)
     slack = max(lengths) / epoch if any(log.streams for log in logs) else 0
-    stops_early = any(log.rule("early_stopping") or log.mentions_patience for log in logs)
-    if not shorter.ended or (stops_early and np.ptp(lengths)):
+    if not shorter.ended or (np.ptp(lengths) and not shorter.is_whole):
         unseen = f"the run's length, and what the loops do after {min(lengths):,} steps"
         evidence.not_looked_at.append(unseen)
     elif np.ptp(lengths) > slack and not evidence.causes.keys() & {"data", "workers"}:
@@ -115,11 +118,12 @@ def _review_later_rates(evidence: ScriptEvidence, logs: Pair[ScriptLog]) -> None
 def _may_have_plateau_by_hand(log: ScriptLog, other: ScriptLog) -> bool:
     """No figure improves in a dry run, so such a rule would have acted once its patience ended."""
     rule = other.rule("plateau")
-    if not rule or log.rule("plateau") or not log.mentions_patience:
+    if not rule or log.rule("plateau") or not log.may_stop_by_hand:
         return False
-    epoch = max((each.passes[0] for each in (log, other) if each.passes), default=math.inf)
-    has_acted = np.ptp(log.rate_table, axis=1).any()
-    return bool(has_acted or log.updates <= (rule.settings["patience"] + 3) * epoch)
+    epoch = max((each.pass_ends[0] for each in (log, other) if each.pass_ends), default=math.inf)
+    if np.ptp(log.rate_table, axis=1).any():
+        return not log.schedules_rate
+    return log.updates <= (rule.settings["patience"] + 3) * epoch
 
 
 def _compare_rules(evidence: ScriptEvidence, logs: Pair[ScriptLog]) -> None:
@@ -140,7 +144,7 @@ def _compare_rules(evidence: ScriptEvidence, logs: Pair[ScriptLog]) -> None:
                 evidence.fail("loop", Finding(kind, words, fix, side=lacking.side))
             else:
                 evidence.not_looked_at.append(f"{title}, of which {lacking.side} declares none")
-    if not any(log.rules for log in logs) and any(log.mentions_patience for log in logs):
+    if not any(log.rules for log in logs) and any(log.may_stop_by_hand for log in logs):
         evidence.not_looked_at.append("any early stopping or plateau rule that is written by hand")
 
 

@@ -100,7 +100,7 @@ def _overlap(ranks: list[ScriptLog]) -> float:
         assert log.train
         keys = log.train.tensors["keys"]
         passes.append(
-            keys[: sum(log.train.sizes[: log.passes[0]]) if log.passes else len(keys) // 2]
+            keys[: sum(log.train.sizes[: log.pass_ends[0]]) if log.pass_ends else len(keys) // 2]
         )
     has_duplicates = len(np.unique(passes[0])) < _OVERLAP * len(passes[0])
     return 0.0 if has_duplicates else float(np.isin(passes[0], passes[1]).mean())

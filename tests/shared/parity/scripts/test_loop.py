@@ -1,0 +1,44 @@
+import pytest
+
+from tests.shared.parity.scripts.logs import causes, compared, run
+from twinrun.shared.script.log import Rule
+
+SETTINGS = {"factor": 0.5, "patience": 2.0}
+PLATEAU = [Rule("plateau", SETTINGS)]
+
+
+def halving(epoch):
+    return 0.5 ** (epoch // 3)
+
+
+@pytest.mark.parametrize(
+    ("port", "fails"),
+    [
+        ({"rules": PLATEAU}, False),
+        ({"rules": [Rule("plateau", SETTINGS | {"patience": 3.0})]}, False),
+        ({"rules": [Rule("plateau", SETTINGS | {"factor": 0.1})]}, True),
+        ({}, True),
+        ({"may_stop_by_hand": True}, True),
+        ({"may_stop_by_hand": True, "rate": halving}, False),
+        ({"may_stop_by_hand": True, "rate": halving, "schedules_rate": True}, True),
+    ],
+)
+def test_a_plateau_rule_needs_its_twin(tmp_path, port, fails):
+    keras = run(tmp_path, "tf", epochs=8, rules=PLATEAU)
+    evidence = compared(keras, run(tmp_path, "torch", epochs=8, **port))
+    assert list(causes(evidence)) == ["plateau"] * fails
+    assert fails or any("plateau" in each for each in evidence.not_looked_at)
+
+
+def test_only_a_side_that_may_stop_by_hand_may_end_early(tmp_path):
+    keras = run(tmp_path, "tf", epochs=8, rules=[Rule("early_stopping", {"patience": 2})])
+    assert "run_length" in causes(compared(keras, run(tmp_path, "torch")))
+    evidence = compared(keras, run(tmp_path, "torch", may_stop_by_hand=True))
+    assert not causes(evidence)
+    assert "the learning rate after 64 steps" in evidence.not_looked_at
+
+
+def test_a_rate_that_drops_beyond_the_other_dry_run_is_no_pass(tmp_path):
+    keras = run(tmp_path, "tf", epochs=8, rate=halving)
+    evidence = compared(keras, run(tmp_path, "torch", epochs=3, ended=False))
+    assert [each.kind for each in evidence.doubts] == ["schedule"]
