@@ -13,6 +13,8 @@ from twinrun.shared.script.log import ProbedUpdate, ScriptLog
 _RTOL = 2e-3
 """It admits gradients that are compressed to float16."""
 _LIMIT_DIGITS = 5
+_MAX_FACTOR = 1024
+"""Gradients that are always scaled to one norm would pass for a huge factor and a clip."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ def _ratio(given: np.ndarray, mean: np.ndarray) -> float:
 def _factor(ranks: Sequence[ProbedUpdate]) -> float:
     """A factor is a count, or one over a count, unless the fit says otherwise."""
     factor = _ratio(np.concatenate(ranks[0].given), np.concatenate(_mean(ranks)))
-    if not 0 < factor < math.inf:
+    if not 0 < factor <= _MAX_FACTOR:
         return 0.0
     whole = round(factor) if factor >= 1 else 1 / round(1 / factor)
     return whole if math.isclose(factor, whole, rel_tol=_RTOL) else float(f"{factor:.6g}")

@@ -84,11 +84,12 @@ def _compare_training(
     if evidence.has("augmentation", "samples", "labels"):
         return
     new = ranks.map(_new_in_second_pass)
-    if 0 in new and (share := max(each or 0 for each in new)) > _VARYING and max(missing):
+    share = max(each or 0 for each in new)
+    if 0 in new and share > _VARYING and missing[new.index(share)]:
         words = "only {side} augments its samples: {share:.0%} of its second epoch's are new"
         fields = {"side": ("tf", "torch")[new.index(share)], "share": share}
         evidence.fail("data", Finding("augmentation", words, "Augment both sides alike.", **fields))
-    elif max(missing) and uncertain:
+    elif min(missing) and uncertain:
         _compare_statistics(evidence, logs, pools)
     elif cause := statistics.balance_cause(pools):
         evidence.fail("data", cause)

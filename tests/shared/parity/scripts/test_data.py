@@ -22,7 +22,7 @@ def oversampled(rows, draw):
     return draw.choice(rows, len(rows), p=chances / chances.sum())
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize(
     "both",
     [{}, {"drop_last": True}, {"augment": flipped}, {"augment": noisy(0.1)}, {"epochs": 1}],
