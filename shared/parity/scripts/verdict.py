@@ -27,6 +27,7 @@ _NO_STEPS = Verdict(
 )
 _EPOCH_LENGTH = ("batch_size", "last_batch", "samples", "leak", "same_shard")
 """These change an epoch's number of steps, and so the step at which a rate changes."""
+_OF_THE_RATE = ("rate", "rate_scaling", "schedule", "warm_up")
 _ALONE = Finding("alone", "Parity was not judged, since there is no second script.")
 
 
@@ -98,6 +99,8 @@ def _without_failed_updates(steps: Verdict, evidence: ScriptEvidence) -> Verdict
     """What a script does to its weights may make up for an optimizer that differs."""
     found = steps.divergence
     if not (found and found.stage in ("update", "state", "settings", "probe")):
+        return steps
+    if any(cause.kind in _OF_THE_RATE for cause in found.causes):
         return steps
     words = "The updates differ without that code: {cause:verbatim}."
     evidence.doubts.append(Finding("excused", words, cause=found.cause))

@@ -78,7 +78,7 @@ def test_the_users_files_stay_and_the_report_shows_samples(check_scripts, tmp_pa
     assert_fails(result, "channel_order")
     assert kept.read_text() == "last week's"
     assert list((result["folder"] / "torch" / "written").rglob("best.pt"))
-    assert (result["folder"] / "report.html").read_text().count("data:image/png") == 24
+    assert (result["folder"] / "report.html").read_text().count("<img") == 24
 
 
 def test_one_script_alone_never_passes(check_scripts):
