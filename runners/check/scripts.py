@@ -12,7 +12,7 @@ from runners.experiment import device_for, hardware
 from runners.launch import requirements
 from runners.launch.launcher import Launcher
 from twinrun.shared.config.keys import as_flat
-from twinrun.shared.config.loading import load_settings, title
+from twinrun.shared.config.loading import built_in, load_settings, title
 from twinrun.shared.config.schema import Config, Framework, Precision, Side
 from twinrun.shared.config.script import Script
 from twinrun.shared.distributed.job import Job
@@ -37,7 +37,9 @@ _NOT_FOR_SCRIPTS = ("layout.compression", "layout.servers")
 
 def check_scripts(config: Config, launcher: Launcher, *, float32_asked: bool) -> CheckResult:
     config = _ready(config, launcher)
-    folder = output.folder_for(config, "check")
+    stem = Path(Script.of(config, config.script.sides[-1]).name).stem
+    named = config if config.name not in built_in("experiment") else replace(config, name=stem)
+    folder = output.folder_for(named, "check")
     with output.claim(folder, config, also=[f"{side}/{WRITTEN}" for side in _FRAMEWORKS]):
         workers = config.layout.workers
         console.out.print(

@@ -77,6 +77,7 @@ class ScriptRun:
         self.factories = Factories()
         ranks = range(job.config.layout.workers)
         self._logs = [log_path(job.reference, side, each) for each in ranks]
+        job.reference.mkdir(parents=True, exist_ok=True)
         self._stopped = job.reference / f"{side}-stopped"
         self._timeout = job.config.layout.timeout_seconds
         self._watchdog = Watchdog(self._timeout + _WATCHDOG_MARGIN)
@@ -101,6 +102,7 @@ class ScriptRun:
             with self._environment(), watcher.active(overlay):
                 self._run()
         finally:
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # A DataLoader raises if a worker dies.
             for child in psutil.Process().children(recursive=True):
                 with suppress(psutil.NoSuchProcess):
                     if child.name() not in _MPI_DAEMONS:
@@ -145,6 +147,11 @@ class ScriptRun:
             frames = traceback.extract_tb(error.__traceback__)[::-1]
             where = users_line((frame.filename, frame.lineno) for frame in frames)
             log.not_looked_at.append(f"{script.name} after a {type(error).__name__}{where}")
+            log.warnings.append(
+                f"{script.name} raised in its dry run, perhaps at a figure that means nothing "
+                f"there{where}: {users_traceback(error).splitlines()[-1][:200]}"
+            )
+            traceback.print_exc()
         if not (log.updates or log.obstacle):
             did = "takes no optimizer step" if self.monitor.batches else "trains no model"
             raise InputError(
@@ -224,7 +231,6 @@ class ScriptRun:
             return
         self._is_saved = True
         path = self._logs[self._rank]
-        path.parent.mkdir(parents=True, exist_ok=True)
         self.monitor.save_arrays(path, self._watcher.finish())
         save_record(path, self.monitor.log)
         if self._rank:

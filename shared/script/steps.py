@@ -1,6 +1,7 @@
 """The check of single steps, on the model, loss and optimizer that a script was seen to train."""
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from twinrun.shared.config.schema import DataConfig, side_of
-from twinrun.shared.data.arrays import mapped, members, packed_like
+from twinrun.shared.data.arrays import members, packed_like
 from twinrun.shared.data.dataset import Dataset, Examples
 from twinrun.shared.data.loaded.fit_arguments import as_dataset
 from twinrun.shared.distributed.job import Job
@@ -116,14 +117,15 @@ class ScriptReplay(_ScriptSteps, Replay):
         return replace(reference, schedule={"rates": rates})
 
 
-def responses(observer: Observer, spec: ReplicaSpec) -> Tensors:
-    """What the first layers get when one input is 0, and when it has its largest magnitude.
+def responses(observer: Observer, spec: ReplicaSpec, inputs: Collection[str]) -> Tensors:
+    """What the first layers get for two constant values of each of these inputs.
 
-    The two values show any scaling that a model does itself, as a `Rescaling` layer does.
+    They show any scaling that a model does itself, as a `Rescaling` layer does. Each has four
+    rows: the two results, then the two constants. Neither is 0, which may stand for padding.
     """
     rows = np.arange(spec.config.train.batch_size) % len(spec.data.train)
     examples = spec.data.take(spec.data.train, rows, spec.config.dtype)
-    inputs = members(mapped(np.zeros_like, examples.inputs))
+    arrays = members(examples.inputs)
     description = observer.description
     first = [f"{layer.name}/input" for layer in description.layers if not layer.input.sources]
     no_dropout = [
@@ -132,21 +134,23 @@ def responses(observer: Observer, spec: ReplicaSpec) -> Tensors:
     ]
     weights = observer.weights()
 
-    def values_at(given: list[np.ndarray]) -> Tensors:
+    def values_at(index: int, constant: np.ndarray) -> Tensors:
+        given = [*arrays[:index], constant, *arrays[index + 1 :]]
         batch = examples._replace(inputs=packed_like(examples.inputs, given))
         values = observer.observe(HostBatch(batch, no_dropout), gradients=False).values
         return {n: values[n][: len(values[n]) // len(rows)] for n in first if n in values}
 
     found = {}
-    at_zero = values_at(inputs)
-    for index, array in enumerate(members(examples.inputs)):
-        high = np.full_like(array, np.abs(array).max())
-        for name, value in values_at([*inputs[:index], high, *inputs[index + 1 :]]).items():
-            if (changed := value != at_zero[name]).any():
-                ends = at_zero[name][changed], value[changed]
-                found[f"input {index}:{name}"] = np.array(
-                    [*ends, np.full_like(ends[0], high.max())]
-                )
+    for index, array in enumerate(arrays):
+        if f"input {index}" not in inputs:
+            continue
+        ends = [np.full_like(array, np.abs(array).max() * share) for share in (0.5, 1)]
+        low, high = (values_at(index, each) for each in ends)
+        for name in low:
+            if (changed := low[name] != high[name]).any():
+                constants = (np.full(changed.sum(), each.max()) for each in ends)
+                response = low[name][changed], high[name][changed], *constants
+                found[f"input {index}:{name}"] = np.array(response, np.float64)
     observer.set_weights(weights)
     return found
 
@@ -158,26 +162,28 @@ def compensated(mapping: Mapping, keras: Tensors, torch: Tensors, data: Dataset)
         keys = [key for key in keras if key.startswith(f"{name}:") and key in torch]
         if not keys:
             continue
-        reference, candidate = (
-            _by_value(each[keys[0]], array.shape[1:]) for each in (keras, torch)
+        (slope, start), (torch_slope, torch_start) = (
+            _lines(each[keys[0]], array.shape[1:]) for each in (keras, torch)
         )
         with np.errstate(all="ignore"):
-            slope = (candidate[1] - candidate[0]) / candidate[2]
-            scale = (reference[1] - reference[0]) / reference[2] / slope
-            offset = (reference[0] - candidate[0]) / slope
-        moved = np.abs(scale - 1) + np.abs(offset / candidate[2])
+            scale = slope / torch_slope
+            offset = (start - torch_start) / torch_slope
+        moved = np.abs(scale - 1) + np.abs(offset / keras[keys[0]][-1, 0])
         if np.isfinite(moved).all() and moved.max() > _SAME_SCALING:
             mapping = with_scaling(mapping, name, scale, offset)
     return mapping
 
 
-def _by_value(response: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """A response for each value of a sample. After pooling or resizing, it is its channel's."""
+def _lines(response: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """A slope and an offset for each value of a sample. After pooling, they are its channel's."""
     size = math.prod(shape)
-    if response.shape[1] == size:
-        return response
-    channels = shape[-1] if shape and response.shape[1] % shape[-1] == 0 else 1
-    return np.tile(np.median(response.reshape(3, -1, channels), axis=1), size // channels)
+    if response.shape[1] != size:
+        channels = shape[-1] if shape and response.shape[1] % shape[-1] == 0 else 1
+        by_channel = np.median(response.reshape(len(response), -1, channels), axis=1)
+        response = np.tile(by_channel, size // channels)
+    low, high, at_low, at_high = response
+    slope = (high - low) / (at_high - at_low)
+    return slope, low - slope * at_low
 
 
 def folder_of(job: Job) -> Path:

@@ -88,7 +88,9 @@ def _record(
     group = SingleWorker()
     native = replica.weights()
     initialize(job, replica, group, native)
-    save_tensors(steps.folder_of(job) / steps.RESPONSES, steps.responses(replica.observer, spec))
+    assert log.train
+    responses = steps.responses(replica.observer, spec, log.train.names)
+    save_tensors(steps.folder_of(job) / steps.RESPONSES, responses)
     loop = ScriptRecording(log, log.rate_table, job, spec, replica, group, native)
     horovod.fit(replica, group, loop)
     return ScriptReply(check=loop.finish())

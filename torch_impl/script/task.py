@@ -68,7 +68,8 @@ def _replay(job: Job, watcher: TorchWatcher, log: ScriptLog, path: GradientPath)
     )
     # Layers pair by their values, so the inputs must have their scale before the guide is used.
     unguided = replace(guide, fingerprint={})
-    responses = steps.responses(build(replace(spec, guide=unguided)).observer, spec)
+    floats = [mapping[n].name for n, x in log.train.arrays.items() if x.dtype.kind == "f"]
+    responses = steps.responses(build(replace(spec, guide=unguided)).observer, spec, floats)
     adapter.mapping = steps.compensated(
         mapping, load_tensors(folder / steps.RESPONSES), responses, data
     )

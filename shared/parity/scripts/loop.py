@@ -7,6 +7,7 @@ import numpy as np
 from twinrun.shared.parity.findings import Finding
 from twinrun.shared.parity.scripts.evidence import ScriptEvidence
 from twinrun.shared.parity.sides import Pair
+from twinrun.shared.parity.stages.schedule import end_of_decay
 from twinrun.shared.script.log import LoopFault, ScriptLog
 
 _FAULTS: dict[LoopFault, tuple[str, dict[str, str]]] = {
@@ -72,7 +73,10 @@ def review_weights(evidence: ScriptEvidence, side: str, *, differs: bool) -> Non
 
 def comparable_updates(keras: ScriptLog, torch: ScriptLog) -> int:
     """Over how many updates the two sides' learning rates can be compared."""
-    limits = [log.rate_table.shape[1] for log in (keras, torch)]
+    limits: list[float] = [log.rate_table.shape[1] for log in (keras, torch)]
+    # PyTorch's cosine rises again past its end, which a run that was not seen to get there lacks.
+    if (end := end_of_decay(keras.rate_table[0])) >= max(keras.updates, torch.updates):
+        limits.append(end)
     for log, other in ((keras, torch), (torch, keras)):
         if _may_have_plateau_by_hand(log, other):  # It would act on the dry run's figures.
             limits.append(len(log.update_sizes))
@@ -86,7 +90,10 @@ def compare(evidence: ScriptEvidence, logs: Pair[ScriptLog]) -> None:
     # A stream has no short batch, so it may lack one step in each epoch.
     epoch = min((log.pass_ends[0] for log in logs if log.pass_ends), default=math.inf)
     slack = max(lengths) / epoch if any(log.streams for log in logs) else 0
-    if not shorter.ended or (np.ptp(lengths) and not shorter.is_whole):
+    # No figure improves in a dry run, so early stopping by hand ends it after its patience.
+    rule = max(logs, key=lambda log: log.updates).rule("early_stopping")
+    stopped_early = rule and 0 <= shorter.updates / epoch - rule.settings["patience"] <= 3
+    if not shorter.ended or (np.ptp(lengths) and (stopped_early or not shorter.is_whole)):
         unseen = f"the run's length, and what the loops do after {min(lengths):,} steps"
         evidence.not_looked_at.append(unseen)
     elif np.ptp(lengths) > slack and not evidence.causes.keys() & {"data", "workers"}:
@@ -100,7 +107,7 @@ def compare(evidence: ScriptEvidence, logs: Pair[ScriptLog]) -> None:
 def _review_later_rates(evidence: ScriptEvidence, logs: Pair[ScriptLog]) -> None:
     known = comparable_updates(*logs)
     covered = [log for log in logs if log.ended and log.updates <= known]
-    if len(covered) == len(logs) or any(log.is_whole for log in covered):
+    if len(covered) == len(logs) or evidence.has("run_length"):
         return
     evidence.not_looked_at.append(f"the learning rate after {known:,} steps")
     for log, other in (logs, logs[::-1]):

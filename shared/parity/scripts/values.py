@@ -60,7 +60,7 @@ def target_cause(pools: Pair[Pool], found: np.ndarray, what: str) -> Finding | N
         "the {what} labels are out of step with their inputs: {wrong:,} of {count:,} samples have "
         "another label in {candidate} than in {reference}"
     )
-    fix = "Shuffle, split and filter the inputs and the labels together."
+    fix = "Look for an offset, or a shuffle, split or filter of only the inputs or only the labels."
     return Finding("labels", words, fix, what=what, wrong=int(wrong.sum()), count=len(rows))
 
 

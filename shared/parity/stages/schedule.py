@@ -43,7 +43,7 @@ class Schedules:
         """Returns the reference's rates, up to the step at which the sides part."""
         measure, causes = self._measure(momentum_causes)
         rates = self.rates.reference[0]
-        end = _end_of_decay(rates)
+        end = end_of_decay(rates)
         # A cosine needs some steps to rise out of the tolerance again.
         if measure.differs and max(run_length, end) < measure.step <= 1.1 * end + 2:
             words = "After the config's {steps:,} steps, {cause}."
@@ -142,7 +142,7 @@ class Schedules:
         return cause("schedule", "'s schedule differs", fix)
 
 
-def _end_of_decay(rates: np.ndarray) -> float:
+def end_of_decay(rates: np.ndarray) -> float:
     """The step after which a smooth decay holds its rate. PyTorch's cosine rises again there."""
     changes = np.flatnonzero(np.diff(rates))
     ended = len(changes) > _SMOOTH and rates[changes[-1] + 1] < rates[changes[-1]]

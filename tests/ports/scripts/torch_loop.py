@@ -82,7 +82,7 @@ def make_loaders():
         return Slices(train, size, **order), Slices(validation, digits.BATCH)
     workers = 2 if "workers" in words else 0
     return (
-        DataLoader(train, size, num_workers=workers, **order),
+        DataLoader(train, size, num_workers=workers, persistent_workers=bool(workers), **order),
         DataLoader(validation, digits.BATCH, num_workers=workers),
     )
 

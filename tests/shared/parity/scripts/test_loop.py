@@ -1,6 +1,9 @@
+from dataclasses import replace
+
 import pytest
 
 from tests.shared.parity.scripts.logs import causes, compared, run
+from twinrun.shared.parity.scripts.loop import comparable_updates
 from twinrun.shared.script.log import Rule
 
 SETTINGS = {"factor": 0.5, "patience": 2.0}
@@ -31,7 +34,8 @@ def test_a_plateau_rule_needs_its_twin(tmp_path, port, fails):
 
 
 def test_only_a_side_that_may_stop_by_hand_may_end_early(tmp_path):
-    keras = run(tmp_path, "tf", epochs=8, rules=[Rule("early_stopping", {"patience": 2})])
+    keras = run(tmp_path, "tf", epochs=8, rules=[Rule("early_stopping", {"patience": 6})])
+    assert not causes(compared(keras, run(tmp_path, "torch", epochs=7)))
     assert "run_length" in causes(compared(keras, run(tmp_path, "torch")))
     evidence = compared(keras, run(tmp_path, "torch", may_stop_by_hand=True))
     assert not causes(evidence)
@@ -42,3 +46,10 @@ def test_a_rate_that_drops_beyond_the_other_dry_run_is_no_pass(tmp_path):
     keras = run(tmp_path, "tf", epochs=8, rate=halving)
     evidence = compared(keras, run(tmp_path, "torch", epochs=3, ended=False))
     assert [each.kind for each in evidence.doubts] == ["schedule"]
+
+
+def test_a_decay_is_compared_only_to_its_end_unless_a_run_goes_further(tmp_path):
+    keras = run(tmp_path, "tf", epochs=14, rate=lambda epoch: max(12 - epoch, 0))
+    torch = run(tmp_path, "torch", epochs=14, rate=lambda epoch: abs(12 - epoch))
+    assert comparable_updates(keras, torch) == 14 * 16
+    assert comparable_updates(*(replace(log, updates=50) for log in (keras, torch))) == 12 * 16
