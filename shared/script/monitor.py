@@ -38,6 +38,7 @@ class Monitor:
     def __init__(self, log: ScriptLog, on_progress: Callable[[], None] = lambda: None) -> None:
         self.log = log
         self.on_progress = on_progress
+        self.dry_run_seconds: float = DRY_RUN_SECONDS
         self.batches = 0
         self.wants_training_data = True
         self.tells_passes = False
@@ -80,7 +81,7 @@ class Monitor:
         """Of the dry run. None while the data is being read."""
         if self.wants_training_data:
             return None
-        limit = DRY_RUN_SECONDS if self.has_seen_enough else PHASE_SECONDS
+        limit = self.dry_run_seconds if self.has_seen_enough else PHASE_SECONDS
         spent = time.monotonic() - self._phase_began
         return 0.0 if self.log.updates >= MAX_UPDATES else max(limit - spent, 0.0)
 
@@ -139,7 +140,7 @@ class Monitor:
     def allow(self, seconds: float) -> None:
         """Gives the dry run this long from now, for the script to begin another phase."""
         if self.has_seen_enough:
-            self._phase_began = time.monotonic() + seconds - DRY_RUN_SECONDS
+            self._phase_began = time.monotonic() + seconds - self.dry_run_seconds
             self.on_progress()
 
     def fault(self, kind: LoopFault, modules: Sequence[str] = ()) -> None:

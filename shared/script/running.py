@@ -39,8 +39,13 @@ _STARTS_PROGRAM = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn")
 _CACHES = (".cache", ".keras", ".triton")
 _MPI_DAEMONS = ("orted", "prted")
 """Lightning starts one as it looks for MPI. This process would abort without it."""
-_PATIENCE = re.compile(r"patience|plateau|early.?stop", re.IGNORECASE)
-_DECLARED_RULE = re.compile(r"(ReduceLROnPlateau|EarlyStopping)(\([^()]*\))?|#.*")
+_STOPS_BY_HAND = re.compile(r"patience|plateau|early.?stop", re.IGNORECASE)
+_NOT_BY_HAND = re.compile(r"(ReduceLROnPlateau|EarlyStopping)(\([^()]*\))?|#.*")
+_SETS_RATE_BY_HAND = re.compile(
+    r"(learning_rate|lr)\.assign|set_value\("
+    r"""|(opt\w*\.(learning_rate|lr)|\[["']lr["']\]) *[*/]?=[^=]"""
+)
+_LONG_DRY_RUN_SECONDS = 30
 _LAUNCHERS = re.compile(r"python|torchrun|horovodrun|mpirun|mpiexec")
 
 
@@ -84,8 +89,11 @@ class ScriptRun:
         self._until_exit = ExitStack()
         self._is_saved = False
         self._is_running = False
-        mentions = bool(_PATIENCE.search(_DECLARED_RULE.sub("", self.script.source())))
-        self.monitor = Monitor(ScriptLog(side=side, may_stop_by_hand=mentions), self._on_progress)
+        source = _NOT_BY_HAND.sub("", self.script.source())
+        log = ScriptLog(side=side, may_stop_by_hand=bool(_STOPS_BY_HAND.search(source)))
+        self.monitor = Monitor(log, self._on_progress)
+        if _SETS_RATE_BY_HAND.search(source):  # Only running the loop shows its later rates.
+            self.monitor.dry_run_seconds = _LONG_DRY_RUN_SECONDS
 
     def follow(self, watcher: Watcher) -> list[ScriptLog]:
         """Returns every worker's log."""

@@ -54,11 +54,13 @@ class FitHooks:
 
         replacements: dict[str, Any] = {
             "fit": lambda *args, **kwargs: self._fit(fit, *args, **kwargs),
-            "compile": compiling,
             "make_train_function": self._maker("train_function", self._train_on),
             "make_test_function": self._maker("test_function", self._test_on),
         }
         stack.enter_context(patch.multiple(keras.Model, **replacements))
+        # Keras loads a model uncompiled if its class seems to override `compile`.
+        owner = next(kind for kind in keras.Model.__mro__ if "compile" in vars(kind))
+        stack.enter_context(patch.object(owner, "compile", compiling))
 
     def _maker(self, name: str, step: Callable[[keras.Model, Any], Logs]) -> Callable[..., Any]:
         def make(model: keras.Model, force: bool = False) -> Any:

@@ -12,6 +12,8 @@ DROPOUT = 0.25
 NOISE = 12.0  # In levels of 255.
 CLASS_WEIGHTS = [0.5 + 0.25 * label for label in range(10)]
 LONG_RUN, LATE_EPOCH = 40, 30
+FOR_EVER = 100_000
+TOKENS = 17
 
 
 def command_line(known):
@@ -38,6 +40,13 @@ def load(path):
 def split(path):
     x, y = load(path)
     return (x[:TRAIN], y[:TRAIN]), (x[TRAIN:], y[TRAIN:])
+
+
+def as_tokens(path):
+    """Each training digit as the darkness of some of its rows, padded with zeros."""
+    (x, y), _ = split(path)
+    tokens = 1 + x[:, ::2, :, 0].mean(axis=2).astype("int64") // 16
+    return np.where(np.arange(tokens.shape[1]) < 6 + y[:, None] // 2, tokens, 0), y
 
 
 def batches(x, y, order=None):

@@ -53,6 +53,17 @@ def test_each_fault_is_named(check_scripts, words, kinds, said):
     assert_fails(check_scripts("keras_fit", f"torch_loop {words}"), kinds, said)
 
 
+@pytest.mark.parametrize("keras", ["keras_tokens", "keras_tokens tape"])
+def test_scripts_that_never_end_are_stopped_and_pass(check_scripts, keras):
+    result = check_scripts(keras, "torch_tokens", "parity.accept=[initializers]")
+    assert_passes(result)
+    assert "the run's length" in result["summary"] and "raised" not in str(result["warnings"])
+
+
+def test_a_loss_that_changes_in_a_later_epoch_gets_no_verdict(check_scripts):
+    assert_inconclusive(check_scripts(None, "torch_tokens later_penalty"), "changes its loss")
+
+
 def test_a_rate_is_compared_long_after_the_steps_that_ran(check_scripts):
     result = check_scripts("keras_fit generator late_drop", "torch_loop no_late_drop")
     assert_fails(result, "schedule", "at step 181")
