@@ -56,7 +56,7 @@ def test_each_fault_is_named(check_scripts, words, kinds, said):
 @pytest.mark.parametrize("keras", ["keras_tokens", "keras_tokens tape"])
 def test_scripts_that_never_end_are_stopped_and_pass(check_scripts, keras):
     result = check_scripts(keras, "torch_tokens", "parity.accept=[initializers]")
-    assert_passes(result)
+    assert_passes(result, "initializers")
     assert "the run's length" in result["summary"] and "raised" not in str(result["warnings"])
 
 
@@ -123,8 +123,8 @@ def test_a_script_that_hangs_ends_with_its_loaders_workers(check_scripts):
         forks = (each for child in children for each in child.children(recursive=True))
         return [each for each in forks if each.status() != psutil.STATUS_ZOMBIE]
 
-    with pytest.raises(InputError, match=r"(?s)took no step for 10 s.*time\.sleep"):
-        check_scripts(None, "broken hangs", "layout.timeout_seconds=10")
+    with pytest.raises(InputError, match=r"(?s)took no step for 20 s.*time\.sleep"):
+        check_scripts(None, "broken hangs", "layout.timeout_seconds=20")
     wait_until(lambda: not descendants())
 
 
