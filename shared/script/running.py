@@ -1,24 +1,21 @@
 """Runs a script as `__main__` in this worker, in a time limit and without changing its files."""
 
-import itertools
 import os
 import random
 import re
 import runpy
 import signal
-import subprocess
 import sys
 import tempfile
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 from unittest.mock import patch
 
 import numpy as np
-import psutil
 
 from twinrun.shared.config.schema import side_of
 from twinrun.shared.config.script import Script
@@ -29,24 +26,16 @@ from twinrun.shared.files import cache_folder, tail_of
 from twinrun.shared.model.advice import advice_for_script
 from twinrun.shared.model.factories import Factories, users_line, users_traceback
 from twinrun.shared.records import save_record
+from twinrun.shared.script import children
 from twinrun.shared.script.log import WRITTEN, ScriptLog, load_logs, log_path
 from twinrun.shared.script.monitor import PHASE_SECONDS, Monitor, Stop
-from twinrun.shared.script.overlay import Overlay
+from twinrun.shared.script.overlay.redirection import Overlay
+from twinrun.shared.script.source import may_set_rate_by_hand, may_stop_by_hand
 
 _WATCHDOG_MARGIN = 10
 _POLL_SECONDS = 0.05
-_STARTS_PROGRAM = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn")
 _CACHES = (".cache", ".keras", ".triton")
-_MPI_DAEMONS = ("orted", "prted")
-"""Lightning starts one as it looks for MPI. This process would abort without it."""
-_STOPS_BY_HAND = re.compile(r"patience|plateau|early.?stop", re.IGNORECASE)
-_NOT_BY_HAND = re.compile(r"(ReduceLROnPlateau|EarlyStopping)(\([^()]*\))?|#.*")
-_SETS_RATE_BY_HAND = re.compile(
-    r"(learning_rate|lr)\.assign|set_value\("
-    r"""|(opt\w*\.(learning_rate|lr)|\[["']lr["']\]) *[*/]?=[^=]"""
-)
 _LONG_DRY_RUN_SECONDS = 30
-_LAUNCHERS = re.compile(r"python|torchrun|horovodrun|mpirun|mpiexec")
 
 
 class Watcher(Protocol):
@@ -60,13 +49,6 @@ class Watcher(Protocol):
 
 class _TimeoutError(BaseException):
     """Raised where the script is when it has made no progress for too long."""
-
-
-def _is_called_by_user() -> bool:
-    """Whether the script itself starts a program. A library may too, to learn of the machine."""
-    frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
-    callers = (each for each in frames if each[0] not in (__file__, subprocess.__file__))
-    return bool(users_line(itertools.islice(callers, 1)))
 
 
 class ScriptRun:
@@ -89,10 +71,10 @@ class ScriptRun:
         self._until_exit = ExitStack()
         self._is_saved = False
         self._is_running = False
-        source = _NOT_BY_HAND.sub("", self.script.source())
-        log = ScriptLog(side=side, may_stop_by_hand=bool(_STOPS_BY_HAND.search(source)))
+        source = self.script.source()
+        log = ScriptLog(side=side, may_stop_by_hand=may_stop_by_hand(source))
         self.monitor = Monitor(log, self._on_progress)
-        if _SETS_RATE_BY_HAND.search(source):  # Only running the loop shows its later rates.
+        if may_set_rate_by_hand(source):  # Only running the loop shows its later rates.
             self.monitor.dry_run_seconds = _LONG_DRY_RUN_SECONDS
 
     def follow(self, watcher: Watcher) -> list[ScriptLog]:
@@ -110,11 +92,7 @@ class ScriptRun:
             with self._environment(), watcher.active(overlay):
                 self._run()
         finally:
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # A DataLoader raises if a worker dies.
-            for child in psutil.Process().children(recursive=True):
-                with suppress(psutil.NoSuchProcess):
-                    if child.name() not in _MPI_DAEMONS:
-                        child.kill()
+            children.kill_children()
         self._save()
         if self._rank:
             self._watchdog.rest()
@@ -238,6 +216,7 @@ class ScriptRun:
         if self._is_saved:
             return
         self._is_saved = True
+        signal.setitimer(signal.ITIMER_REAL, 0)  # The alarm could stop the script mid-file.
         path = self._logs[self._rank]
         self.monitor.save_arrays(path, self._watcher.finish())
         save_record(path, self.monitor.log)
@@ -258,17 +237,14 @@ class ScriptRun:
 
     def _audit(self, event: str, details: tuple[Any, ...]) -> None:
         """What another program writes cannot be redirected, and it might be an untrained model."""
-        if not self._is_running or event not in _STARTS_PROGRAM:
+        if not self._is_running or event not in children.START_EVENTS:
             return
-        command = str(details[:2])
-        if self.script.target in command and _LAUNCHERS.search(
-            command.replace(self.script.target, "")
-        ):
+        if children.launches(str(details[:2]), self.script.target):
             raise InputError(
                 f"{self._key}: {self.script.name} starts further workers itself, which twinrun "
                 "cannot observe. Set layout.workers to their number, and it starts them."
             )
-        if self.monitor.is_dry and _is_called_by_user():
+        if self.monitor.is_dry and children.is_started_by_user(__file__):
             self.monitor.log.not_looked_at.append(
                 f"{self.script.name} from where it starts another program{users_line()}"
             )

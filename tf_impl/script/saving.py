@@ -20,8 +20,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_impl import compat
-from twinrun.shared.script import overlay_libraries
-from twinrun.shared.script.overlay import Mapper, Overlay, local, local_path
+from twinrun.shared.script.overlay import libraries
+from twinrun.shared.script.overlay.redirection import Mapper, Overlay, local, local_path
 
 Real = Callable[..., Any]
 
@@ -30,7 +30,7 @@ def redirect(overlay: Overlay) -> None:
     """Call this inside `overlay.active()`, before the script starts."""
     _redirect_gfile(overlay)
     _redirect_ops(overlay)
-    overlay_libraries.redirect(overlay)
+    libraries.redirect(overlay)
 
 
 def _redirect_gfile(overlay: Overlay) -> None:

@@ -18,7 +18,7 @@ from tf_impl.script.fit import FitHooks
 from tf_impl.script.gradient_tape import TapeHooks
 from tf_impl.script.training import Training
 from twinrun.shared.script.monitor import Monitor
-from twinrun.shared.script.overlay import Overlay
+from twinrun.shared.script.overlay.redirection import Overlay
 
 
 class KerasWatcher:

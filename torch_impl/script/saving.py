@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from twinrun.shared.script import overlay_libraries
-from twinrun.shared.script.overlay import Mapper, Overlay, local
+from twinrun.shared.script.overlay import libraries
+from twinrun.shared.script.overlay.redirection import Mapper, Overlay, local
 
 
 def redirect(overlay: Overlay) -> None:
@@ -45,7 +45,7 @@ def redirect(overlay: Overlay) -> None:
         return real(local(overlay.updating if shared else reading)(filename), *args, **kwargs)
 
     overlay.replace(torch, "from_file", from_file)
-    overlay_libraries.redirect(overlay)
+    libraries.redirect(overlay)
 
 
 def _redirect_on_import(

@@ -28,7 +28,7 @@ from torch_impl.script.schedulers import Schedulers, rates_of
 from torch_impl.script.training import Training
 from twinrun.shared.distributed.job import Job
 from twinrun.shared.script.monitor import Monitor
-from twinrun.shared.script.overlay import Overlay
+from twinrun.shared.script.overlay.redirection import Overlay
 from twinrun.shared.script.tape import UnsupportedLossError
 from twinrun.shared.script.updates import some_values
 

@@ -22,8 +22,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from twinrun.shared.script import overlay_libraries
-from twinrun.shared.script.overlay import Overlay
+from twinrun.shared.script.overlay import libraries
+from twinrun.shared.script.overlay.redirection import Overlay
 
 
 def snapshot(folder, *, times=False):
@@ -195,7 +195,7 @@ def test_libraries_that_took_open_early_or_write_from_c(root):
         database.executescript("create table runs (n); insert into runs values (1);")
     with h5py.File(root / "project/old.h5", "w") as file:
         file["old"] = 1
-    with protected(root, overlay_libraries.redirect):
+    with protected(root, libraries.redirect):
         for name, uri in (("runs.db", False), ("file:runs.db?mode=rw", True)):
             with closing(sqlite3.connect(name, uri=uri)) as database:
                 database.executescript("insert into runs values (2);")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from twinrun.shared.script.overlay import Overlay, local
+from twinrun.shared.script.overlay.redirection import Overlay, local
 
 
 def redirect(overlay: Overlay) -> None:

@@ -21,9 +21,9 @@ from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
-from twinrun.shared.script.overlay_guard import guarding
-from twinrun.shared.script.overlay_stdlib import FileFunctions, is_path
-from twinrun.shared.script.overlay_view import MergedView
+from twinrun.shared.script.overlay.guard import guarding
+from twinrun.shared.script.overlay.stdlib import FileFunctions, is_path
+from twinrun.shared.script.overlay.view import MergedView
 
 Mapper = Callable[[Any], Any]
 """Gives the argument to pass in place of the script's."""

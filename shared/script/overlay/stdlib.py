@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
-from twinrun.shared.script.overlay_guard import WRITE_FLAGS, beside_descriptor
-from twinrun.shared.script.overlay_view import MergedView, error, kind
+from twinrun.shared.script.overlay.guard import WRITE_FLAGS, beside_descriptor
+from twinrun.shared.script.overlay.view import MergedView, error, kind
 
 Real = Callable[..., Any]
 

@@ -1,0 +1,1 @@
+"""Sending what a script writes to a shadow folder."""
