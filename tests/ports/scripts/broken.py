@@ -1,6 +1,7 @@
-"""Scripts that cannot be judged. Words: raises exits never_trains hangs two_models never_steps."""
+"""Scripts that cannot be judged, or not to their end. One of WORDS says why."""
 
 import math
+import subprocess
 import sys
 import time
 
@@ -10,6 +11,8 @@ import torch_net
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
+
+WORDS = "raises exits never_trains hangs two_models never_steps launches uploads"
 
 
 def train_gan(loader):
@@ -36,6 +39,8 @@ def train_classifier(loader, words):
         raise ValueError("the settings name no such dataset")
     if "exits" in words:
         sys.exit(3)
+    if "launches" in words:
+        subprocess.run([sys.executable, sys.argv[0], sys.argv[1]], check=True)
     if "never_trains" in words:
         print(*torch_net.evaluate(model.eval(), loader))
         return
@@ -47,10 +52,12 @@ def train_classifier(loader, words):
             F.cross_entropy(model(images), labels).backward()
             if "never_steps" not in words:
                 optimizer.step()
+    if "uploads" in words:
+        subprocess.run(["false"], check=True)
 
 
 if __name__ == "__main__":
-    path, words = digits.command_line("raises exits never_trains hangs two_models never_steps")
+    path, words = digits.command_line(WORDS)
     torch.manual_seed(0)
     train, _ = torch_net.load(path)
     loader = DataLoader(train, digits.BATCH, shuffle=True, num_workers=2 if "hangs" in words else 0)

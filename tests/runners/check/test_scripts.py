@@ -110,11 +110,18 @@ def test_several_models_or_phases_get_no_verdict(check_scripts):
         ("exits", "exited with 3"),
         ("never_trains", "trains no model"),
         ("never_steps", "takes no optimizer step"),
+        ("launches", "starts further workers itself"),
     ],
 )
 def test_a_script_that_does_not_train_is_bad_input(check_scripts, word, said):
     with pytest.raises(InputError, match=said):
         check_scripts(None, f"broken {word}")
+
+
+def test_a_script_is_stopped_where_it_would_start_a_program(check_scripts):
+    result = check_scripts(None, "broken uploads")
+    assert "from where it starts another program (broken.py:" in result["summary"]
+    assert "raised" not in str(result["warnings"])
 
 
 def test_a_script_that_hangs_ends_with_its_loaders_workers(check_scripts):
