@@ -40,6 +40,8 @@ class Updater:
         self.weights = weights
         self._follows_plan = follows_plan
         self.trained = {name: v for name, (v, _) in weights.items() if v.trainable}
+        self.densified: set[str] = set()
+        """The weights whose sparse gradients are made dense before the optimizer gets them."""
         self._unconnected: set[str] = set()
         self._native_kind = f"Keras's {type(optimizer).__name__}"
         self.kind = kind_of(optimizer) or self._native_kind
@@ -62,6 +64,8 @@ class Updater:
         sources = {name: compat.value_of(variable) for name, variable in self.trained.items()}
         found = tape.gradient(loss, sources)
         self._unconnected.update(name for name in found if found[name] is None)
+        for name in self.densified - self._unconnected:
+            found[name] = tf.convert_to_tensor(found[name])
         return [tf.zeros_like(v) if found[n] is None else found[n] for n, v in sources.items()]
 
     def neutral_gradients(self, gradients: list[Gradient]) -> StepGradients:

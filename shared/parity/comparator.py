@@ -83,6 +83,7 @@ def compare(
         checked_steps=last,
         run_length=candidate.run_length,
         updates_differ=updates_differ,
+        update_rtol=updates.rtol,
     )
     updates_judged = "update" not in evidence.excused
     latent = list(updates.latent_causes()) if updates_judged and not updates_differ else []

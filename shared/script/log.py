@@ -16,6 +16,7 @@ WRITTEN = "written"
 Part = Literal["input", "target", "weight"]
 PARTS: tuple[Part, ...] = get_args(Part)
 """In the order of `Examples`."""
+RuleKind = Literal["early_stopping", "plateau"]
 LoopFault = Literal[
     "stale_gradients",
     "lost_gradients",
@@ -65,7 +66,7 @@ class ProbedUpdate:
     given: list[list[float]]
     """The gradients that the optimizer got."""
     norms: list[float]
-    """Of the whole tensors of `given`."""
+    """Of the whole tensors of `given`, as clipping measures them."""
     before: list[list[float]]
     after: list[list[float]]
 
@@ -74,8 +75,13 @@ class ProbedUpdate:
 class Rule:
     """Early stopping or a plateau rule, with its settings as Keras means them."""
 
-    kind: Literal["early_stopping", "plateau"]
-    settings: dict[str, float]
+    kind: RuleKind
+    settings: dict[str, float | str]
+    """Those that are known. `data` is what its metric is measured on: training or validation."""
+
+    @property
+    def patience(self) -> float:
+        return float(self.settings["patience"])
 
 
 @dataclass(frozen=True)

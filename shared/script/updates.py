@@ -51,7 +51,7 @@ class UpdateProbe:
             found = self._sampled()
         self._expected = self._before = found
 
-    def updated(self, given: Arrays, scale: float) -> None:
+    def updated(self, given: Arrays, scale: float, norms_of: Arrays = ()) -> None:
         """`given` is what the optimizer got. The last real update leaves the weights large until
         the next check, to set off any clamp."""
         after = self._sampled()
@@ -60,7 +60,7 @@ class UpdateProbe:
             scale=scale,
             local=_lists(self._local),
             given=_lists(list(map(some_values, given))),
-            norms=[float(np.linalg.norm(each.astype(np.float64))) for each in given],
+            norms=[float(np.linalg.norm(each.astype(np.float64))) for each in norms_of or given],
             before=_lists(self._before),
             after=_lists(after),
         )

@@ -292,6 +292,10 @@ def squares_each_row(settings: OptimizerSettings) -> bool:
     return any(map(settings.options.get, CLIPS))  # After clipping, Keras 2 sums repeated rows.
 
 
+def clip_globally_as_tensorflow(optimizer: keras.optimizers.Optimizer, limit: float) -> None:
+    """Keras 2's `global_clipnorm` is TensorFlow's already."""
+
+
 def slots(optimizer: keras.optimizers.Optimizer, variable: Variable) -> dict[str, Variable]:
     key = private(optimizer, "_var_key")(variable)
     return slots_at(optimizer, lambda: private(optimizer, "_index_dict")[key])

@@ -225,6 +225,12 @@ def squares_each_row(settings: OptimizerSettings) -> bool:
     return settings.squares_each_row
 
 
+def clip_globally_as_tensorflow(optimizer: keras.Optimizer, limit: float) -> None:
+    """Keras 3's `global_clipnorm` makes a sparse gradient dense, and TensorFlow's clip does not."""
+    private(optimizer, "_clip_gradients")
+    optimizer._clip_gradients = lambda gradients: tf.clip_by_global_norm(gradients, limit)[0]
+
+
 def slots(optimizer: keras.Optimizer, variable: Variable) -> dict[str, Variable]:
     """The optimizer's state for a variable, as far as it has neutral names."""
     return slots_at(optimizer, lambda: private(optimizer, "_get_variable_index")(variable))

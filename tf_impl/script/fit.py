@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 Logs = dict[str, Any]
 _RULES: dict[type, Any] = {
-    callbacks.EarlyStopping: ("early_stopping", ["patience"]),
+    callbacks.EarlyStopping: ("early_stopping", ["patience", "min_delta"]),
     callbacks.ReduceLROnPlateau: ("plateau", ["factor", "patience", "cooldown", "min_lr"]),
 }
 """They follow a metric, which means nothing in a dry run. So only their settings are taken."""
@@ -75,8 +75,8 @@ class FitHooks:
         log = self._monitor.log
         kept = []
         for each in tf.nest.flatten(given.get("callbacks") or []):
-            if rule := next((_RULES[kind] for kind in _RULES if isinstance(each, kind)), None):
-                log.rules.append(Rule(rule[0], {n: float(getattr(each, n)) for n in rule[1]}))
+            if rule := _rule_of(each):
+                log.rules.append(rule)
             elif not isinstance(each, callbacks.RemoteMonitor):
                 kept.append(each)
         users = [type(each).__name__ for each in kept if _has_users_code(each)]
@@ -197,6 +197,22 @@ class _EpochEnd(callbacks.Callback):
                 each.on_epoch_end(later, dict(logs))
         self._hooks.epoch_ended()
         self.model.stop_training = True
+
+
+def _rule_of(callback: callbacks.Callback) -> Rule | None:
+    found = next((_RULES[kind] for kind in _RULES if isinstance(callback, kind)), None)
+    if not found:
+        return None
+    kind, names = found
+    # Keras keeps the direction in the sign of `min_delta`.
+    settings: dict[str, float | str] = {name: abs(float(getattr(callback, name))) for name in names}
+    metric = callback.monitor
+    settings["data"] = "validation" if metric.startswith("val_") else "training"
+    if (mode := getattr(callback, "mode", "auto")) != "auto":
+        settings["mode"] = mode
+    elif metric.endswith(("loss", "acc", "accuracy")):
+        settings["mode"] = "min" if metric.endswith("loss") else "max"
+    return Rule(kind, settings)
 
 
 def _has_users_code(callback: callbacks.Callback) -> bool:

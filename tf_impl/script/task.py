@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_impl import compat
 from tf_impl.inspect.construction import BuildMonitor
 from tf_impl.inspect.describe import TracedModel
 from tf_impl.passes import Loss
@@ -83,8 +84,13 @@ def _record(
             raise UnsupportedLossError("both its loop and its optimizer clip the gradients")
         changes.update([path.clip])
     loss = None if log.replays_step else watcher.tape_hooks.loss(training, path.factor)
-    recipe = partial(_ObservedRecipe, training.new_optimizer(changes), loss)
+    optimizer = training.new_optimizer(changes)
+    if limit := changes.get("global_clipnorm"):
+        compat.clip_globally_as_tensorflow(optimizer, limit)
+    recipe = partial(_ObservedRecipe, optimizer, loss)
     replica = KerasReplica(spec, lambda _: training.rewound(), recipe, build)
+    trained = replica.updater.trained.items()
+    replica.updater.densified = {name for name, each in trained if not training.is_sparse(each)}
     group = SingleWorker()
     native = replica.weights()
     initialize(job, replica, group, native)

@@ -54,6 +54,7 @@ class Training:
             monitor.give_up("its BatchNorm is synchronized over the workers")
         self._positions = {compat.handle_of(each): at for at, each in enumerate(self.variables)}
         self._given: dict[int, np.ndarray] = {}
+        self._given_rows: dict[int, np.ndarray] = {}
         self._applied = 0
         self._settings: dict[str, Any] = {}
 
@@ -75,6 +76,10 @@ class Training:
     def position(self, variable: Any) -> int | None:
         is_variable = isinstance(variable, compat.Variable | tf.Variable)
         return self._positions.get(compat.handle_of(variable)) if is_variable else None
+
+    def is_sparse(self, variable: Any) -> bool:
+        """Whether the optimizer gets this variable's gradient as `IndexedSlices`."""
+        return self.position(variable) in self._given_rows
 
     def use(self, optimizer: Any) -> None:
         if self.optimizer is None:
@@ -102,11 +107,13 @@ class Training:
 
     def add_gradients(self, variables: list[Any], gradients: list[Any]) -> None:
         for position, gradient in self._by_position(variables, gradients):
-            self.probe.add_gradient(position, gradient)
+            self.probe.add_gradient(position, _dense(gradient))
 
     def add_given(self, variables: list[Any], gradients: list[Any]) -> None:
         for position, gradient in self._by_position(variables, gradients):
-            self._given[position] = self._given.get(position, 0) + gradient
+            self._given[position] = self._given.get(position, 0) + _dense(gradient)
+            if isinstance(gradient, tf.IndexedSlices):
+                self._given_rows[position] = gradient.values.numpy()
 
     def rate(self) -> float:
         """A schedule's rates are worked out at the end, all at once."""
@@ -134,7 +141,9 @@ class Training:
         if updates and not self.monitor.is_dry:
             variables = enumerate(self.variables)
             given = [self._given.pop(at, np.zeros(tuple(each.shape))) for at, each in variables]
-            self.probe.updated(given, scale)
+            # TensorFlow clips a sparse gradient by the norm of its rows, before they are summed.
+            clipped = [self._given_rows.get(at, each) for at, each in enumerate(given)]
+            self.probe.updated(given, scale, norms_of=clipped)
         elif updates and self.monitor.log.updates % _REVIEW_EVERY < updates:
             self.review()
         if updates:
@@ -184,12 +193,14 @@ class Training:
             optimizer = wrapped.from_config(optimizer.get_config())
         return compat.get_optimizer(optimizer, self.model)
 
-    def _by_position(
-        self, variables: list[Any], gradients: list[Any]
-    ) -> Iterator[tuple[int, np.ndarray]]:
+    def _by_position(self, variables: list[Any], gradients: list[Any]) -> Iterator[tuple[int, Any]]:
         for variable, gradient in zip(variables, gradients, strict=True):
             if gradient is not None and (position := self.position(variable)) is not None:
-                yield position, tf.convert_to_tensor(gradient).numpy()
+                yield position, gradient
+
+
+def _dense(gradient: Any) -> np.ndarray:
+    return np.asarray(tf.convert_to_tensor(gradient))
 
 
 @contextmanager

@@ -142,7 +142,7 @@ class TorchWatcher:
             self.training = Training(self.monitor, call.modules, call.buffers)
             self.first_call = call
             self._calls.trained = call.modules
-            self._schedulers.hold_early_stopping(self._stack)
+            self._schedulers.install_on_lightning(self._stack)
         elif call.modules != self.training.modules:
             self.monitor.trains_again("the model that it trains")
         return self.training

@@ -73,6 +73,8 @@ def _cause(field: str, formulas: Pair[Formula], title: str, layer: str) -> Findi
         values = formulas.map(_clip)
         words = "gradient clipping is {values}"
         fix = "Keras's clipnorm clips each tensor; clip_grad_norm_ is Keras's global_clipnorm."
+        if not formulas.candidate.clip:
+            fix += " It must come between backward() and step()."
     elif field == "gradient_accumulation_steps":
         words = "{setting} is {values}"
         fix = (
@@ -126,7 +128,7 @@ def sparse_cause(tensors: list[str]) -> Finding:
     return Finding(
         "sparse_updates",
         "the sparse gradient of {layers} is squared for each occurrence of a token "
-        "by Keras's fit, and summed first by the other side",
+        "by Keras, and summed first by the other side",
         "Use nn.Embedding(sparse=True) with an optimizer from torch_impl.optimizers, or accept it "
         "with parity.accept=[sparse_updates].",
         layers=[split_name(name)[0] for name in tensors],

@@ -1,6 +1,7 @@
 """The loop stage: what a script does around its steps and across an epoch's end."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -92,9 +93,13 @@ def compare(evidence: ScriptEvidence, logs: Pair[ScriptLog]) -> None:
     slack = max(lengths) / epoch if any(log.streams for log in logs) else 0
     # No figure improves in a dry run, so early stopping by hand ends it after its patience.
     rule = max(logs, key=lambda log: log.updates).rule("early_stopping")
-    stopped_early = rule and 0 <= shorter.updates / epoch - rule.settings["patience"] <= 3
+    stopped_early = rule and 0 <= shorter.updates / epoch - rule.patience <= 3
     if not shorter.ended or (np.ptp(lengths) and (stopped_early or not shorter.is_whole)):
-        unseen = f"the run's length, and what the loops do after {min(lengths):,} steps"
+        why = "where a stopping rule may have ended" if shorter.ended else "the time limit of"
+        unseen = (
+            f"the run's length, and what the loops do after {min(lengths):,} steps "
+            f"({why} the dry run in {shorter.side})"
+        )
         evidence.not_looked_at.append(unseen)
     elif np.ptp(lengths) > slack and not evidence.causes.keys() & {"data", "workers"}:
         counts = logs.map(lambda log: f"{log.updates:,}" + " or more" * (not log.ended))
@@ -130,7 +135,7 @@ def _may_have_plateau_by_hand(log: ScriptLog, other: ScriptLog) -> bool:
     epoch = max((each.pass_ends[0] for each in (log, other) if each.pass_ends), default=math.inf)
     if np.ptp(log.rate_table, axis=1).any():
         return not log.schedules_rate
-    return log.updates <= (rule.settings["patience"] + 3) * epoch
+    return log.updates <= (rule.patience + 3) * epoch
 
 
 def _compare_rules(evidence: ScriptEvidence, logs: Pair[ScriptLog]) -> None:
@@ -138,10 +143,11 @@ def _compare_rules(evidence: ScriptEvidence, logs: Pair[ScriptLog]) -> None:
         rules = [log.rule(kind) for log in logs]
         keras, torch = rules
         if keras and torch:
-            for name in keras.settings:
+            known = [name for name in keras.settings if name in torch.settings]
+            for name in known:
                 values = Pair(keras.settings[name], torch.settings[name])
                 _compare_setting(evidence, kind, name, values)
-            evidence.not_looked_at.append(f"the metric and threshold of {title}")
+            evidence.not_looked_at.append(f"all of {title} but its {', '.join(known)}")
         elif keras or torch:
             lacking = logs[rules.index(None)]
             other = logs[1 - rules.index(None)]
@@ -155,11 +161,15 @@ def _compare_rules(evidence: ScriptEvidence, logs: Pair[ScriptLog]) -> None:
         evidence.not_looked_at.append("any early stopping or plateau rule that is written by hand")
 
 
-def _compare_setting(evidence: ScriptEvidence, kind: str, name: str, values: Pair[float]) -> None:
-    if math.isclose(*values, rel_tol=1e-6):
+def _compare_setting(evidence: ScriptEvidence, kind: str, name: str, values: Pair[Any]) -> None:
+    are_words = isinstance(values.reference, str)
+    if len(set(values)) == 1 or (not are_words and math.isclose(*values, rel_tol=1e-6)):
         return
     words = "the {name} of {rule} is {values}"
     fix = "Use the same settings."
+    if name == "data":
+        words = "the data whose metric {rule} follows is {values}"
+        fix = "Monitor the same metric."
     if (kind, name) == ("plateau", "patience"):
         words += ", counted as Keras does"
         fix = "PyTorch waits one epoch more, so give it Keras's patience less one."

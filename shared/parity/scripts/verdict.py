@@ -90,7 +90,9 @@ def _compare(evidence: ScriptEvidence, logs: Logs, port: ScriptReply) -> Pair[Po
     elif port.evaluation_loss_differs is None and samples:
         evidence.not_looked_at.append("the evaluation's loss")
     elif not logs["tf"][0].replays_step:
-        evidence.not_looked_at.append("the evaluation's loss in tf")
+        evidence.not_looked_at.append(
+            "the evaluation's loss in tf (the script computes it by hand)"
+        )
     evidence.not_looked_at.append("the metrics")
     return samples
 

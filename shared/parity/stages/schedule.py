@@ -22,6 +22,8 @@ class Schedules:
 
     sides: Sides
     rates: Pair[np.ndarray]
+    planned_steps: int
+    """How many steps the longer one had to begin with."""
 
     @classmethod
     def of(cls, sides: Sides, rates: Pair[np.ndarray]) -> "Schedules":
@@ -29,7 +31,8 @@ class Schedules:
         changing = [r.shape[1] for r in rates if r.shape[1] < 2 or np.ptp(r[:, -2:], axis=1).any()]
         steps = min(changing, default=max(LATE_STEP, *(each.shape[1] for each in rates)))
         columns = np.arange(steps)
-        return cls(sides, rates.map(lambda each: each.take(columns, axis=1, mode="clip")))
+        padded = rates.map(lambda each: each.take(columns, axis=1, mode="clip"))
+        return cls(sides, padded, max(each.shape[1] for each in rates))
 
     def compare(
         self,
@@ -39,8 +42,12 @@ class Schedules:
         checked_steps: int,
         run_length: int,
         updates_differ: bool,
+        update_rtol: float,
     ) -> np.ndarray:
-        """Returns the reference's rates, up to the step at which the sides part."""
+        """Returns the reference's rates, up to the step at which the sides part.
+
+        Rates within `update_rtol` of each other give updates that agree.
+        """
         measure, causes = self._measure(momentum_causes)
         rates = self.rates.reference[0]
         end = end_of_decay(rates)
@@ -52,6 +59,8 @@ class Schedules:
             (evidence.doubts if fix else evidence.warnings).append(late)
         elif not measure.differs or measure.step > checked_steps:
             evidence.add([measure], lambda: causes)
+        elif not updates_differ and (cause := self._slow_parting(checked_steps, update_rtol)):
+            evidence.add([measure], lambda: [cause])
         elif not updates_differ:
             words = (
                 "The optimizers' schedules differ within the checked steps and yet their updates "
@@ -63,7 +72,7 @@ class Schedules:
         from_config = all(info.recipe.follows_plan for info in self.sides.infos)
         if np.ptp(rates) and not from_config and "schedule" not in evidence.excused:
             words = "The rates agree over {steps:,} steps."
-            evidence.note(Finding("schedule", words, steps=len(rates)))
+            evidence.note(Finding("schedule", words, steps=min(len(rates), self.planned_steps)))
         return np.asarray(rates)
 
     def causes_of(self, observed: np.ndarray) -> list[Finding]:
@@ -75,14 +84,26 @@ class Schedules:
         rates = planned if np.allclose(planned[:, : len(apart)], observed) else observed
         return [self._cause(rates[0], rates[1], int(apart.argmax()) + 1)]
 
+    def _slow_parting(self, checked_steps: int, update_rtol: float) -> Finding | None:
+        """Names, where they are furthest apart, rates that begin too close for updates to show."""
+        expected, actual = self._by_group()
+        checked = np.s_[:, :checked_steps]
+        if not np.allclose(actual[checked], expected[checked], rtol=update_rtol, atol=0):
+            return None
+        group, column = np.unravel_index(np.abs(expected - actual).argmax(), expected.shape)
+        return self._cause(expected[group], actual[group], int(column) + 1)
+
+    def _by_group(self) -> Pair[np.ndarray]:
+        expected, actual = self.rates
+        same_groups = len(expected) == len(actual)
+        return Pair(*np.broadcast_arrays(expected if same_groups else expected[:1], actual))
+
     def _measure(self, momentum_causes: list[Finding]) -> tuple[Measure, list[Finding]]:
         """At the first step that differs, or else at the one that comes nearest to it.
 
         `momentum_causes` are differences that show at the first change of rate.
         """
-        expected, actual = self.rates
-        same_groups = len(expected) == len(actual)
-        expected, actual = np.broadcast_arrays(expected if same_groups else expected[:1], actual)
+        expected, actual = self._by_group()
         # Keras computes schedules in float32, and a power's rounding grows with its exponent.
         exponent = 1 + np.cumsum(np.diff(expected, prepend=expected[:, :1]) != 0, axis=1)
         tolerance = NOISE_FACTOR * 2.0**-24 * (np.abs(expected).max() + exponent * np.abs(expected))

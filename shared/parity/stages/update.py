@@ -115,6 +115,14 @@ class Updates:
         counts = {each.steps_per_update for step in self._steps for each in step.optimizer.values()}
         return counts.pop() if len(counts) == 1 else 1
 
+    @property
+    def rtol(self) -> float:
+        """The largest factor, less one, by which all updates of a step could differ and agree."""
+        by_step: dict[int, float] = {}
+        for each in (each for each in self._measures if each.stage == "update" and each.size):
+            by_step[each.step] = min(by_step.get(each.step, math.inf), each.tolerance / each.size)
+        return max(by_step.values(), default=0.0)
+
     def matched_formulas(self) -> dict[str, Formula]:
         """By tensor, the reference's formula, where it also gives the candidate's updates."""
         expected = {name: h.expected for name, h in self._histories.items() if h.expected}

@@ -8,6 +8,7 @@ SHAPE = (24, 20, 3)
 TRAIN, VALIDATION = 172, 48  # Six batches, the last of 12; three for each of two workers.
 BATCH, EPOCHS = 32, 4
 RATE, DECAY, CLIP = 0.1, 0.5, 1.0
+TIGHT_CLIP = 0.05
 DROPOUT = 0.25
 NOISE = 12.0  # In levels of 255.
 CLASS_WEIGHTS = [0.5 + 0.25 * label for label in range(10)]

@@ -1,10 +1,13 @@
-"""A masked GRU that is saved, loaded and then fitted for ever. With `tape`, a loop fits it."""
+"""A masked GRU that is saved, loaded and then fitted for ever. With `tape`, a loop fits it.
+
+That loop clips by the global norm with `clip`, after making the gradients dense with `dense`.
+"""
 
 import digits
 import keras
 import tensorflow as tf
 
-path, words = digits.command_line("tape")
+path, words = digits.command_line("tape clip dense")
 tokens, labels = digits.as_tokens(path)
 layers = keras.layers
 model = keras.Sequential(
@@ -27,4 +30,9 @@ for _ in range(digits.FOR_EVER if "tape" in words else 0):
         with tf.GradientTape() as tape:
             losses = keras.losses.sparse_categorical_crossentropy(y, model(x, training=True))
             loss = tf.reduce_mean(losses) + sum(model.losses)
-        model.optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+        gradients = tape.gradient(loss, model.trainable_weights)
+        if "dense" in words:
+            gradients = [tf.convert_to_tensor(each) for each in gradients]
+        if "clip" in words:
+            gradients, _ = tf.clip_by_global_norm(gradients, digits.TIGHT_CLIP)
+        model.optimizer.apply(gradients, model.trainable_weights)

@@ -1,4 +1,4 @@
-"""Lightning's Trainer. Words: ddp. Faults: interval_step."""
+"""Lightning's Trainer. Words: ddp, plateau. Faults: interval_step, on_training."""
 
 import digits
 import lightning as L
@@ -9,10 +9,11 @@ from torch.utils.data import DataLoader
 
 
 class Classifier(L.LightningModule):
-    def __init__(self, interval):
+    def __init__(self, interval, plateau_metric):
         super().__init__()
         self.net = torch_net.Net()
         self.interval = interval
+        self.plateau_metric = plateau_metric
 
     def forward(self, images):
         return self.net(images)
@@ -31,20 +32,28 @@ class Classifier(L.LightningModule):
 
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.parameters(), digits.RATE * self.trainer.world_size)
+        if self.plateau_metric:
+            scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "min", 0.5, 1)
+            return [optimizer], [{"scheduler": scheduler, "monitor": self.plateau_metric}]
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, digits.DECAY)
         return [optimizer], [{"scheduler": scheduler, "interval": self.interval}]
 
 
 if __name__ == "__main__":
-    path, words = digits.command_line("ddp interval_step")
+    path, words = digits.command_line("ddp plateau interval_step on_training")
     L.seed_everything(0)
     train, validation = torch_net.load(path)
     layout = {"strategy": "ddp", "devices": 2} if "ddp" in words else {"devices": 1}
+    metric = ("loss" if "on_training" in words else "val_loss") if "plateau" in words else None
     trainer = L.Trainer(
-        max_epochs=digits.EPOCHS, gradient_clip_val=digits.CLIP, accelerator="cpu", **layout
+        max_epochs=digits.EPOCHS,
+        gradient_clip_val=digits.CLIP,
+        callbacks=[L.pytorch.callbacks.EarlyStopping(metric, patience=3)] if metric else [],
+        accelerator="cpu",
+        **layout,
     )
     trainer.fit(
-        Classifier("step" if "interval_step" in words else "epoch"),
+        Classifier("step" if "interval_step" in words else "epoch", metric),
         DataLoader(train, digits.BATCH, shuffle=True),
         DataLoader(validation, digits.BATCH),
     )

@@ -1,4 +1,4 @@
-"""The port of keras_tokens.py: packed sequences from an IterableDataset. Faults: later_penalty."""
+"""The port of keras_tokens.py, from an IterableDataset. Words: clip. Faults: later_penalty."""
 
 import digits
 import torch
@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, IterableDataset
 
-path, words = digits.command_line("later_penalty")
+path, words = digits.command_line("clip later_penalty")
 tokens, labels = map(torch.tensor, digits.as_tokens(path))
 
 
@@ -37,5 +37,7 @@ for epoch in range(digits.FOR_EVER):
         strength = 0.1 if "later_penalty" in words and epoch > 2 else 0.01
         loss += strength * model.head.weight.square().sum()
         loss.backward()
+        if "clip" in words:
+            nn.utils.clip_grad_norm_(model.parameters(), digits.TIGHT_CLIP)
         optimizer.step()
         optimizer.zero_grad()

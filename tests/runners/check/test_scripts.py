@@ -53,11 +53,20 @@ def test_each_fault_is_named(check_scripts, words, kinds, said):
     assert_fails(check_scripts("keras_fit", f"torch_loop {words}"), kinds, said)
 
 
-@pytest.mark.parametrize("keras", ["keras_tokens", "keras_tokens tape"])
-def test_scripts_that_never_end_are_stopped_and_pass(check_scripts, keras):
-    result = check_scripts(keras, "torch_tokens", "parity.accept=[initializers]")
+@pytest.mark.parametrize(
+    ("keras", "torch"),
+    [("keras_tokens", "torch_tokens"), ("keras_tokens tape dense clip", "torch_tokens clip")],
+)
+def test_scripts_that_never_end_are_stopped_and_pass(check_scripts, keras, torch):
+    result = check_scripts(keras, torch, "parity.accept=[initializers]")
     assert_passes(result, "initializers")
     assert "the run's length" in result["summary"] and "raised" not in str(result["warnings"])
+
+
+def test_a_sparse_gradient_is_clipped_by_its_rows_to_the_scripts_own_limit(check_scripts):
+    keys = "parity.accept=[initializers]"
+    result = check_scripts("keras_tokens tape clip", "torch_tokens clip", keys)
+    assert_fails(result, "sparse_updates")
 
 
 def test_a_loss_that_changes_in_a_later_epoch_gets_no_verdict(check_scripts):
@@ -72,6 +81,12 @@ def test_a_rate_is_compared_long_after_the_steps_that_ran(check_scripts):
 def test_a_plateau_rule_is_compared_by_its_settings_under_keras_2(check_scripts):
     result = check_scripts("keras_fit tf_data plateau", "torch_loop patience", "model.keras=2")
     assert_fails(result, "plateau", "2 in tf and 6 in torch")
+
+
+def test_stopping_rules_must_follow_the_same_data(check_scripts):
+    assert_passes(check_scripts("keras_fit plateau", "lit_trainer plateau"))
+    result = check_scripts("keras_fit plateau", "lit_trainer plateau on_training")
+    assert_fails(result, "early_stopping plateau", "validation in tf and training in torch")
 
 
 def test_the_users_files_stay_and_the_report_shows_samples(check_scripts, tmp_path):

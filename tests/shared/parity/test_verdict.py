@@ -20,7 +20,8 @@ from twinrun.shared.records import from_json, to_json
 def test_equal_traces_pass_and_every_stage_that_measures_has_measured():
     verdict = check("model.init=own")
     assert (verdict.verdict, verdict.worst_ratio) == ("pass", 0)
-    assert {each.stage for each in verdict.measures} == set(STAGES) - {"settings"}
+    of_scripts = {"data", "loop", "workers"}
+    assert {each.stage for each in verdict.measures} == set(STAGES) - {"settings"} - of_scripts
     assert from_json(Verdict, to_json(verdict)) == verdict
 
 

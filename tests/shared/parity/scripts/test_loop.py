@@ -6,7 +6,7 @@ from tests.shared.parity.scripts.logs import causes, compared, run
 from twinrun.shared.parity.scripts.loop import comparable_updates
 from twinrun.shared.script.log import Rule
 
-SETTINGS = {"factor": 0.5, "patience": 2.0}
+SETTINGS = {"factor": 0.5, "patience": 2.0, "mode": "min"}
 PLATEAU = [Rule("plateau", SETTINGS)]
 
 
@@ -20,6 +20,8 @@ def halving(epoch):
         ({"rules": PLATEAU}, False),
         ({"rules": [Rule("plateau", SETTINGS | {"patience": 3.0})]}, False),
         ({"rules": [Rule("plateau", SETTINGS | {"factor": 0.1})]}, True),
+        ({"rules": [Rule("plateau", SETTINGS | {"mode": "max"})]}, True),
+        ({"rules": [Rule("plateau", SETTINGS | {"data": "training"})]}, False),
         ({}, True),
         ({"may_stop_by_hand": True}, True),
         ({"may_stop_by_hand": True, "rate": halving}, False),

@@ -24,6 +24,15 @@ def test_another_rate_shows_in_the_first_update():
     assert failure(check(rates=np.full(RUN_LENGTH, 0.02))) == ("update", "rate")
 
 
+def test_rates_that_part_too_slowly_for_the_updates_to_show_it_still_fail():
+    def cosine(steps):
+        return 0.005 * (1 + np.cos(np.pi * np.minimum(STEP / steps, 1)))
+
+    verdict = check(reference=Network(rates=cosine(450)), rates=cosine(420))
+    assert failure(verdict) == ("schedule", "schedule")
+    assert "at step 282 it is 0.00309465 in tf and 0.00246768 in torch" in verdict.divergence.cause
+
+
 def test_a_schedule_that_is_one_step_out_is_named():
     verdict = check(reference=Network(rates=dropping_after(500)), rates=dropping_after(499))
     assert "one step out" in verdict.divergence.cause
