@@ -28,6 +28,7 @@ Difference = Literal[
     "initializers",
     "sparse_updates",
     "recurrent_dropout",
+    "monitored_metric",
 ]
 """The differences that `parity.accept` can name."""
 

@@ -17,6 +17,8 @@ Part = Literal["input", "target", "weight"]
 PARTS: tuple[Part, ...] = get_args(Part)
 """In the order of `Examples`."""
 RuleKind = Literal["early_stopping", "plateau"]
+LOSS, OTHER_METRIC, UNKNOWN_METRIC = "the loss", "another metric", "unknown"
+"""What a rule's `metric` may be."""
 LoopFault = Literal[
     "stale_gradients",
     "lost_gradients",

@@ -13,7 +13,7 @@ from keras import callbacks
 
 from tf_impl import compat
 from twinrun.shared.data.dataset import Examples
-from twinrun.shared.script.log import Rule
+from twinrun.shared.script.log import LOSS, OTHER_METRIC, Rule
 
 if TYPE_CHECKING:
     from tf_impl.script.watcher import KerasWatcher
@@ -212,6 +212,9 @@ def _rule_of(callback: callbacks.Callback) -> Rule | None:
         settings["mode"] = mode
     elif metric.endswith(("loss", "acc", "accuracy")):
         settings["mode"] = "min" if metric.endswith("loss") else "max"
+    # A metric that is wanted low, such as val_mae, may be the loss under another name.
+    if metric in ("loss", "val_loss") or settings.get("mode") == "max":
+        settings["metric"] = LOSS if metric in ("loss", "val_loss") else OTHER_METRIC
     return Rule(kind, settings)
 
 

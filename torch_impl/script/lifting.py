@@ -1,18 +1,17 @@
 """Lifts the loss and the targets out of a PyTorch script's loop."""
 
-import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
 from torch_impl.compat import tensors_in
 from torch_impl.script.calls import Call, sources_of
-from torch_impl.script.operations import to_numpy
+from torch_impl.script.operations import is_loss, to_numpy
 from twinrun.shared.model.description import Tensors
 from twinrun.shared.script.tape import Losses, Program, UnsupportedLossError
 
-_IS_LOSS = re.compile("loss|entropy|kl_div").search
 _RTOL = 1e-3
 
 
@@ -47,23 +46,45 @@ class LiftedLosses:
 
     def evaluated(self, call: Call) -> Tensors:
         """The targets of an evaluation, if it has any like those of training."""
+        return _by_sample(self._evaluation_targets(call), call.size)
+
+    def training_loss_of(self, call: Call) -> Tensor | None:
+        """The loss that training would give an evaluation's batch, if it can be computed."""
+        targets = self._evaluation_targets(call)
+        programs = self.training.for_batch(call.size, is_update=False)
+        sources = sources_of(call.modules, call.outputs)
+        if not programs or len(targets) != len(self.forms):
+            return None
+        ((program, _, factor),) = programs
+        # The outputs may have other shapes in eval mode, or lack what the loss takes of them.
+        with torch.no_grad(), suppress(KeyError, IndexError, RuntimeError, ValueError):
+            copies = [each.clone() for each in targets]
+            losses = program(lambda name: sources[name].clone(), copies, Tensor.clone)
+            return factor * total_of(losses)
+        return None
+
+    def _evaluation_targets(self, call: Call) -> list[Tensor]:
         assert call.tape
         try:
             _, found = call.tape.program(call.tape.results_of(bool), call.size, self._full_size)
             self._note_term(call, training=False)
         except UnsupportedLossError:
-            return {}
+            return []
         fitting = [each for each in found if (each.shape[1:], each.dtype) in self.forms]
-        return _by_sample(fitting[:1], call.size) if len(self.forms) == 1 else {}
+        return fitting[:1] if len(self.forms) == 1 else []
 
     def _note_term(self, call: Call, *, training: bool) -> None:
         assert call.tape
-        results = call.tape.results_of(_IS_LOSS)
+        results = call.tape.results_of(is_loss)
         if training not in self.terms and len(results) == 1:
             known = self.training.constants
             program, targets = call.tape.program(results, call.size, self._full_size, known)
             if len(targets) == 1:
                 self.terms[training] = program
+
+
+def total_of(losses: Sequence[Tensor]) -> Tensor:
+    return torch.stack([each.sum() for each in losses]).sum()
 
 
 def _by_sample(targets: list[Tensor], size: int) -> Tensors:
@@ -84,7 +105,7 @@ def _reproduces(
     for results, by in ((losses, outputs), (repeated, copies)):
         if not all(each.requires_grad for each in results):
             return False
-        total = torch.stack([each.sum() for each in results]).sum()
+        total = total_of(results)
         gradients = torch.autograd.grad(total, [*by.values()], retain_graph=True, allow_unused=True)
         values.append([total, *(each for each in gradients if each is not None)])
     rtol = 0.1 if call.autocast else _RTOL

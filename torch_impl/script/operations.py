@@ -1,6 +1,7 @@
 """Records PyTorch's operations on a `Tape`, and repeats them in the check's precision."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch_impl.compat import flattened, tensors_in
 from twinrun.shared.script.tape import Operation, Tape
 from twinrun.shared.script.updates import some_values
 
+is_loss = re.compile("loss|entropy|kl_div").search
 _PICKING = ("__getitem__", "index_select", "narrow")
 _FROM_ARRAYS = ("tensor", "as_tensor")
 _CLASS_WEIGHTS = ("weight", "pos_weight")
@@ -36,6 +38,8 @@ class OperationRecorder(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.tape: Tape | None = None
+        self.on_loss: Callable[[str, Tensor, int], None] = lambda *_: None
+        """Gets each loss function's name, result and number of rows, with or without a tape."""
 
     def is_per_sample(self, tensor: Tensor, size: int) -> bool:
         """Labels may have been flattened, with several rows for each sample."""
@@ -52,6 +56,9 @@ class OperationRecorder(TorchFunctionMode):
         kwargs = kwargs or {}
         tape = self.tape
         result = func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
+        if is_loss(name) and isinstance(result, Tensor):
+            self.on_loss(name, result, (*tensors_in(args, kwargs)[0].shape, 1)[0])
         if tape and tape is self.tape:
             outputs = [args[0]] if func is Tensor.__setitem__ else tensors_in(result)
             if outputs:

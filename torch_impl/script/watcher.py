@@ -21,12 +21,14 @@ from torch_impl.compat import as_wrapped_by_scheduler, tensors_in
 from torch_impl.inspect.precision import HalfPrecisionOverride
 from torch_impl.script import processes, saving
 from torch_impl.script.calls import Call, ModelCalls
-from torch_impl.script.lifting import LiftedLosses
+from torch_impl.script.lifting import LiftedLosses, total_of
 from torch_impl.script.loaders import Loaders
 from torch_impl.script.operations import to_numpy
+from torch_impl.script.rules import StoppingRules
 from torch_impl.script.schedulers import Schedulers, rates_of
 from torch_impl.script.training import Training
 from twinrun.shared.distributed.job import Job
+from twinrun.shared.script.loss_history import WHOLE, Data, LossHistory
 from twinrun.shared.script.monitor import Monitor
 from twinrun.shared.script.overlay.redirection import Overlay
 from twinrun.shared.script.tape import UnsupportedLossError
@@ -48,6 +50,8 @@ class TorchWatcher:
         self._calls = ModelCalls(monitor, self._on_evaluation)
         self._loaders = Loaders(monitor, self._calls.end_evaluation)
         self._schedulers = Schedulers(monitor)
+        self._history = LossHistory(job.config.layout.workers)
+        self._rules = StoppingRules(monitor, self._history, self._calls.end_evaluation)
         self._stack = ExitStack()
         self._first_states: dict[Optimizer, dict[Tensor, Any]] = {}
         self._open_steps = 0
@@ -77,7 +81,9 @@ class TorchWatcher:
                 stack.enter_context(each)
             self._install_processes(stack)
             self._schedulers.install(stack)
+            self._rules.install(stack)
             self._calls.install(stack)
+            self._calls.recorder.on_loss = self._on_loss
             self._calls.before_call = self._before_call
             yield
 
@@ -88,9 +94,19 @@ class TorchWatcher:
         return self._schedulers.carried_on(self.training.optimizer)
 
     def _before_call(self) -> None:
+        self._history.begin_batch()
         log = self.monitor.log
         if self.training and log.updates <= len(log.probes):
             self.training.probe.check_weights()
+
+    def _on_loss(self, name: str, loss: Tensor, size: int) -> None:
+        if self._history.is_wanted and not self._calls.is_inside:
+            self._history.add(name, loss.detach().mean().item(), size)
+
+    def _file_batch(self, data: Data, loss: Tensor | None, size: int) -> None:
+        if loss is not None:
+            self._history.add(WHOLE, loss.item(), size)
+        self._history.file_batch(data)
 
     def _on_evaluation(self, call: Call) -> None:
         assert self.training
@@ -99,6 +115,8 @@ class TorchWatcher:
         if batch and _digest(batch) == _digest(call):  # A metric of the training batch.
             return
         self._loaders.evaluated()
+        if self._history.is_wanted:
+            self._file_batch("validation", self.losses.training_loss_of(call), call.size)
         with_modes = self.training.with_modes.items()
         if modules := [name for name, each in with_modes if each in call.in_training_mode]:
             self.monitor.fault("evaluates_in_train_mode", modules)
@@ -119,6 +137,8 @@ class TorchWatcher:
                 targets = self.losses.trained(call, tensors_in(args[0]), verify=not monitor.is_dry)
             except UnsupportedLossError as error:
                 monitor.give_up(str(error))
+            if self._history.is_wanted:
+                self._file_batch("training", total_of(tensors_in(args[0])), call.size)
             self._left_in_eval += training.left_in_eval(call.in_training_mode)
             if self._checks_weights and monitor.is_dry:
                 self._checks_weights = False
@@ -142,7 +162,7 @@ class TorchWatcher:
             self.training = Training(self.monitor, call.modules, call.buffers)
             self.first_call = call
             self._calls.trained = call.modules
-            self._schedulers.install_on_lightning(self._stack)
+            self._rules.install_on_lightning(self._stack)
         elif call.modules != self.training.modules:
             self.monitor.trains_again("the model that it trains")
         return self.training

@@ -13,7 +13,7 @@ from twinrun.shared.script.log import ScriptLog
 from twinrun.shared.script.mapping import Mapping
 from twinrun.shared.script.matching import partners
 
-_FEW = 0.05
+_OF_VALUES = ("input_scale", "input_reshape", "channel_order", "input_values")
 _VARYING = 0.2
 """With a larger share of its samples new in each pass, a side augments them."""
 
@@ -60,12 +60,10 @@ def _compare_training(
     found = _matches(pools)
     missing = found.map(lambda each: float(np.mean(each < 0)))
     uncertain = max(pool.unseen for pool in pools) > _VARYING
-    if min(missing) > 1 - _FEW:
-        causes = values.input_causes(pools, "training", augmented=uncertain)
+    if min(missing) and (causes := _value_causes(pools, min(missing), augmented=uncertain)):
         for each in causes:
             evidence.fail("data", each)
-        if causes:
-            return
+        return
     if cause := values.target_cause(pools, found.candidate, "training"):
         evidence.fail("data", cause)
     for index, (side, other) in enumerate((("tf", "torch"), ("torch", "tf"))):
@@ -93,6 +91,16 @@ def _compare_training(
         _compare_statistics(evidence, logs, pools)
     elif cause := statistics.balance_cause(pools):
         evidence.fail("data", cause)
+
+
+def _value_causes(pools: Pair[Pool], missing: float, *, augmented: bool) -> list[Finding]:
+    """Why the training samples may be the same, though a share of them is `missing`."""
+    causes = []
+    if missing > 1 - values.FEW:
+        causes = values.input_causes(pools, "training", augmented=augmented)
+    is_vague = all(cause.kind == "input_values" for cause in causes)
+    column = values.feature_cause(pools) if is_vague and not augmented else None
+    return [column] if column else causes
 
 
 def _new_in_second_pass(ranks: list[ScriptLog]) -> float | None:
@@ -176,7 +184,7 @@ def _compare_evaluation(
     extra = Pair(
         *(int(np.sum(held & (each < 0))) for held, each in zip(held_out, found, strict=True))
     )
-    if not any(extra) or evidence.has("leak", "input_scale", "input_reshape", "channel_order"):
+    if not any(extra) or evidence.has("leak", *_OF_VALUES):
         return
     unmatched = all((each < 0).all() for each in found)
     if unmatched and (causes := values.input_causes(pools, "evaluation's", augmented=False)):

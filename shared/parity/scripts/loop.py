@@ -9,7 +9,7 @@ from twinrun.shared.parity.findings import Finding
 from twinrun.shared.parity.scripts.evidence import ScriptEvidence
 from twinrun.shared.parity.sides import Pair
 from twinrun.shared.parity.stages.schedule import end_of_decay
-from twinrun.shared.script.log import LoopFault, ScriptLog
+from twinrun.shared.script.log import LOSS, OTHER_METRIC, UNKNOWN_METRIC, LoopFault, ScriptLog
 
 _FAULTS: dict[LoopFault, tuple[str, dict[str, str]]] = {
     "stale_gradients": (
@@ -38,6 +38,7 @@ _FAULTS: dict[LoopFault, tuple[str, dict[str, str]]] = {
     ),
 }
 _RULES = {"early_stopping": "early stopping", "plateau": "the plateau rule"}
+_METRIC = "monitored_metric"
 
 
 def review(evidence: ScriptEvidence, log: ScriptLog, *, steps_agree: bool) -> None:
@@ -143,11 +144,13 @@ def _compare_rules(evidence: ScriptEvidence, logs: Pair[ScriptLog]) -> None:
         rules = [log.rule(kind) for log in logs]
         keras, torch = rules
         if keras and torch:
-            known = [name for name in keras.settings if name in torch.settings]
+            known = [name for name in keras.settings if name in torch.settings and name != "metric"]
             for name in known:
                 values = Pair(keras.settings[name], torch.settings[name])
                 _compare_setting(evidence, kind, name, values)
             evidence.not_looked_at.append(f"all of {title} but its {', '.join(known)}")
+            metrics = Pair(keras, torch).map(lambda rule: rule.settings.get("metric"))
+            _compare_metrics(evidence, title, metrics)
         elif keras or torch:
             lacking = logs[rules.index(None)]
             other = logs[1 - rules.index(None)]
@@ -156,9 +159,23 @@ def _compare_rules(evidence: ScriptEvidence, logs: Pair[ScriptLog]) -> None:
                 fix = "Use ReduceLROnPlateau on both sides."
                 evidence.fail("loop", Finding(kind, words, fix, side=lacking.side))
             else:
-                evidence.not_looked_at.append(f"{title}, of which {lacking.side} declares none")
+                unseen = f"{title}, which {lacking.side} lacks or has written by hand"
+                evidence.not_looked_at.append(unseen)
     if not any(log.rules for log in logs) and any(log.may_stop_by_hand for log in logs):
         evidence.not_looked_at.append("any early stopping or plateau rule that is written by hand")
+
+
+def _compare_metrics(evidence: ScriptEvidence, rule: str, metrics: Pair[Any]) -> None:
+    fix = "Monitor the same metric. Keras's default is the validation loss."
+    if set(metrics) == {LOSS, OTHER_METRIC}:
+        finding = Finding(_METRIC, "{rule} follows {metrics}", fix, rule=rule, metrics=metrics)
+        for cause in evidence.take_accepted([finding]):
+            evidence.fail("loop", cause)
+    elif metrics == (LOSS, UNKNOWN_METRIC):
+        words = "In {reference}, {rule} follows the loss, and in {candidate} it does not seem to"
+        evidence.doubt_unless_accepted([Finding(_METRIC, words, fix, rule=rule)])
+    elif metrics != (LOSS, LOSS):
+        evidence.not_looked_at.append(f"which metric {rule} follows")
 
 
 def _compare_setting(evidence: ScriptEvidence, kind: str, name: str, values: Pair[Any]) -> None:

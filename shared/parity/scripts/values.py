@@ -10,10 +10,13 @@ from twinrun.shared.parity.sides import Pair
 from twinrun.shared.script.log import of_part
 from twinrun.shared.script.matching import DATA_RTOL, flat, lookalikes, partners
 
+FEW = 0.05
+"""The share of samples that may match by chance, such as those of all zeros."""
 _FITTED_ROWS = 32
 _MAX_ROWS = 8192
 _NEARLY_ALIKE = 0.95
 _MAX_CHANNELS = 4
+_MAX_FEATURES = 128
 _SAME_SCALING = "Scale the inputs alike, in the pipeline or in the model."
 
 
@@ -22,9 +25,29 @@ def input_causes(pools: Pair[Pool], what: str, *, augmented: bool) -> list[Findi
     causes = []
     for name in of_part(pools.reference.arrays, "input"):
         expected, given = (pool.arrays[name] for pool in pools)
-        if (partners(flat(given[:_MAX_ROWS]), flat(expected)) < 0).all():
+        if np.mean(partners(flat(given[:_MAX_ROWS]), flat(expected)) >= 0) < FEW:
             causes += _causes_in(expected, given, what, augmented)
     return causes
+
+
+def feature_cause(pools: Pair[Pool]) -> Finding | None:
+    """For rows of a table that are the same on both sides but for one column."""
+    expected, given = pools.map(lambda pool: pool.inputs)
+    is_table = all(x.ndim <= 2 for x in of_part(pools.reference.arrays, "input").values())
+    if not (is_table and 1 < expected.shape[1] <= _MAX_FEATURES):
+        return None
+
+    def agree_without(column: int, rows: int | None) -> bool:
+        one, other = (np.delete(each, column, axis=1) for each in (expected, given))
+        return all((partners(x[:rows], y) >= 0).all() for x, y in ((one, other), (other, one)))
+
+    columns = [at for at in range(expected.shape[1]) if agree_without(at, _FITTED_ROWS)]
+    columns = [at for at in columns if agree_without(at, None)]
+    if len(columns) != 1:
+        return None
+    words = "the training inputs are the same samples but for column {column}, counted from 0"
+    fix = "Fill its missing values, and encode and scale it, alike."
+    return Finding("input_values", words, fix, column=columns[0])
 
 
 def target_cause(pools: Pair[Pool], found: np.ndarray, what: str) -> Finding | None:

@@ -131,7 +131,11 @@ class Schedules:
         def cause(kind: str, words: str, fix: str) -> Finding:
             rates = Pair(float(expected[step - 1]), float(actual[step - 1]))
             words = "the learning rate" + words + ": at step {step} it is {rates}"
-            return Finding(kind, words, fix, step=step, rates=rates)
+            at = int(np.abs(expected - actual).argmax())
+            widest = Pair(float(expected[at]), float(actual[at]))
+            if np.isclose(*rates, rtol=0.01, atol=0) and not np.isclose(*widest, rtol=0.01, atol=0):
+                words += ", and at step {later} {widest}"  # The first gap looks like rounding.
+            return Finding(kind, words, fix, step=step, rates=rates, later=at + 1, widest=widest)
 
         def close(one: np.ndarray, other: np.ndarray) -> bool:
             return len(one) > 0 and np.allclose(one, other, rtol=1e-4, atol=0)

@@ -1,4 +1,4 @@
-"""Lightning's Trainer. Words: ddp, plateau. Faults: interval_step, on_training."""
+"""Lightning's Trainer. Words: ddp, plateau. Faults: interval_step, on_training, on_accuracy."""
 
 import digits
 import lightning as L
@@ -40,11 +40,12 @@ class Classifier(L.LightningModule):
 
 
 if __name__ == "__main__":
-    path, words = digits.command_line("ddp plateau interval_step on_training")
+    path, words = digits.command_line("ddp plateau interval_step on_training on_accuracy")
     L.seed_everything(0)
     train, validation = torch_net.load(path)
     layout = {"strategy": "ddp", "devices": 2} if "ddp" in words else {"devices": 1}
     metric = ("loss" if "on_training" in words else "val_loss") if "plateau" in words else None
+    metric = "val_accuracy" if "on_accuracy" in words else metric
     trainer = L.Trainer(
         max_epochs=digits.EPOCHS,
         gradient_clip_val=digits.CLIP,

@@ -13,7 +13,8 @@ OPTIONS = """workers by_hand scale_inside halves accumulate augment flip class_w
 late_drop"""
 FAULTS = """unscaled offset bgr reshape labels_shifted batch_size drop_last no_shuffle other_split
 leak eval_unscaled eval_loss no_zero_grad late_zero_grad no_clip scheduler_each_batch stays_in_eval
-no_eval_mode strong_noise no_late_drop patience short_run clamps summed_loss"""
+no_eval_mode strong_noise no_late_drop patience short_run clamps summed_loss
+on_accuracy"""
 IMPLIED = {"strong_noise": "augment", "no_late_drop": "late_drop", "patience": "plateau"}
 
 path, words = digits.command_line(f"{OPTIONS} {FAULTS}")
@@ -176,7 +177,7 @@ def main():
         print(epoch, loss, accuracy)
         torch.save(model.state_dict(), "best.pt")
         if "plateau" in words:
-            scheduler.step(loss)
+            scheduler.step(accuracy if "on_accuracy" in words else loss)
             best, waited = (loss, 0) if loss < best else (best, waited + 1)
             if waited >= 3:
                 break

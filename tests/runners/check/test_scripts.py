@@ -89,6 +89,16 @@ def test_stopping_rules_must_follow_the_same_data(check_scripts):
     assert_fails(result, "early_stopping plateau", "validation in tf and training in torch")
 
 
+def test_stopping_rules_must_follow_the_same_metric(check_scripts):
+    result = check_scripts("keras_fit plateau", "torch_loop plateau")
+    assert_passes(result)
+    assert "which metric the plateau rule follows" not in result["summary"]
+    for port, rule in (("torch_loop", "the plateau rule"), ("lit_trainer", "early stopping")):
+        result = check_scripts("keras_fit plateau", f"{port} plateau on_accuracy")
+        said = f"{rule} follows the loss in tf and another metric in torch"
+        assert_fails(result, "monitored_metric", said)
+
+
 def test_the_users_files_stay_and_the_report_shows_samples(check_scripts, tmp_path):
     kept = tmp_path / "best.pt"
     kept.write_text("last week's")

@@ -92,6 +92,24 @@ def test_a_fault_shows_through_augmentation(tmp_path, fault, kind):
     )
 
 
+@pytest.mark.parametrize("filled", [lambda x: np.where(x > 0.1, x, 0), np.square])
+def test_one_column_with_other_values_is_not_taken_for_another_split(tmp_path, filled):
+    def table(images):
+        return images.reshape(len(images), 6, -1).mean(axis=2) ** 2
+
+    def changed(images):
+        rows = table(images)
+        rows[:, 2] = filled(rows[:, 2] - 0.04) + 0.04
+        return rows
+
+    keras = run(tmp_path, "tf", prepare=table)
+    found = causes(compared(keras, run(tmp_path, "torch", prepare=changed)))
+    assert list(found) == ["input_values"] and "column 2" in found["input_values"]
+    assert "samples" in causes(
+        compared(keras, run(tmp_path, "torch", prepare=table, rows=TRAIN + 9))
+    )
+
+
 def test_a_flip_on_one_side_shows_when_few_samples_can_be_kept(tmp_path, monkeypatch):
     monkeypatch.setattr(samples, "_MAX_KEPT_VALUES", 200_000)
     keras = run(tmp_path, "tf", augment=flipped)

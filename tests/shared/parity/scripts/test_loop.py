@@ -4,7 +4,7 @@ import pytest
 
 from tests.shared.parity.scripts.logs import causes, compared, run
 from twinrun.shared.parity.scripts.loop import comparable_updates
-from twinrun.shared.script.log import Rule
+from twinrun.shared.script.log import LOSS, OTHER_METRIC, UNKNOWN_METRIC, Rule
 
 SETTINGS = {"factor": 0.5, "patience": 2.0, "mode": "min"}
 PLATEAU = [Rule("plateau", SETTINGS)]
@@ -33,6 +33,28 @@ def test_a_plateau_rule_needs_its_twin(tmp_path, port, fails):
     evidence = compared(keras, run(tmp_path, "torch", epochs=8, **port))
     assert list(causes(evidence)) == ["plateau"] * fails
     assert fails or any("plateau" in each for each in evidence.not_looked_at)
+
+
+@pytest.mark.parametrize(
+    ("metrics", "outcome"),
+    [
+        ((LOSS, LOSS), None),
+        ((LOSS, OTHER_METRIC), "fails"),
+        ((OTHER_METRIC, LOSS), "fails"),
+        ((LOSS, UNKNOWN_METRIC), "is in doubt"),
+        ((OTHER_METRIC, OTHER_METRIC), "is unseen"),
+        ((OTHER_METRIC, UNKNOWN_METRIC), "is unseen"),
+    ],
+)
+def test_a_rule_that_follows_another_metric_is_no_pass(tmp_path, metrics, outcome):
+    logs = [
+        run(tmp_path, side, rules=[Rule("plateau", SETTINGS | {"metric": metric})])
+        for side, metric in zip(("tf", "torch"), metrics, strict=True)
+    ]
+    evidence = compared(*logs)
+    assert ("monitored_metric" in causes(evidence)) == (outcome == "fails")
+    assert bool(evidence.doubts) == (outcome == "is in doubt")
+    assert ("which metric" in str(evidence.not_looked_at)) == (outcome == "is unseen")
 
 
 def test_only_a_side_that_may_stop_by_hand_may_end_early(tmp_path):
