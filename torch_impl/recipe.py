@@ -51,14 +51,14 @@ class RecipeBuilder:
 
     def __init__(self, spec: ReplicaSpec, model: nn.Module, traced: TracedModel) -> None:
         self._spec = spec
-        self._config = spec.config
-        self._model = model
+        self.config = spec.config
+        self.model = model
         self._traced = traced
-        self._weights = traced.weights
+        self.weights = traced.weights
         self.parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
         self.recipe = Recipe()
         self._owner = "the LightningModule's" if lightning_base(model) else "the PyTorch model's"
-        self.hooks = TrainerHooks(model, self._config.trainer, spec.plan.steps_per_epoch)
+        self.hooks = TrainerHooks(model, self.config.trainer, spec.plan.steps_per_epoch)
         self.updater, self.new_updater = self._choose_updater()
         self._choose_hooks(self.updater.optimizer)
 
@@ -70,15 +70,15 @@ class RecipeBuilder:
         if hooked.step:
             self.recipe.chose("loss", "model", "training_step")
             return specified_loss([], traced)
-        if factory := self._config.loss.torch:
+        if factory := self.config.loss.torch:
             self.recipe.chose("loss", "factory", "loss.torch")
             function = spec.factories.call("loss.torch", factory)
-            require_fit(self._config, spec.data, outputs)
+            require_fit(self.config, spec.data, outputs)
             return UserLoss(function, spec.data, traced, hooked.model_inputs, sample)
-        require_fit(self._config, spec.data, outputs)
+        require_fit(self.config, spec.data, outputs)
         keras = self._keras_recipe_for("loss")
         terms = keras.loss_specs if keras else None
-        if (terms == [] or sample.targets is None) and not hasattr(self._model, "penalty"):
+        if (terms == [] or sample.targets is None) and not hasattr(self.model, "penalty"):
             raise InputError(
                 "The PyTorch model has no loss. Give loss.torch, or the model a penalty() method, "
                 "which is Keras's add_loss."
@@ -89,20 +89,20 @@ class RecipeBuilder:
             return specified_loss(terms, traced)
         if keras:
             self._cannot_match("loss", keras)
-        terms = config_losses(self._config, spec.data, outputs)
+        terms = config_losses(self.config, spec.data, outputs)
         self.recipe.chose("loss", "config", ", ".join(term.name for term in terms))
         return specified_loss(terms, traced)
 
     def skip_training_step(self, advice: str) -> None:
-        manual = not getattr(self._model, "automatic_optimization", True)
+        manual = not getattr(self.model, "automatic_optimization", True)
         parts: list[Part] = ["loss", "optimizer"] if manual else ["loss"]
-        self.recipe.skip(self._config, f"{self._owner} training_step", parts, advice)
+        self.recipe.skip(self.config, f"{self._owner} training_step", parts, advice)
 
     def _choose_hooks(self, optimizer: Optimizer) -> None:
-        config = self._config
+        config = self.config
         hooks = self.hooks
-        for name in dir(lightning_base(self._model)):
-            if (name in _HOOKS or name.startswith(_HOOK_PREFIXES)) and defines(self._model, name):
+        for name in dir(lightning_base(self.model)):
+            if (name in _HOOKS or name.startswith(_HOOK_PREFIXES)) and defines(self.model, name):
                 if advice := self._why_not_run(name, optimizer):
                     self.recipe.skip(config, f"{self._owner} {name}", ["loss", "optimizer"], advice)
                 else:
@@ -121,9 +121,9 @@ class RecipeBuilder:
             )
 
     def _why_not_run(self, hook: str, optimizer: Optimizer) -> str:
-        if hook not in RUNNABLE or not getattr(self._model, "automatic_optimization", True):
+        if hook not in RUNNABLE or not getattr(self.model, "automatic_optimization", True):
             return OVERRIDE_ADVICE
-        if self._config.model.recipe != "own":
+        if self.config.model.recipe != "own":
             return "model.recipe=own runs it."
         reason = trial.why_not_run(self.hooks, hook, optimizer)
         return reason and f"{reason} {OVERRIDE_ADVICE}"
@@ -132,7 +132,7 @@ class RecipeBuilder:
         """Returns the updater, and a function that makes another like it."""
         recipe = self.recipe
         declared = f"{self._owner} configure_optimizers"
-        if defines(self._model, "configure_optimizers") and self._uses_declared(declared):
+        if defines(self.model, "configure_optimizers") and self._uses_declared(declared):
             try:
                 updater = self._declared_updater()
             except Exception as error:
@@ -141,7 +141,7 @@ class RecipeBuilder:
                 recipe.unexecuted.append(Unexecuted(declared, advice, ["optimizer"]))
             else:
                 recipe.chose("optimizer", "model", type(updater.optimizer).__name__)
-                recipe.follows_plan = self._config.rate_is_explicit
+                recipe.follows_plan = self.config.rate_is_explicit
                 if recipe.follows_plan and len(set(updater.rates())) > 1:
                     what = f"the groups' own rates in {declared}"
                     advice = "Leave optimizer.lr unset."
@@ -150,7 +150,7 @@ class RecipeBuilder:
         keras = self._keras_recipe_for("optimizer")
         make: Callable[[], Updater] = self._config_updater
         source: Source = "config"
-        if self._config.optimizer.torch:
+        if self.config.optimizer.torch:
             make = self._factory_updater
             source = "factory"
             recipe.follows_plan = False
@@ -166,10 +166,9 @@ class RecipeBuilder:
 
     def _left_to_match(self, spec: OptimizerSpec) -> OptimizerSpec:
         """Leaves out what the port does itself, or Keras's setting would cover up the port's."""
-        trainer = self._config.trainer
+        trainer = self.config.trainer
         clips = trainer.gradient_clip_val is not None or (
-            self._config.model.recipe == "own"
-            and defines(self._model, "configure_gradient_clipping")
+            self.config.model.recipe == "own" and defines(self.model, "configure_gradient_clipping")
         )
         done = list(CLIPS) if clips else []
         done += ["gradient_accumulation_steps"] if trainer.accumulate_grad_batches > 1 else []
@@ -177,14 +176,14 @@ class RecipeBuilder:
 
     def _uses_declared(self, declared: str) -> bool:
         # The config's settings have Keras's names, which PyTorch's classes do not take.
-        if self._config.model.recipe == "own" and self._config.explicit_options:
+        if self.config.model.recipe == "own" and self.config.explicit_options:
             self.recipe.set_aside.append(declared)
             return False
-        return self.recipe.takes_own(self._config, "torch", "optimizer", declared)
+        return self.recipe.takes_own(self.config, "torch", "optimizer", declared)
 
     def _keras_recipe_for(self, part: Part) -> Recipe | None:
         keras = self._spec.keras_recipe
-        native = self._config.semantics == "native" and part == "optimizer"
+        native = self.config.semantics == "native" and part == "optimizer"
         return keras if keras and keras.sources[part] == "model" and not native else None
 
     def _cannot_match(self, part: Part, keras: Recipe) -> None:
@@ -193,18 +192,18 @@ class RecipeBuilder:
         self.recipe.unexecuted.append(Unexecuted(what, advice, [part]))
 
     def _declared_updater(self) -> Updater:
-        model: Any = self._model
+        model: Any = self.model
         updater = self._user_updater("configure_optimizers", model.configure_optimizers())
         optimizer = updater.optimizer
         if lightning_base(model) and "closure" in inspect.signature(optimizer.step).parameters:
             self.hooks.steps_by_closure = has_users_step(optimizer) or has_step_pre_hooks(optimizer)
-        if self._config.rate_is_explicit:  # Then it replaces the model's schedule.
+        if self.config.rate_is_explicit:  # Then it replaces the model's schedule.
             return updater.without_schedule()
         return updater
 
     def _factory_updater(self) -> Updater:
-        factory = str(self._config.optimizer.torch)
-        made = self._spec.factories.call("optimizer.torch", factory, self._model)
+        factory = str(self.config.optimizer.torch)
+        made = self._spec.factories.call("optimizer.torch", factory, self.model)
         return self._user_updater("optimizer.torch", made)
 
     def _user_updater(self, key: str, made: Any) -> Updater:
@@ -234,18 +233,18 @@ class RecipeBuilder:
                 "Return the optimizer alone, or with a scheduler that follows the step."
             )
         every = frequency * (self._spec.plan.steps_per_epoch if per_epoch else 1)
-        return Updater(optimizer, self._weights, self.hooks, scheduler, every, not per_epoch)
+        return Updater(optimizer, self.weights, self.hooks, scheduler, every, not per_epoch)
 
     def _config_updater(self) -> Updater:
-        given = self._config.optimizer
-        if self._config.semantics == "native":
-            return Updater(_native_optimizer(given, self.parameters), self._weights, self.hooks)
+        given = self.config.optimizer
+        if self.config.semantics == "native":
+            return Updater(_native_optimizer(given, self.parameters), self.weights, self.hooks)
         spec = OptimizerSpec(name=given.name, options=given.options, rates=[given.lr], undecayed=[])
         return self._keras_updater(spec)
 
     def _keras_updater(self, spec: OptimizerSpec) -> Updater:
         """Builds an optimizer that follows Keras's formulas, with a scheduler if it needs one."""
-        weights = self._weights
+        weights = self.weights
         undecayed = {t for name in spec.undecayed if name in weights for t in weights[name].tensors}
         groups: list[dict[str, Any]] = [
             {"params": [p for p in self.parameters if p not in undecayed]},
@@ -262,7 +261,7 @@ class RecipeBuilder:
     def _clipped_together(self, parameters: list[Tensor]) -> Iterator[list[Tensor]]:
         """Makes `clipnorm` clip Keras's tensors: three kernels of attention, one GRU bias."""
         given = set(parameters)
-        for weight in self._weights.values():
+        for weight in self.weights.values():
             yield from weight.gradient_views() if given.intersection(weight.tensors) else ()
 
 

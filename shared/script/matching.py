@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import numpy as np
-from scipy.spatial import KDTree
 
 DATA_RTOL = 1e-4
 """Of a sample's root mean square. Two pipelines that work in float32 agree well within it."""
@@ -20,6 +19,8 @@ def flat(*arrays: np.ndarray) -> np.ndarray:
 
 def partners(rows: np.ndarray, pool: np.ndarray) -> np.ndarray:
     """For each row, the number of a row of `pool` that equals it but for rounding, or -1."""
+    from scipy.spatial import KDTree  # Slow to import.
+
     # Each column counts by its own size, so that a large feature cannot hide a small one.
     sizes = np.sqrt(np.mean(np.square(pool[:: len(pool) // 4096 + 1], dtype=np.float64), axis=0))
     sizes = np.maximum(

@@ -132,8 +132,8 @@ class FitHooks:
                 training.probe.check_weights()
                 self._logs[False] = model.test_step(data)
             if self._monitor.wants_evaluation_data:
-                batch = Examples(*keras.utils.unpack_x_y_sample_weight(data))
-                arrays = training.arrays(batch._replace(weights=None), training=False)
+                inputs, targets, _ = keras.utils.unpack_x_y_sample_weight(data)
+                arrays = training.arrays(Examples(inputs, targets), training=False)
         self._monitor.evaluated(arrays)
         return dict(self._logs[False])
 

@@ -143,12 +143,12 @@ class ObservedRecipe(RecipeBuilder):
         self.hooks.clip, self.hooks.changes_gradients = trial.measured_clip(self.hooks, optimizer)
 
     def _choose_updater(self) -> tuple[Updater, Callable[[], Updater]]:
-        self.hooks = hooks = _Clipping(self._model, self._config.trainer, 1)
+        self.hooks = hooks = _Clipping(self.model, self.config.trainer, 1)
         hooks.observed = self._path.clip
 
         def make() -> Updater:
             optimizer = self._training.new_optimizer()
-            return Updater(optimizer, self._weights, hooks, ListScheduler(optimizer, self._rates))
+            return Updater(optimizer, self.weights, hooks, ListScheduler(optimizer, self._rates))
 
         self.recipe.chose("optimizer", "factory", type(self._training.optimizer).__name__)
         self.recipe.follows_plan = False

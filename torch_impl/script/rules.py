@@ -62,7 +62,10 @@ class StoppingRules:
             caller = module.trainer
             # At a training epoch's end, a figure may have been gathered from either.
             if caller.validating or not caller.is_last_batch:
-                self._logged_on[name] = "validation" if caller.validating else "training"
+                # Lightning adds a suffix to a metric that is logged by step and by epoch.
+                names = name, f"{name}_step", f"{name}_epoch"
+                data = "validation" if caller.validating else "training"
+                self._logged_on |= dict.fromkeys(names, data)
             self._monitors = {each.scheduler: each.monitor for each in caller.lr_scheduler_configs}
             self._history.is_wanted |= bool(caller.early_stopping_callbacks)
 
@@ -81,8 +84,7 @@ class StoppingRules:
             number = value.detach() if isinstance(value, torch.Tensor) else value
             self._followed[kind] = self._history.identify(float(number))
         settings = settings | self._followed.get(kind, {})
-        name = metric.removesuffix("_epoch")  # Lightning's, for a step's and an epoch's.
-        if data := self._logged_on.get(metric, self._logged_on.get(name)):
+        if data := self._logged_on.get(metric):
             settings["data"] = data
         rules = self._monitor.log.rules
         rules[:] = [*(each for each in rules if each.kind != kind), Rule(kind, settings)]
