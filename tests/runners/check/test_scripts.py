@@ -1,9 +1,12 @@
 """Whole scripts in each kind of loop, right and with faults. The stages have tests of their own."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
 import psutil
 import pytest
 
-from tests.support import script, wait_until
+from tests.support import script, until_gone, wait_until
 from tests.verdicts import assert_fails, assert_inconclusive, assert_passes
 from twinrun.shared.errors import InputError
 
@@ -150,14 +153,19 @@ def test_a_script_is_stopped_where_it_would_start_a_program(check_scripts):
 
 
 def test_a_script_that_hangs_ends_with_its_loaders_workers(check_scripts):
-    def descendants():
-        children = psutil.Process().children()
-        forks = (each for child in children for each in child.children(recursive=True))
-        return [each for each in forks if each.status() != psutil.STATUS_ZOMBIE]
+    earlier = set(psutil.Process().children(recursive=True))
 
-    with pytest.raises(InputError, match=r"(?s)took no step for 20 s.*time\.sleep"):
-        check_scripts(None, "broken hangs", "layout.timeout_seconds=20")
-    wait_until(lambda: not descendants())
+    def loader_workers():
+        with suppress(psutil.NoSuchProcess):
+            new = set(psutil.Process().children(recursive=True)) - earlier
+            found = [each for each in new if each.name() == "pt_data_worker"]
+            return len(found) == 2 and found
+
+    with ThreadPoolExecutor() as pool:
+        watching = pool.submit(wait_until, loader_workers)
+        with pytest.raises(InputError, match=r"(?s)took no step for 20 s.*time\.sleep"):
+            check_scripts(None, "broken hangs", "layout.timeout_seconds=20")
+    until_gone(watching.result())
 
 
 @pytest.mark.parametrize(
