@@ -79,14 +79,16 @@ def compare(
     updates_differ = updates.compare(evidence, schedules)
     agreed_rates = schedules.compare(
         evidence,
-        updates.momentum_causes(),
+        updates.diagnosis.momentum_causes(),
         checked_steps=last,
         run_length=candidate.run_length,
         updates_differ=updates_differ,
         update_rtol=updates.rtol,
     )
     updates_judged = "update" not in evidence.excused
-    latent = list(updates.latent_causes()) if updates_judged and not updates_differ else []
+    latent = (
+        list(updates.diagnosis.latent_causes()) if updates_judged and not updates_differ else []
+    )
     settings.compare(sides, evidence, latent + updates.candidate_only_sparse(), last)
     if updates_judged:
         hooks.compare_constraints(evidence, candidate.constraints)

@@ -4,19 +4,15 @@ Both optimizers get the reference's gradients, so whatever differs here is the o
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
-from typing import cast
 
 import numpy as np
 
-from twinrun.shared.config.schema import Framework, side_of
 from twinrun.shared.model.description import STATISTICS, Tensors
-from twinrun.shared.model.optimizer import ACCUMULATOR, AVERAGE, AVERAGING, OptimizerSettings
+from twinrun.shared.model.optimizer import ACCUMULATOR, AVERAGE, OptimizerSettings
 from twinrun.shared.parity.causes.optimizer import (
     accepted_fields,
-    accumulation_causes,
-    formula_causes,
     sparse_cause,
 )
 from twinrun.shared.parity.causes.optimizer_formulas import (
@@ -25,6 +21,7 @@ from twinrun.shared.parity.causes.optimizer_formulas import (
     StepInput,
     subsample,
 )
+from twinrun.shared.parity.causes.update import UpdateDiagnosis
 from twinrun.shared.parity.causes.update_history import SubsampledStep, UpdateHistory
 from twinrun.shared.parity.evidence import Evidence
 from twinrun.shared.parity.findings import Finding
@@ -42,20 +39,11 @@ from twinrun.shared.parity.stages.schedule import Schedules
 from twinrun.shared.parity.tolerances import NOISE_FACTOR
 from twinrun.shared.parity.trace import CONSTRAINT_EPSILON, Constraints, TraceStep, Update
 
-_LATENT_FIELDS = (
-    *(("weight_decay", "decoupled"), ("amsgrad",), ("clip",), ("centered",), ("nesterov",)),
-    *(("epsilon", "epsilon_style"), ("beta_1",), ("beta_2",), ("rho",), ("momentum",)),
-    *(("momentum_decay",), ("initial_accumulator_value",), ("lr_decay",)),
-    *(("gradient_accumulation_steps",), AVERAGING),
-)
-"""The fields of a `Formula` that can differ without a few steps showing it."""
-_OF_ANY_OPTIMIZER = ("weight_decay", "amsgrad", "gradient_accumulation_steps", "use_ema")
-"""The fields that mean the same in an optimizer whose formula twinrun does not know."""
-
 
 class Updates:
     """The two optimizers' updates. They are measured step by step, and diagnosed at the end."""
 
+    diagnosis: UpdateDiagnosis
     _steps: Pair[TraceStep]
     _l2_as_decay: dict[str, float]
     """By tensor, the reference's L2 penalty, where the candidate has it as weight decay."""
@@ -76,6 +64,7 @@ class Updates:
 
     def add_step(self, steps: Pair[TraceStep], gradients: Gradients) -> None:
         reference, candidate = self._steps = steps
+        self.diagnosis = UpdateDiagnosis(self._sides, steps, self._histories)
         self._l2_as_decay = gradients.l2_as_decay
         self._changed_by_hooks.update(candidate.changed_by_hooks)
         given = gradients.for_optimizer()
@@ -136,42 +125,16 @@ class Updates:
             if self._histories[name].is_reproduced_by(formula, 1, rates_of=0)
         }
 
-    def momentum_causes(self) -> list[Finding]:
-        """Differences that only a change of learning rate, after the checked steps, would show."""
-        if "sgd_momentum" in self._sides.accepted:
-            return []
-        for name, history in self._histories.items():
-            reference, candidate = history.formulas
-            restyled = replace(reference, momentum_style=candidate.momentum_style)
-            if reference.momentum and candidate.momentum and restyled != reference:
-                return formula_causes(Pair(reference, restyled), name)
-        return []
-
     def candidate_only_sparse(self) -> list[tuple[str, Finding]]:
         """Sparse gradients whose rows only the candidate's optimizer squares one by one."""
         tensors = list(self._summed_by_reference)
         return [("optimizer", sparse_cause(tensors))] if tensors else []
 
-    def latent_causes(self) -> Iterator[tuple[str, Finding]]:
-        """Each with its layer, the settings that differ and that these steps could not show.
-
-        The updates agree, so one that would have shown is made up for, as clipping is in a hook.
-        """
-        yield from (("optimizer", cause) for cause in self._accumulation_causes())
-        accepted = accepted_fields(self._sides)
-        for fields in (fields for fields in _LATENT_FIELDS if fields[0] not in accepted):
-            changed: dict[str, Pair[Formula]] = {}
-            for name, history in self._histories.items():
-                reference, candidate = history.formulas
-                formula = reference.with_fields_of(candidate, fields)
-                applies = reference.known or fields[0] in _OF_ANY_OPTIMIZER
-                idle = fields[0] == "weight_decay" and not history.steps[-1].given.weight.any()
-                if applies and not idle and formula.differences(reference):
-                    changed[name] = Pair(reference, formula)
-            if not any(self._would_show(name, formulas) for name, formulas in changed.items()):
-                for name, formulas in changed.items():
-                    layer, _ = split_name(name)
-                    yield from ((layer, cause) for cause in self._name(formulas, layer))
+    def _causes(self, schedules: Schedules) -> list[Finding]:
+        unexplained = [name for name in self._differing if name not in self._constrained_otherwise]
+        if causes := self.diagnosis.causes(unexplained, schedules.causes_of):
+            return causes
+        return self.diagnosis.causes_outside_the_formula(self._differing, self._changed_by_hooks)
 
     def _norm_to_clip(self, name: str, gradient: np.ndarray) -> float:
         """The norm of the gradient, or of the mean that the reference has accumulated with it."""
@@ -181,10 +144,6 @@ class Updates:
         if step.number % steps:
             self._accumulated[name] = total
         return float(np.linalg.norm(total)) / steps
-
-    def _accumulation_causes(self) -> list[Finding]:
-        name = next(iter(self._histories), None)
-        return accumulation_causes(self._steps.map(lambda s: s.optimizer[name])) if name else []
 
     def _accumulation_doubts(self) -> list[Finding]:
         """The last gradients are the ones that set off clipping, so their effect must be seen."""
@@ -196,28 +155,6 @@ class Updates:
         words = "The check ends between two updates, which come every {steps} steps."
         fix = "Set train.max_steps to a multiple of {steps}."
         return [Finding("accumulation", words, fix, steps=steps)]
-
-    def _fields_left_to_the_loop(self) -> tuple[str, ...]:
-        """A port whose optimizer keeps no average may keep one in its loop. That is a doubt."""
-        sides = (side_of(cast(Framework, name)) for name in self._sides.names)
-        averages = (
-            any(each.options.get("use_ema") for each in step.optimizer.values())
-            for step in self._steps
-        )
-        by_side = dict(zip(sides, averages, strict=True))
-        return AVERAGING if by_side == {"tf": True, "torch": False} else ()
-
-    def _name(self, formulas: Pair[Formula], layer: str) -> list[Finding]:
-        """Names the differences between two formulas, but for those left to the port's loop."""
-        reference, candidate = formulas
-        candidate = candidate.with_fields_of(reference, self._fields_left_to_the_loop())
-        return formula_causes(Pair(reference, candidate), layer)
-
-    def _would_show(self, name: str, formulas: Pair[Formula]) -> bool:
-        if not formulas.reference.known:
-            return False
-        fits = formulas.map(lambda formula: self._histories[name].is_reproduced_by(formula, 0))
-        return fits.reference and not fits.candidate
 
     def _measure_tensor(
         self, name: str, before: np.ndarray, given: StepInput | None
@@ -292,11 +229,13 @@ class Updates:
         history = self._histories.setdefault(name, UpdateHistory(formulas))
         history.formulas = formulas
         if reference.known and reference.kind == candidate.kind:
-            accepted = [*accepted_fields(self._sides), *self._fields_left_to_the_loop()]
+            accepted = [*accepted_fields(self._sides), *self.diagnosis.fields_left_to_the_loop()]
             history.expected = expected = reference.with_fields_of(candidate, accepted).normalized()
             if reference.differences(expected) and not history.simulations:
                 history.simulations = Simulation(reference), Simulation(expected)
-                self._accepted += self._name(Pair(reference, expected), split_name(name)[0])
+                self._accepted += self.diagnosis.differences(
+                    Pair(reference, expected), split_name(name)[0]
+                )
         if not history.simulations:
             return {}
         plain, changed = history.simulations
@@ -326,73 +265,6 @@ class Updates:
         layer, _ = split_name(tensor)
         within = name.removeprefix(f"{layer}/")
         return Measure(step.number, stage, layer, within, distance(*values), tolerance, size)
-
-    def _causes(self, schedules: Schedules) -> list[Finding]:
-        causes = []
-        explained = set()
-        for name in (name for name in self._differing if name not in self._constrained_otherwise):
-            if not (history := self._histories.get(name)):
-                causes.append(self._untrained_cause(name))
-                continue
-            rates = np.array([step.rates for step in history.steps]).T
-            alike = history.formulas, rates.tobytes()
-            if alike in explained or self._clipnorm_groups_differ(name):
-                continue
-            if found := self._formula_causes(name) + schedules.causes_of(rates):
-                explained.add(alike)
-                causes += found
-        return causes + self._accumulation_causes() or self._causes_outside_the_formula()
-
-    def _formula_causes(self, name: str) -> list[Finding]:
-        history = self._histories[name]
-        reference, candidate = history.formulas
-        layer, _ = split_name(name)
-        accumulating = reference.with_fields_of(candidate, ["gradient_accumulation_steps"])
-        if accumulating != reference:
-            return formula_causes(Pair(reference, accumulating), layer)
-        if not (reference.known and candidate.known):
-            differ = candidate.kind != reference.kind
-            return formula_causes(history.formulas, layer) if differ else []
-        one, other = map(history.fitted_formula, (0, 1))
-        return self._name(Pair(one, other), layer) if one and other else []
-
-    def _clipnorm_groups_differ(self, name: str) -> bool:
-        """Whether both sides clip each tensor by its norm, in a layer that they split unalike."""
-        layer = self._sides.reference.layer(split_name(name)[0])
-        formulas = self._histories[name].formulas if name in self._histories else ()
-        clips = {formula.clip and formula.clip[0] for formula in formulas}
-        return clips == {"clipnorm"} and bool(layer and layer.kind in ("attention", "gru"))
-
-    def _causes_outside_the_formula(self) -> list[Finding]:
-        for name in self._differing:
-            if self._clipnorm_groups_differ(name):
-                words = "clipnorm clips each tensor, and {layer} has other tensors in PyTorch"
-                fix = "Clip its query, key and value apart, and a GRU's two biases together."
-                return [Finding("clipping", words, fix, layer=split_name(name)[0])]
-            reference, candidate = (step.optimizer.get(name) for step in self._steps)
-            hooked = candidate and candidate.hooked
-            if hooked and reference and (clip := Formula.declared(reference, 1).clip):
-                words = "a hook in {candidate} does not clip as {reference}'s {how}={limit:g} does"
-                fix = "Clip all of the optimizer's gradients, once."
-                return [Finding("clipping", words, fix, how=clip[0], limit=clip[1])]
-            if hooked or name in self._changed_by_hooks:
-                words = "a hook changes the gradient of {tensor} in {candidate}"
-                fix = "Do in it what the Keras optimizer does."
-                return [Finding("gradient_hook", words, fix, tensor=name)]
-        return []
-
-    def _untrained_cause(self, name: str) -> Finding:
-        layer, _ = split_name(name)
-        for side, info in self._sides.each():
-            if name in info.description.frozen:
-                fix = "Freeze the same layers on both sides."
-                words = "{layer} is frozen in {side} only"
-                return Finding("frozen", words, fix, layer=layer, side=side)
-        names = self._sides.names
-        side = names.reference if name in self._steps.candidate.optimizer else names.candidate
-        words = "the optimizer in {side} was not given the weights of {layer}"
-        fix = "Build the optimizer from model.parameters()."
-        return Finding("not_optimized", words, fix, layer=layer, side=side)
 
 
 def _sensitivity(settings: OptimizerSettings) -> float:
