@@ -212,9 +212,10 @@ def _rule_of(callback: callbacks.Callback) -> Rule | None:
         settings["mode"] = mode
     elif metric.endswith(("loss", "acc", "accuracy")):
         settings["mode"] = "min" if metric.endswith("loss") else "max"
-    # A metric that is wanted low, such as val_mae, may be the loss under another name.
-    if metric in ("loss", "val_loss") or settings.get("mode") == "max":
-        settings["metric"] = LOSS if metric in ("loss", "val_loss") else OTHER_METRIC
+    if metric in ("loss", "val_loss"):
+        settings["metric"] = LOSS
+    elif settings.get("mode") == "max":  # One that is wanted low, such as val_mae, may be the loss.
+        settings["metric"] = OTHER_METRIC
     return Rule(kind, settings)
 
 

@@ -42,15 +42,10 @@ class LiftedLosses:
             self._note_term(call, training=True)
         self.training.add(program)
         self.forms = [(tuple(each.shape[1:]), each.dtype) for each in targets]
-        return _by_sample(targets, call.size)
+        return by_sample(targets, call.size)
 
-    def evaluated(self, call: Call) -> Tensors:
-        """The targets of an evaluation, if it has any like those of training."""
-        return _by_sample(self._evaluation_targets(call), call.size)
-
-    def training_loss_of(self, call: Call) -> Tensor | None:
+    def training_loss_of(self, call: Call, targets: list[Tensor]) -> Tensor | None:
         """The loss that training would give an evaluation's batch, if it can be computed."""
-        targets = self._evaluation_targets(call)
         programs = self.training.for_batch(call.size, is_update=False)
         sources = sources_of(call.modules, call.outputs)
         if not programs or len(targets) != len(self.forms):
@@ -63,7 +58,8 @@ class LiftedLosses:
             return factor * total_of(losses)
         return None
 
-    def _evaluation_targets(self, call: Call) -> list[Tensor]:
+    def evaluated(self, call: Call) -> list[Tensor]:
+        """The targets of an evaluation, if it has any like those of training."""
         assert call.tape
         try:
             _, found = call.tape.program(call.tape.results_of(bool), call.size, self._full_size)
@@ -87,7 +83,7 @@ def total_of(losses: Sequence[Tensor]) -> Tensor:
     return torch.stack([each.sum() for each in losses]).sum()
 
 
-def _by_sample(targets: list[Tensor], size: int) -> Tensors:
+def by_sample(targets: list[Tensor], size: int) -> Tensors:
     rows = (each if len(each) == size else each.unflatten(0, (size, -1)) for each in targets)
     return {f"target {at}": to_numpy(each).copy() for at, each in enumerate(rows)}
 

@@ -21,7 +21,7 @@ from torch_impl.compat import as_wrapped_by_scheduler, tensors_in
 from torch_impl.inspect.precision import HalfPrecisionOverride
 from torch_impl.script import processes, saving
 from torch_impl.script.calls import Call, ModelCalls
-from torch_impl.script.lifting import LiftedLosses, total_of
+from torch_impl.script.lifting import LiftedLosses, by_sample, total_of
 from torch_impl.script.loaders import Loaders
 from torch_impl.script.operations import to_numpy
 from torch_impl.script.rules import StoppingRules
@@ -115,13 +115,14 @@ class TorchWatcher:
         if batch and _digest(batch) == _digest(call):  # A metric of the training batch.
             return
         self._loaders.evaluated()
+        wanted = self.monitor.wants_evaluation_data
+        targets = self.losses.evaluated(call) if wanted or self._history.is_wanted else []
         if self._history.is_wanted:
-            self._file_batch("validation", self.losses.training_loss_of(call), call.size)
+            self._file_batch("validation", self.losses.training_loss_of(call, targets), call.size)
         with_modes = self.training.with_modes.items()
         if modules := [name for name, each in with_modes if each in call.in_training_mode]:
             self.monitor.fault("evaluates_in_train_mode", modules)
-        wanted = self.monitor.wants_evaluation_data
-        self.monitor.evaluated(call.inputs | self.losses.evaluated(call) if wanted else None)
+        self.monitor.evaluated(call.inputs | by_sample(targets, call.size) if wanted else None)
 
     def _on_backward(self, backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         monitor = self.monitor
