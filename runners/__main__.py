@@ -12,6 +12,7 @@ COMMANDS = {
     "compare": "train on several in one layout, and set accuracy and speed side by side",
     "check": "compare training step by step; locate and explain a difference",
     "bench": "measure throughput and scaling",
+    "port": "write a Keras model as PyTorch code, and prove that it trains alike",
     "convert": "write a Keras model's weights for your PyTorch module, and prove its predictions",
     "export": "save a trained run for plain Keras and PyTorch",
     "doctor": "what works in this environment, and the fix for what does not",

@@ -73,7 +73,7 @@ def device_for(
     return "gpu", []
 
 
-def _read_signature(config: Config, launcher: Launcher, task: Task) -> Signature:
+def read_signature(config: Config, launcher: Launcher, task: Task) -> Signature:
     with scratch_folder() as scratch, console.status.status("Reading the Keras model's inputs"):
         job = Job(task=task, config=config.on("tf", workers=1, device="cpu"), folder=scratch)
         return launcher.run(job, Signature).reply
@@ -102,12 +102,12 @@ class Experiment:
         frameworks: Sequence[Framework],
         launcher: Launcher,
         *,
-        make_up: Literal["inputs", "signature"] | None = None,
+        make_up: Literal["inputs", "signature"] | Signature | None = None,
     ) -> "Experiment":
         """Prepares the experiment. Raises for every problem that shows without a framework.
 
         `make_up` takes made-up data for the config's: inputs alone, or the Keras model's whole
-        signature, which has targets too.
+        signature, which has targets too. It may be one that has been read already.
         """
         if config.script.sides:
             raise InputError(
@@ -122,7 +122,9 @@ class Experiment:
             warnings.append("This CPU has no bfloat16 instructions, so float32 is faster.")
         for framework in frameworks:
             warnings += launcher.validate_layout(config.on(framework, device=device))
-        signature = _read_signature(config, launcher, make_up) if make_up else None
+        signature = (
+            read_signature(config, launcher, make_up) if isinstance(make_up, str) else make_up
+        )
         with console.status.status("Preparing the data, and downloading it if need be"):
             python = requirements.interpreter(config, "torch")
             made_up = prepare_made_up(signature) if signature else None

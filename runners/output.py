@@ -71,22 +71,31 @@ def is_twinrun_folder(folder: Path) -> bool:
 
 @contextmanager
 def claim(
-    folder: Path, config: Config, *, resuming: bool = False, also: Sequence[str] = ()
+    folder: Path,
+    config: Config,
+    *,
+    resuming: bool = False,
+    also: Sequence[str] = (),
+    sources: Sequence[str] = (),
 ) -> Iterator[None]:
     """Locks the folder and writes its config. An `InputError` leaves it as it was found.
 
     `also` names files that only this command writes. For any other, they are the user's.
+    `sources` are such files too, but the user may edit them, so `overwrite` replaces any.
     """
+    also = [*also, *sources]
     existed = folder.exists() and bool(config.out)
     with _locked(folder) as handle:
         present = [] if resuming else _twinrun_files(folder, also)
-        if present and not is_twinrun_folder(folder):
+        foreign = [file for file in present if str(file) not in sources]
+        if foreign and not is_twinrun_folder(folder):
             raise InputError(
-                f"{folder / present[0]} is in the way, and twinrun did not write it. "
+                f"{folder / foreign[0]} is in the way, and twinrun did not write it. "
                 "Choose another out."
             )
         if present and not config.overwrite:
-            raise InputError(f"{folder} holds a run. Choose another out, or add overwrite=true.")
+            held = "a run" if foreign and not sources else present[-1]
+            raise InputError(f"{folder} holds {held}. Choose another out, or add overwrite=true.")
         _move(present, folder, folder / _SET_ASIDE)
         file = folder / run_folder.CONFIG
         earlier = file.read_bytes() if resuming and file.is_file() else None

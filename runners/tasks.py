@@ -93,6 +93,8 @@ def _execute(job: Job, strategy: Strategy[Any, Any], group: Group) -> object:
         return _module(job, "input_spec").read_signature(spec, with_targets=job.task == "signature")
     if job.task == "convert":
         return _module(job, "conversion").convert(spec, job.reference)
+    if job.task == "port":
+        return _module(job, "port.export").export(spec, job.reference)
     replica = _build(job, strategy, spec, group)
     if job.task == "describe":
         if job.start_from:

@@ -34,5 +34,8 @@ for scratch, ranks in map(json.loads, sys.stdin):
     if "--fork" in sys.argv:
         fork(Job.open(Path(scratch)), ranks)
     else:
+        path = list(sys.path)
         worker.work(Path(scratch), RankInfo())
+        if sys.modules.pop("keras_compat", None):  # Each written port has its own.
+            sys.path[:] = path
         print("done", flush=True)

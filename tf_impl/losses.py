@@ -29,7 +29,7 @@ _FORMULAS = {
 }
 
 
-def _gives_probabilities(output: Output) -> bool:
+def gives_probabilities(output: Output) -> bool:
     return output.flow.ends_in("softmax", "sigmoid")
 
 
@@ -58,7 +58,7 @@ def specified_loss(terms: list[LossSpec], description: Description, spec: Replic
 
 def _formula(term: LossSpec, output: Output, targets: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
     options = {
-        "from_logits": not _gives_probabilities(output),
+        "from_logits": not gives_probabilities(output),
         "label_smoothing": term.label_smoothing,
     }
     if term.name == "cross_entropy" and targets.dtype.is_integer:
@@ -81,7 +81,7 @@ class UserLoss:
     ) -> None:
         self._spec = spec
         self._description = description = traced.description
-        self._one_hot = False
+        self.one_hot_classes: int | None = None
         self._compiled = compat.CompileLoss(loss, weights, output_names=traced.output_names)
         # One more sample than outputs, so that labels cannot broadcast against them by chance.
         rows = [0] * (sum(description.output_shape) + 1)
@@ -98,14 +98,19 @@ class UserLoss:
             except (ValueError, tf.errors.InvalidArgumentError):
                 if spec.data.kind == "loaded" or not spec.data.classes:
                     raise
-                self._one_hot = True  # A file's one-hot labels were read as class numbers.
+                # A file's one-hot labels were read as class numbers.
+                self.one_hot_classes = description.output_shape[-1]
                 self(targets, outputs, sample_weights)
         # It keeps a mean of each term, in variables that the workers would have to share.
         self._compiled.metrics[:] = [None] * len(self._compiled.metrics)
 
     def __call__(self, targets: Any, outputs: Any, weights: Any) -> tf.Tensor:
-        if self._one_hot:
-            targets = tf.one_hot(targets, self._description.output_shape[-1])
+        if self.one_hot_classes:
+            targets = tf.one_hot(targets, self.one_hot_classes)
+        return self.as_compiled(targets, outputs, weights)
+
+    def as_compiled(self, targets: Any, outputs: Any, weights: Any) -> tf.Tensor:
+        """The loss of targets that are in the form that it takes."""
         if self._whole:
             value = tf.reduce_mean(
                 self._function(targets, outputs, *[weights] * (weights is not None))
@@ -160,6 +165,6 @@ def _formula_of(function: keras.losses.Loss, output: Output) -> dict[str, Any] |
     inner, options = compat.wrapped_function(function)
     if not (name := next((name for known, name in _FORMULAS.items() if inner is known), None)):
         return None
-    if "entropy" in name and options.pop("from_logits", False) == _gives_probabilities(output):
+    if "entropy" in name and options.pop("from_logits", False) == gives_probabilities(output):
         return None
     return {"name": name, **options} if options.pop("axis", -1) == -1 else None

@@ -91,6 +91,10 @@ class ComputeLossPass(StockPass):
     """Keras's own `train_step`, with the user's `compute_loss`."""
 
     def loss_of(self, examples: Examples, outputs: Any, *, training: bool) -> tf.Tensor:
+        return self.whole_loss(examples, outputs, training=training) - regularization(self.model)
+
+    def whole_loss(self, examples: Examples, outputs: Any, *, training: bool) -> tf.Tensor:
+        """What `compute_loss` returns, which has the penalty in it."""
         inputs = self.model_inputs(examples.inputs)
         with ExitStack() as stack:
             self._as_compiled(stack)
@@ -98,7 +102,7 @@ class ComputeLossPass(StockPass):
             total = compat.compute_loss(self.model)(
                 inputs, examples.targets, outputs, examples.weights, training=training
             )
-        return tf.cast(tf.reduce_sum(total), keras.backend.floatx()) - regularization(self.model)
+        return tf.cast(tf.reduce_sum(total), keras.backend.floatx())
 
 
 class TrainStepPass(StockPass):

@@ -25,8 +25,8 @@ def _require(owner: object, path: str) -> Any:
         return attrgetter(path)(owner)
     except AttributeError:
         raise ImportError(
-            f"twinrun needs PyTorch's private `{path}`, which PyTorch {torch.__version__} lacks. "
-            "Install the version of PyTorch that twinrun requires."
+            f"This needs PyTorch's private `{path}`, which PyTorch {torch.__version__} lacks. "
+            "Install the version of PyTorch that it was written for, which is 2.14."
         ) from None
 
 

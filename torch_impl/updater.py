@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torch_impl.inspect.optimizers import kind_of, slots
+from torch_impl.inspect.optimizers import follows_keras, kind_of, slots
 from torch_impl.inspect.weights import Selector, Weight, Weights
-from torch_impl.optimizers import KerasOptimizer
 from torch_impl.trainer.accumulation import Accumulator, Windows
 from torch_impl.trainer.hooks import TrainerHooks, parameters_of
 from twinrun.shared.model.description import Tensors
@@ -79,7 +78,7 @@ class Updater:
 
     def finalize(self) -> None:
         """With `use_ema`, replaces the weights with their averages, as `fit` does at its end."""
-        if isinstance(self.optimizer, KerasOptimizer):
+        if follows_keras(self.optimizer):
             self.optimizer.finalize_variable_values()
 
     def neutral_state(self) -> Tensors:
@@ -164,7 +163,7 @@ class Updater:
     def _set_counters(self, step: int) -> None:
         """Sets the state that follows from the number of steps taken."""
         optimizer = self.optimizer
-        if isinstance(optimizer, KerasOptimizer):
+        if follows_keras(optimizer):
             optimizer.set_iterations(step)
             return
         for group in optimizer.param_groups:
@@ -213,7 +212,7 @@ class Updater:
         """Yields the state with no exact neutral form: its checkpoint name, dictionary and key."""
         for index, total in enumerate(self._accumulator.sums.values()):
             yield f"torch/trainer/{index}/{ACCUMULATOR}", {ACCUMULATOR: total}, ACCUMULATOR
-        if isinstance(self.optimizer, KerasOptimizer):
+        if follows_keras(self.optimizer):
             for name, weight in self._weights.items():
                 is_sum = weight.join == "sum" and len(weight.tensors) > 1
                 for index, term in enumerate(weight.tensors if is_sum else ()):

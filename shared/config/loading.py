@@ -73,9 +73,13 @@ def load_settings(settings: Mapping[str, str], launched_workers: int | None = No
 
 def to_yaml(config: Config) -> str:
     """The config as YAML, without its output folder, so that a repeat cannot overwrite it."""
-    values = {key: value for key, value in as_flat(config).items() if key not in _NOT_SAVED}
+    return HEADER + yaml_of(as_flat(config))
+
+
+def yaml_of(flat: Flat) -> str:
+    values = {key: value for key, value in flat.items() if key not in _NOT_SAVED}
     values |= {key: _escaped(value) for key, value in values.items() if isinstance(value, str)}
-    return HEADER + OmegaConf.to_yaml(nest(values))
+    return OmegaConf.to_yaml(nest(values))
 
 
 def built_in(group: str) -> dict[str, Path]:

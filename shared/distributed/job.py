@@ -24,10 +24,12 @@ Task = Literal[
     "inputs",
     "signature",
     "convert",
+    "port",
     "script",
 ]
 """`inputs` reads a Keras model's `Signature` without its targets, and `signature` with them.
-`script` observes a side's script, and then records or replays its steps."""
+`script` observes a side's script, and then records or replays its steps. `port` exports the
+Keras model's graph, or saves the written module's state dict."""
 
 
 @dataclass(frozen=True, kw_only=True)

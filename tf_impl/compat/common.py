@@ -1,10 +1,12 @@
 """The private names that are alike in Keras 3 and Keras 2."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import keras
 import tensorflow as tf
@@ -190,3 +192,27 @@ def shuffles(dataset: tf.data.Dataset) -> bool:
 LOSS_ATTRIBUTES = "_keras_logits", "_keras_mask"
 """What Keras leaves on a model's outputs for its losses."""
 RATE_ATTRIBUTE = "_learning_rate"
+
+
+def without_rate(optimizer: keras.optimizers.Optimizer) -> AbstractContextManager[Any]:
+    """Lets an optimizer give its config, since a user's schedule need not have a `get_config`."""
+    held = vars(optimizer)
+    return mock.patch.dict(held, {RATE_ATTRIBUTE: 1.0} if RATE_ATTRIBUTE in held else {})
+
+
+def layer_arguments(layer: keras.layers.Layer, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All that a layer's `call` was given, by name."""
+    given = inspect.signature(type(layer).call).bind(layer, *args, **kwargs).arguments
+    return dict(list(given.items())[1:]) | given.pop("kwargs", {})
+
+
+PORTED_TF_FUNCTIONS = [
+    *((tf.nn, name, name) for name in ("gelu", "silu", "softmax", "log_softmax", "dropout")),
+    (tf.nn, "swish", "silu"),
+    (tf.random, "normal", "normal"),
+    (tf.random, "uniform", "uniform"),
+    (tf.image, "resize", "resize"),
+    (tf, "repeat", "repeat"),
+    (tf, "tensordot", "tensordot"),
+]
+"""The functions that a port calls as a whole: each one's module, its name, and its emitter's."""

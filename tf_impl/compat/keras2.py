@@ -15,7 +15,15 @@ import numpy as np
 import tensorflow as tf
 
 from tf_impl.compat import keras2_batch_norm, keras2_files, keras2_optimizers
-from tf_impl.compat.common import inbound_nodes, private, rate_source, slots_at, sublayers
+from tf_impl.compat.common import (
+    PORTED_TF_FUNCTIONS,
+    inbound_nodes,
+    layer_arguments,
+    private,
+    rate_source,
+    slots_at,
+    sublayers,
+)
 from twinrun.shared.model.optimizer import AVERAGE, CLIPS, OptimizerSettings
 
 _module = partial(private, sys.modules)
@@ -23,6 +31,7 @@ _tf = tf.compat.v2  # Keras 2 calls TensorFlow through these modules, which are 
 _ResourceVariable = private(
     _module("tensorflow.python.ops.resource_variable_ops"), "BaseResourceVariable"
 )
+_NO_EFFECT = "batch_input_shape", "input_length", "query_shape", "key_shape", "value_shape"
 _RENAMED = {
     (keras.layers.LeakyReLU, "negative_slope"): "alpha",
     (keras.layers.DepthwiseConv1D, "kernel"): "depthwise_kernel",
@@ -66,6 +75,18 @@ RMS_NORMS = ()
 backend_random = SimpleNamespace(dropout=_dropout, normal=_normal, uniform=_uniform)
 DROPOUT_MODULES = backend_random, tf.nn, _tf.nn
 RANDOM_MODULES = backend_random, tf.random, _tf.random
+PORTED_FUNCTIONS = [
+    *PORTED_TF_FUNCTIONS,
+    *((_tf.nn, name, name) for name in ("gelu", "silu", "softmax", "dropout")),
+    *(
+        (_module("tf_keras.src.backend"), name, name)
+        for name in (
+            "binary_crossentropy",
+            "categorical_crossentropy",
+            "sparse_categorical_crossentropy",
+        )
+    ),
+]
 dtype_policies = _module("tf_keras.src.mixed_precision.policy")
 POLICY_GETTER = "get_policy"
 ASSIGNERS = [(_ResourceVariable, "assign"), (_ResourceVariable, "_restore_from_tensors")]
@@ -164,6 +185,28 @@ def call_keywords(layer: keras.layers.Layer, args: Any, kwargs: dict[str, Any]) 
     if isinstance(layer, keras.layers.MultiHeadAttention):  # It reads its inputs' masks itself.
         keywords["input_masks"] = [mask_of(each) for each in (*args, *kwargs.values())]
     return keywords | kwargs
+
+
+def call_arguments(layer: keras.layers.Layer, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    given = layer_arguments(layer, args, kwargs)
+    if isinstance(layer, keras.layers.MultiHeadAttention):
+        given |= {f"{name}_mask": mask_of(given.get(name)) for name in ("query", "value", "key")}
+    return given
+
+
+def layer_config(layer: keras.layers.Layer) -> dict[str, Any]:
+    config = {key: value for key, value in layer.get_config().items() if key not in _NO_EFFECT}
+    if isinstance(layer, keras.layers.LeakyReLU):
+        config["negative_slope"] = config.pop("alpha")
+    elif isinstance(layer, keras.layers.BatchNormalization):
+        config["unbiased_variance"] = bool(layer.fused)
+    elif isinstance(layer, keras.layers.DepthwiseConv2D | keras.layers.SeparableConv2D):
+        del config["groups"]  # It is always 1.
+    return config
+
+
+def muon_uses_adam(optimizer: keras.optimizers.Optimizer, variable: Variable) -> bool:
+    raise NotImplementedError("Keras 2 has no Muon.")
 
 
 def static_noise_shape(shape: Any) -> Any:

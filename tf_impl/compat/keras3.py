@@ -12,7 +12,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_impl.compat.common import inbound_nodes, private, slots_at
+from tf_impl.compat.common import (
+    PORTED_TF_FUNCTIONS,
+    inbound_nodes,
+    layer_arguments,
+    private,
+    slots_at,
+)
 from twinrun.shared.model.keras_version import written_by_keras_2
 from twinrun.shared.model.optimizer import OptimizerSettings, nadam_momenta
 
@@ -35,6 +41,23 @@ POLICY_GETTER = "get"  # The function of `dtype_policies` that layers call.
 ASSIGNERS = [(keras.Variable, "assign")]  # The methods through which a weight is loaded.
 compute_loss = partial(private, name="_compute_loss")  # Passes `training` if the override takes it.
 mask_of = private(_module("keras.src.backend.common.masking"), "get_keras_mask")
+call_arguments = layer_arguments
+_backend_ops = private(_module("keras.src.backend"), "ops")
+PORTED_FUNCTIONS = [
+    *PORTED_TF_FUNCTIONS,
+    *((backend_random, name, name) for name in ("dropout", "normal", "uniform", "randint")),
+    *(
+        (_backend_ops.numpy, name, name)
+        for name in ("take", "take_along_axis", "tril", "triu", "roll", "std", "var")
+    ),
+    *(
+        (_backend_ops.nn, name, name)
+        for name in (
+            *("binary_crossentropy", "categorical_crossentropy", "sparse_categorical_crossentropy"),
+            *("softmax", "hard_sigmoid", "hard_silu", "one_hot", "dot_product_attention"),
+        )
+    ),
+]
 
 
 def notes(model_reference: str) -> list[str]:
@@ -100,6 +123,11 @@ def handle_of(variable: Variable | tf.Variable) -> int:
 def attribute(layer: keras.Layer, name: str) -> Any:
     """A layer's attribute, by its name in Keras 3."""
     return getattr(layer, name)
+
+
+def layer_config(layer: keras.Layer) -> dict[str, Any]:
+    """A layer's settings, by their names in Keras 3."""
+    return dict(layer.get_config())
 
 
 def running_statistics(layer: keras.layers.BatchNormalization) -> dict[str, Any]:
@@ -229,6 +257,10 @@ def clip_globally_as_tensorflow(optimizer: keras.Optimizer, limit: float) -> Non
     """Keras 3's `global_clipnorm` makes a sparse gradient dense, and TensorFlow's clip does not."""
     private(optimizer, "_clip_gradients")
     optimizer._clip_gradients = lambda gradients: tf.clip_by_global_norm(gradients, limit)[0]
+
+
+def muon_uses_adam(optimizer: keras.Optimizer, variable: Variable) -> bool:
+    return bool(private(optimizer, "_should_use_adamw")(variable))
 
 
 def slots(optimizer: keras.Optimizer, variable: Variable) -> dict[str, Variable]:

@@ -4,12 +4,14 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from keras import layers
 
 from tf_impl import compat
+from twinrun.shared.model import padding
 from twinrun.shared.model.description import cap, pooling, pooling_padding
 
 Weights = dict[str, tuple[compat.Variable, tuple[int, ...]]]
@@ -229,41 +231,25 @@ def _dense_shape(layer: layers.EinsumDense) -> tuple[int, int] | None:
 
 
 def _window(layer: layers.Layer, input_shape: tuple[int, ...]) -> dict[str, Any]:
-    padding = _padding(layer, input_shape, _spans(layer))
-    return {"strides": [*layer.strides], "dilation": [*layer.dilation_rate], "padding": padding}
+    sides = _padding(layer, input_shape, _spans(layer))
+    return {"strides": [*layer.strides], "dilation": [*layer.dilation_rate], "padding": sides}
 
 
 def _spans(layer: layers.Layer) -> list[int]:
-    axes = zip(layer.kernel_size, layer.dilation_rate, strict=False)
-    return [(kernel - 1) * dilation + 1 for kernel, dilation in axes]
+    return list(map(padding.span_of, layer.kernel_size, layer.dilation_rate))
 
 
 def _padding(
     layer: layers.Layer, input_shape: tuple[int, ...], spans: list[int]
 ) -> list[list[int]]:
-    padding = []
     lengths = input_shape[2 if layer.data_format == "channels_first" else 1 :]
-    for length, span, stride in zip(lengths, spans, layer.strides, strict=False):
-        total = max(
-            (math.ceil((length or stride) / stride) - 1) * stride + span - (length or stride), 0
-        )
-        sides = {"same": [total // 2, total - total // 2], "causal": [span - 1, 0]}
-        padding.append(sides.get(layer.padding, [0, 0]))
-    return padding
+    return list(map(partial(padding.padding_of, layer.padding), lengths, spans, layer.strides))
 
 
 def _cropping(layer: layers.Layer) -> list[list[int]]:
-    """How much a transposed convolution takes off each end of its full output."""
-    cropping = []
     extras = layer.output_padding or [None] * len(layer.strides)
-    for span, stride, extra in zip(_spans(layer), layer.strides, extras, strict=False):
-        if layer.padding == "same":
-            total = span - stride if extra is None else span // 2 * 2 - extra
-        else:
-            total = min(span - stride, 0) if extra is None else -extra
-        before = max(total, 0) // 2
-        cropping.append([before, total - before])
-    return cropping
+    of_axis = partial(padding.cropping_of, layer.padding)
+    return list(map(of_axis, extras, _spans(layer), layer.strides))
 
 
 def _depthwise(layer: layers.Layer, kernel: compat.Variable, input_shape: tuple[int, ...]) -> Part:

@@ -1,5 +1,6 @@
 """Monitors a Keras model being built: which weights are loaded, and which dtypes it asks for."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, partialmethod
@@ -25,7 +26,7 @@ class BuildMonitor:
         # The keys are `id`s. The values hold the objects, so that no id is reused.
         self._assigned: dict[int, compat.Variable] = {}
         self._widened_policies: dict[int, Any] = {}
-        self._created: dict[int, tuple[compat.Variable, Any, tuple[str, str]]] = {}
+        self._created: dict[int, tuple[compat.Variable, dict[str, Any], tuple[str, str]]] = {}
         # By layer and variable name, since a saved model is built again from its widened config.
         self._half_names: set[tuple[str, str]] = set()
         self.low_precision: set[str] = set()
@@ -44,7 +45,7 @@ class BuildMonitor:
         def add_weight(layer: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             variable = original(layer, *args, **kwargs)
             name = layer.name, compat.role_of(variable)
-            self._created[id(variable)] = variable, kwargs.get("initializer"), name
+            self._created[id(variable)] = variable, bind(layer, *args, **kwargs).arguments, name
             if id(layer.dtype_policy) in self._widened_policies:
                 self._half_names.add(name)
             return variable
@@ -53,6 +54,7 @@ class BuildMonitor:
             original(node, *args, **kwargs)
             self.lines.setdefault(id(compat.called_by(node)), users_line())
 
+        bind = inspect.signature(keras.layers.Layer.add_weight).bind
         policies = compat.dtype_policies
         keras.backend.set_floatx(self._dtype)
         keras.mixed_precision.set_global_policy(self._policy)
@@ -70,10 +72,17 @@ class BuildMonitor:
             yield
         keras.mixed_precision.set_global_policy(self._policy)
 
+    def arguments_of(self, variable: compat.Variable) -> dict[str, Any]:
+        """What `add_weight` was given for it."""
+        return self._created[id(variable)][1] if id(variable) in self._created else {}
+
+    def was_assigned(self, variable: compat.Variable) -> bool:
+        return id(variable) in self._assigned
+
     def was_loaded(self, variable: compat.Variable) -> bool:
         """Whether the value was assigned, or comes from a user's deterministic initializer."""
-        _, initializer, _ = self._created.get(id(variable), (None, None, None))
-        if id(variable) in self._assigned or isinstance(initializer, keras.initializers.Constant):
+        initializer = self.arguments_of(variable).get("initializer")
+        if self.was_assigned(variable) or isinstance(initializer, keras.initializers.Constant):
             return True
         if not callable(initializer) or hasattr(initializer, "seed"):
             return False

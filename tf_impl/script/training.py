@@ -1,7 +1,6 @@
 """The model and optimizer that a Keras script trains, whichever loop it has."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import keras
@@ -10,7 +9,6 @@ import tensorflow as tf
 
 from tf_impl import compat
 from tf_impl.inspect import catalog, optimizers
-from tf_impl.inspect.hooks import patch
 from tf_impl.recipe import changed_optimizer
 from tf_impl.updater import assign
 from twinrun.shared.data.arrays import mapped, members
@@ -174,7 +172,7 @@ class Training:
         plain = self._plain_optimizer()
         if self.steps_per_update > 1:
             changes = changes | {"gradient_accumulation_steps": None}
-        with _without_rate(plain):
+        with compat.without_rate(plain):
             return changed_optimizer(plain, changes)
 
     def rewound(self) -> keras.Model:
@@ -203,17 +201,8 @@ def _dense(gradient: Any) -> np.ndarray:
     return np.asarray(tf.convert_to_tensor(gradient))
 
 
-@contextmanager
-def _without_rate(optimizer: Any) -> Iterator[None]:
-    """A user's schedule need not have a `get_config`."""
-    with ExitStack() as stack:
-        if compat.RATE_ATTRIBUTE in vars(optimizer):
-            patch(stack, optimizer, compat.RATE_ATTRIBUTE, 1.0)
-        yield
-
-
 def _settings_of(optimizer: Any) -> dict[str, Any]:
-    with _without_rate(inner := compat.unwrapped(optimizer)):
+    with compat.without_rate(inner := compat.unwrapped(optimizer)):
         config = inner.get_config()
     numbers = (name for name in config if isinstance(config[name], float | np.floating))
     return {name: np.float32(config[name]) for name in numbers if name != "learning_rate"}

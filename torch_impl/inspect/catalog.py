@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_impl.compat import conv_padding
+from torch_impl.inspect.hooks import own_dropout
 from torch_impl.inspect.layout import feature_order
 from torch_impl.inspect.weights import Weight, Weights
 from torch_impl.layers import BatchNorm
@@ -161,9 +162,16 @@ def _recurrent(module: Any, suffix: str, keys: Tensor | None) -> Part:
     settings = {"backwards": backwards, "activation": "tanh", "recurrent activation": "sigmoid"}
     if is_simple:
         settings |= {"activation": module.nonlinearity, "recurrent activation": None}
+    if rates := own_dropout(module):  # Such a class has Keras's other settings too.
+        settings |= {
+            "own dropout": rates.get("input_dropout"),
+            "recurrent dropout": rates.get("recurrent_dropout"),
+            "activation": None,
+            "recurrent activation": None,
+        }
     if module.bias:
         biases = parameter("bias_ih"), parameter("bias_hh")
-        stacked = gates is not None
+        stacked = gates is not None and getattr(module, "reset_after", True)
         weights["bias"] = Weight(biases, orders={-1: gates}, join="stack" if stacked else "sum")
         settings |= {} if stacked else {"trained biases": len(weights["bias"].trained)}
     return Part("rnn" if is_simple else "lstm" if gates is None else "gru", weights, settings)

@@ -37,9 +37,13 @@ class HookedModel:
 
     def __post_init__(self) -> None:
         modules: Any = self.model.modules() if self.disable_fused_dropout else ()
-        self._fused_rates = {module: module.dropout for module in modules if fuses_dropout(module)}
-        for module in self._fused_rates:
-            module.dropout = 0.0
+        self._fused_rates = {
+            (module, name): getattr(module, name)
+            for module in modules
+            for name in ["dropout"] * fuses_dropout(module) + list(own_dropout(module))
+        }
+        for module, name in self._fused_rates:
+            setattr(module, name, 0.0)
 
     def model_inputs(self, inputs: Any) -> Any:
         return self.layout.prepare(inputs, self.memory_format)
@@ -86,11 +90,11 @@ class HookedModel:
 
     @contextmanager
     def fused_dropout_on(self) -> Iterator[None]:
-        for module, rate in self._fused_rates.items():
-            module.dropout = rate
+        for (module, name), rate in self._fused_rates.items():
+            setattr(module, name, rate)
         yield
-        for module in self._fused_rates:
-            module.dropout = 0.0
+        for module, name in self._fused_rates:
+            setattr(module, name, 0.0)
 
 
 class ModuleCall(NamedTuple):
@@ -126,3 +130,9 @@ def forward_hooks(
 def fuses_dropout(module: nn.Module) -> bool:
     stacked = isinstance(module, nn.RNNBase) and module.num_layers > 1
     return stacked or (isinstance(module, nn.MultiheadAttention) and not can_unfuse(module))
+
+
+def own_dropout(module: nn.Module) -> dict[str, float]:
+    """The rates of a recurrent layer that drops out as Keras's do, as a written port's may."""
+    names = ("input_dropout", "recurrent_dropout") if isinstance(module, nn.RNNBase) else ()
+    return {name: rate for name in names if isinstance(rate := vars(module).get(name), float)}

@@ -1,7 +1,7 @@
 """A PyTorch optimizer's settings and state, in the neutral form."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -33,9 +33,23 @@ _SLOTS = {
 _KERAS_NAMES = {"eps": "epsilon", "alpha": "rho"}
 
 
+def follows_keras(optimizer: Optimizer) -> TypeGuard[KerasOptimizer]:
+    """Whether it is one of `torch_impl.optimizers`, or the copy of one in a written port."""
+    return KerasOptimizer.__name__ in _class_names(optimizer)
+
+
 def kind_of(optimizer: Optimizer) -> str | None:
-    kinds = (name for name, classes in OPTIMIZERS.items() if isinstance(optimizer, classes))
+    names = _class_names(optimizer) if follows_keras(optimizer) else ()
+    kinds = (
+        name
+        for name, (keras, native) in OPTIMIZERS.items()
+        if keras.__name__ in names or isinstance(optimizer, native)
+    )
     return next((name.replace("adamw", "adam") for name in kinds), None)
+
+
+def _class_names(optimizer: Optimizer) -> set[str]:
+    return {each.__name__ for each in type(optimizer).__mro__}
 
 
 def slots(optimizer: Optimizer, parameter: Tensor, rate: float) -> Iterator[tuple[str, str, float]]:
@@ -44,7 +58,7 @@ def slots(optimizer: Optimizer, parameter: Tensor, rate: float) -> Iterator[tupl
     for key, value in optimizer.state.get(parameter, {}).items():
         if not torch.is_tensor(value):
             continue
-        if isinstance(optimizer, KerasOptimizer):
+        if follows_keras(optimizer):
             yield key, key, 1
         elif key == "momentum_buffer":  # Keras's includes the last step's rate, and SGD's sign.
             yield "momentum", key, -rate if kind == "sgd" else rate
@@ -53,9 +67,9 @@ def slots(optimizer: Optimizer, parameter: Tensor, rate: float) -> Iterator[tupl
 
 
 def settings(optimizer: Optimizer, group: dict[str, Any]) -> OptimizerSettings:
-    follows_keras = isinstance(optimizer, KerasOptimizer)
+    as_keras = follows_keras(optimizer)
     # Another class's average could not be compared, whatever its settings are called.
-    averages = follows_keras and group.get("use_ema")
+    averages = as_keras and group.get("use_ema")
     left_out = "kind", "lr", "decoupled", "iterations", *(() if averages else AVERAGING)
     options: dict[str, bool | int | float | None] = {
         _KERAS_NAMES.get(name, name): value
@@ -64,12 +78,12 @@ def settings(optimizer: Optimizer, group: dict[str, Any]) -> OptimizerSettings:
     }
     if "betas" in group:
         options["beta_1"], options["beta_2"] = map(float, group["betas"][:2])
-    if follows_keras and group["l2"]:
+    if as_keras and group["l2"]:
         options["weight_decay"] = 2 * group["l2"]
     return OptimizerSettings(
         kind=kind_of(optimizer) or type(optimizer).__name__.lower(),
-        follows="keras" if follows_keras else "torch" if kind_of(optimizer) else None,
+        follows="keras" if as_keras else "torch" if kind_of(optimizer) else None,
         lr=float(group["lr"]),
-        decoupled=not group["l2"] if follows_keras else bool(group.get("decoupled_weight_decay")),
+        decoupled=not group["l2"] if as_keras else bool(group.get("decoupled_weight_decay")),
         options=options,
     )

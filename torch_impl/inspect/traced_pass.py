@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch_impl.compat import ContextFactory, disable_torch_function, on_checkpoint, tensors_in
 from torch_impl.inspect import catalog, loose_weights, regrouping
 from torch_impl.inspect.choices import EXCHANGED, Choices
-from torch_impl.inspect.hooks import HookedModel, ModuleCall, forward_hooks, fuses_dropout
+from torch_impl.inspect.hooks import HookedModel, ModuleCall, forward_hooks, fuses_dropout, own_dropout
 from torch_impl.inspect.layout import Permutation, axes_of, feature_order, keys_for, with_features
 from torch_impl.inspect.layout_tracking import TensorTracker, TrackedSite
 from torch_impl.inspect.traced_layers import HookPoint, Layers
@@ -203,6 +203,9 @@ class TracedPass:
             if fuses_dropout(module) and module.dropout and module.training:
                 dropped = [part for part in parts if part.level or part.kind == "attention"]
                 self.fused_dropout |= {path + part.suffix: module.dropout for part in dropped}
+            if any(own_dropout(module).values()) and module.training:
+                rate = module.input_dropout
+                self.fused_dropout |= {path + part.suffix: rate for part in parts}
 
     def _note_features(
         self, path: str, kind: str, flow: Flow, shape: Sequence[int], axis: int

@@ -1,0 +1,1 @@
+"""Turns the graph that the Keras process exports into PyTorch source. It imports no framework."""

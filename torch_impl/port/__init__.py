@@ -1,0 +1,1 @@
+"""The PyTorch side of `twinrun port`."""
