@@ -95,6 +95,8 @@ def _execute(job: Job, strategy: Strategy[Any, Any], group: Group) -> object:
         return _module(job, "conversion").convert(spec, job.reference)
     if job.task == "port":
         return _module(job, "port.export").export(spec, job.reference)
+    if job.task == "fit":
+        return _module(job, "script.up_to_fit").read_fit(spec, job.reference)
     replica = _build(job, strategy, spec, group)
     if job.task == "describe":
         if job.start_from:

@@ -5,6 +5,7 @@ import gc
 import importlib
 import os
 import platform
+import re
 import sys
 import tempfile
 import traceback
@@ -19,7 +20,13 @@ from twinrun.shared.config.schema import side_of
 from twinrun.shared.distributed.job import Failure, Job, Outcome
 from twinrun.shared.distributed.rank import RankInfo
 from twinrun.shared.distributed.watchdog import Watchdog
-from twinrun.shared.errors import InputError, RunError, TwinrunError, WorkerLostError
+from twinrun.shared.errors import (
+    Float64UnavailableError,
+    InputError,
+    RunError,
+    TwinrunError,
+    WorkerLostError,
+)
 from twinrun.shared.files import cache_folder
 from twinrun.shared.model.factories import raised_in_users_code, users_traceback
 from twinrun.shared.records import to_json
@@ -33,6 +40,7 @@ _STRATEGIES = {
     "lightning": "torch_impl.strategies.lightning",
     "torch_ps": "torch_impl.strategies.parameter_server",
 }
+_NO_FLOAT64_KERNEL = re.compile(r"No OpKernel was registered to support Op '(\w+)'.*T=DT_DOUBLE")
 
 
 def work(scratch: Path, rank_info: RankInfo) -> Outcome:
@@ -102,6 +110,8 @@ def _user_error(error: Exception, job: Job, rank: int) -> TwinrunError:
         return error
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return RunError(f"Cannot write {job.folder}: {error.strerror}. Make room on that disk.")
+    if job.config.precision == "float64" and (op := _NO_FLOAT64_KERNEL.search(str(error))):
+        return Float64UnavailableError(f"TensorFlow has no float64 kernel for {op[1]}.")
     if raised_in_users_code(error):
         detail = f"in your code:\n{users_traceback(error)}"
     else:

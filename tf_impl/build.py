@@ -6,6 +6,7 @@ from typing import Any
 import keras
 
 from tf_impl import compat
+from twinrun.shared.config.script import AS_FACTORY
 from twinrun.shared.errors import Float64UnavailableError, InputError
 from twinrun.shared.model.factories import is_saved_model
 from twinrun.shared.train.replica import ReplicaSpec
@@ -23,6 +24,10 @@ def build_model(spec: ReplicaSpec) -> keras.Model:
                 layer.dtype_policy = keras.mixed_precision.global_policy()
         return model
     try:
+        if config.model.tf.endswith(AS_FACTORY):
+            from tf_impl.script.up_to_fit import fitted_model
+
+            return fitted_model(spec)
         model = spec.factories.call("model.tf", config.model.tf, **config.model.args)
     except InputError as error:
         # A functional model calls its layers as it is built, and some operations lack float64.

@@ -1,5 +1,6 @@
 """An optimizer with its scheduler and the weights that it updates, and their state."""
 
+import inspect
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,6 +13,7 @@ from torch.optim import Optimizer
 
 from torch_impl.inspect.optimizers import follows_keras, kind_of, slots
 from torch_impl.inspect.weights import Selector, Weight, Weights
+from torch_impl.optimizers import KerasOptimizer
 from torch_impl.trainer.accumulation import Accumulator, Windows
 from torch_impl.trainer.hooks import TrainerHooks, parameters_of
 from twinrun.shared.model.description import Tensors
@@ -228,7 +230,11 @@ class Updater:
 
 
 def has_users_step(optimizer: Optimizer) -> bool:
-    return not type(optimizer).step.__module__.startswith(("torch.", "torch_impl."))
+    """Whether its `step` is neither PyTorch's, nor `KerasOptimizer`'s or an unchanged copy."""
+    step = type(optimizer).step
+    codes = (inspect.unwrap(each).__code__ for each in (step, KerasOptimizer.step))
+    is_keras_step = len({(each.co_code, each.co_names) for each in codes}) == 1
+    return not (is_keras_step or step.__module__.startswith("torch."))
 
 
 def to_array(value: Tensor | float) -> np.ndarray:

@@ -48,6 +48,7 @@ Exit status: 0 proved, 1 the port trains otherwise, 2 bad input, or something co
 and the rest was written, 3 a run failed, 4 inconclusive.
 """
 EXPERIMENT = "experiment.yaml"
+_MADE_UP = "Data that was made up from the Keras model's input spec. Load your own instead."
 _FILES = (
     *("keras_compat.py", "train.py", "data.py", scripts.DATA, KERAS_WEIGHTS),
     *(STATE_DICT, EXPERIMENT, "model.py"),
@@ -133,14 +134,14 @@ def _write(source: Source, folder: Path) -> tuple[list[str], list[str]]:
     with console.status.status("Writing the port"):
         arrays = run_folder.load_tensors(scratch / ARRAYS)
         port = write_port(graph, arrays, takes_arguments=bool(config.model.args))
-        pair = paired(config, folder, graph, port, own_data=bool(source.data_origin))
+        pair = paired(config, folder, graph, port, own_data=source.made_up)
         factory = str(pair.model.torch).rpartition(":")[2]
         train = scripts.train_script(
             config, experiment.data, graph, port, factory=factory, made_up=source.made_up
         )
         sources = {"model.py": port.model, "keras_compat.py": port.keras_compat, "train.py": train}
-        if source.data_origin:
-            sources["data.py"] = scripts.data_loader(experiment.data, source.data_origin)
+        if source.made_up:
+            sources["data.py"] = scripts.data_loader(experiment.data, _MADE_UP)
         for name, text in sources.items():
             write_text(folder / name, formatted(text))
         write_text(folder / EXPERIMENT, experiment_yaml(pair, folder))

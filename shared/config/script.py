@@ -6,9 +6,11 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from twinrun.shared.config.schema import Config, Side
+from twinrun.shared.config.schema import Config, ModelConfig, Side
 from twinrun.shared.errors import InputError
 
+AS_FACTORY = ":__main__"
+"""As the end of `model.tf`, it stands for the model that a script calls `fit` on."""
 _IMPORT = re.compile(r"(?m)^\s*(?:from|import)\s+([\w.]+)")
 
 
@@ -41,6 +43,13 @@ class Script:
     @classmethod
     def of(cls, config: Config, side: Side) -> "Script":
         return cls.parse(f"script.{side}", config.script.on(side) or "")
+
+    @classmethod
+    def of_factory(cls, model: ModelConfig) -> "Script":
+        """The script that `model.tf=FILE.py:__main__` names, with `model.args.argv`."""
+        target = str(model.tf).removesuffix(AS_FACTORY)
+        arguments = [str(each) for each in model.args.get("argv", ())]
+        return cls(target, arguments, is_module=not target.endswith(".py"))
 
     def __str__(self) -> str:
         return shlex.join([*["-m"] * self.is_module, self.target, *self.arguments])

@@ -25,11 +25,13 @@ Task = Literal[
     "signature",
     "convert",
     "port",
+    "fit",
     "script",
 ]
 """`inputs` reads a Keras model's `Signature` without its targets, and `signature` with them.
 `script` observes a side's script, and then records or replays its steps. `port` exports the
-Keras model's graph, or saves the written module's state dict."""
+Keras model's graph, or saves the written module's state dict. `fit` saves the data that a Keras
+script gives to that method."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from twinrun.shared.config.schema import Config, is_built_in
-from twinrun.shared.config.script import Script
+from twinrun.shared.config.script import AS_FACTORY, Script
 from twinrun.shared.files import cache_folder
 from twinrun.shared.model.factories import file_of, hash_of, is_saved_model
 
@@ -28,6 +28,8 @@ def choose(config: Config) -> Literal["2", "3"] | None:
     model = config.model.tf
     if not model or is_built_in(model):
         return None
+    if model.endswith(AS_FACTORY):
+        return "2" if _asks_for_keras_2(Script.of_factory(config.model).source()) else "3"
     if is_saved_model(model):
         if Path(model).is_dir():
             return "2"

@@ -4,15 +4,15 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Any
 
-from twinrun.shared.port.code import Expression, Local, call, identifier, words_of
+from twinrun.shared.port.code import Expression, Local, call, common_start, identifier, words_of
 from twinrun.shared.port.program import Attribute, Body, Constructor, Module, Step, shape_of_part
 
 _MAX_STEPS = 120
-_MAX_INPUTS = 2
-_MIN_SAVED_LAYERS = 12
+_LARGE_BLOCK = 20
+"""Only a block of so many layers is worth a second input, as NASNet's cells have."""
+_MIN_SAVED_LAYERS = 9
 """A plain chain of layers gets a class only if that saves so many lines of the constructor."""
 
 
@@ -26,6 +26,7 @@ class _Run:
     prefix: tuple[str, ...]
     """The words that its layers' names begin with, and no other's."""
     merges: bool
+    inputs: int
 
 
 def extract_blocks(model: Module) -> None:
@@ -51,13 +52,12 @@ def extract_blocks(model: Module) -> None:
 
 
 def _worth(places: list[tuple[list[Module], _Run]]) -> tuple[int, int]:
-    """Blocks that the names show come first, then those with branches, then plain chains."""
+    """A rank, and the lines saved. Blocks that the names show come first, and plain chains last."""
     run = places[0][1]
     saved = (len(places) - 1) * run.layers
-    if run.layers > 2 and saved and all(each.prefix and each.merges for _, each in places):
-        return 2, saved
-    if run.layers > 2 and saved and (run.merges or all(each.prefix for _, each in places)):
-        return 1, saved
+    is_named = all("".join(each.prefix)[:1].isalpha() for _, each in places)
+    if run.layers > 2 and saved and (run.merges or is_named):
+        return 1 if run.inputs > 1 else 2 + (run.merges and is_named), saved
     saved -= len(places) - 1
     return 0, saved * (saved >= _MIN_SAVED_LAYERS)
 
@@ -82,26 +82,38 @@ def _runs(body: Body, numbers: dict[Any, int]) -> Iterator[tuple[int, _Run]]:
             parts = step.value.parts
             escapes = start < last and any(last_use.get(x, 0) > last for x in step.targets)
             shared = any(uses[part] > 1 for part in parts if isinstance(part, Attribute))
-            if escapes or shared or len(final.targets) > 1:
+            if escapes or shared or len(final.targets) > 1 or _is_block(step.calls):
                 break
             shape = tuple(shape_of_part(part, seen) for part in (*step.targets, *parts))
-            number = numbers.setdefault((number, shape, step.pattern), len(numbers) + 1)
+            number = numbers.setdefault((number, shape, step.pattern, _role(step)), len(numbers) + 1)
             inputs = inputs.difference(step.targets).union(step.value.locals)
-            layers += bool(step.calls)
+            layers += bool(step.calls and step.calls.has_weights)
             merges |= len(_data(step.value.locals)) > 1
             if names[start]:
                 named += 1
-                common = commonprefix([common, names[start]]) if named > 1 else names[start]
-            prefix = _numbered(tuple(common or ()))
-            prefix = prefix if totals[prefix] == named else ()
+                common = common_start(common, names[start]) if named > 1 else names[start]
             following = steps[last + 1].value.locals if last + 1 < len(steps) else []
-            cuts_a_shortcut = final.targets[0] in following and inputs.intersection(following)
+            is_branch = final.targets[0] in following and _is_merge(steps[last + 1])
+            prefix = _numbered(tuple(common or ()))
+            prefix = prefix if totals[prefix] == named and not is_branch else ()
             is_whole = prefix or not (attached[start] or attached[last + 1])
             fits = (
-                layers > 1 and len(_data(inputs)) <= _MAX_INPUTS and last - start + 1 < len(steps)
+                layers > 1
+                and len(_data(inputs)) <= 1 + (layers >= _LARGE_BLOCK)
+                and last - start + 1 < len(steps)
             )
-            if fits and is_whole and not (cuts_a_shortcut and _is_merge(steps[last + 1])):
-                yield number, _Run(start, last + 1, layers, prefix, merges)
+            if fits and is_whole and not (is_branch and inputs.intersection(following)):
+                yield number, _Run(start, last + 1, layers, prefix, merges, len(_data(inputs)))
+
+
+def _is_block(layer: Attribute | None) -> bool:
+    return bool(layer and layer.module and layer.module.is_extracted)
+
+
+def _role(step: Step) -> tuple[bool, ...]:
+    """Tells a depthwise and a pointwise convolution from others, as a reader would."""
+    slots = step.calls.constructor.slots if step.calls else ()
+    return tuple(slot.value == 1 for slot in slots if slot.name in ("groups", "kernel_size"))
 
 
 def _data(locals_: Any) -> set[Local]:
@@ -114,7 +126,7 @@ def _is_merge(step: Step) -> bool:
 
 def _numbered(words: tuple[str, ...]) -> tuple[str, ...]:
     """Up to the last word that ends in a number, as in `block_3` and `block2a`."""
-    while words and not re.search(r"\d[a-c]?$|\d[e-z]?$|block\dd$", words[-1]):
+    while words and not re.search(r"\d[^d]?$|block\dd$", words[-1]):
         words = words[:-1]
     return words
 
@@ -129,7 +141,8 @@ def _is_attached(steps: list[Step], at: int, last_use: dict[Local, int]) -> bool
     callee, earlier = (
         each.calls.constructor.callee if each.calls else "" for each in (step, before)
     )
-    is_light = not step.calls or re.search("Norm|Dropout", callee)
+    pools = step.layer and "Pool" in str(step.layer.constructor)
+    is_light = not (step.calls or pools) or re.search("Norm|Dropout", callee)
     return bool(is_light or "Pad" in earlier or (not before.layer and not _is_merge(before)))
 
 
@@ -147,12 +160,13 @@ def _extract(parent: Module, run: _Run) -> None:
         step.value = step.value.replaced({old: Expression((new,)) for old, new in inputs.items()})
     layers = [step.layer for step in steps if step.layer]
     words = [tuple(words_of(layer.name)) for layer in layers]
-    prefix = _numbered(tuple(commonprefix(words))) if run.prefix else ()  # type: ignore[arg-type]
+    prefix = _numbered(common_start(*words)) if run.prefix else ()
+    shared = len(prefix or common_start(*words))
     for layer, name in zip(layers, words, strict=True):
-        layer.name = "_".join(name[len(prefix) :]) or _kind_of(layer)
+        layer.name = "_".join(name[shared:]) or _kind_of(layer)
     (result,) = steps[-1].targets
     inner = Body(list(inputs.values()), steps, Expression((result,)))
-    block = Module(_class_name(inner), bodies={"training": inner}, functional=True)
+    block = Module(_class_name(inner), bodies={"training": inner}, functional=True, is_extracted=True)
     attribute = Attribute("_".join(prefix) or "block", Constructor(""), module=block)
     body.steps[run.start : run.end] = [Step([result], call(attribute, *given), calls=attribute)]
     for module in (block, parent):

@@ -17,7 +17,6 @@ _TAKEN_BY_TORCH = {
     *("register_parameter", "share_memory", "state_dict", "to", "train", "training", "type"),
     *("xpu", "zero_grad", "penalty", "constrain", "added_loss"),
 }
-_SIZE = re.compile("channels|features|size$|dim$|width")
 _MAX_MULTIPLE = 8
 
 
@@ -41,17 +40,19 @@ def make_classes(model: Module) -> list[Module]:
         if first is not model:
             first.class_name = class_identifier(first.class_name, taken)
             taken.add(first.class_name)
-        columns = _parameters(modules)
+        columns = dict(sorted(_parameters(modules).items(), key=lambda each: not _is_size(each[0])))
         first.signature = list(columns)
-        leading = next(
-            (at for at, name in enumerate(columns) if not _SIZE.search(name) or "kernel" in name),
-            len(columns),
-        )
+        leading = sum(map(_is_size, columns))
         for index, holder in enumerate(holders):
             slots = [Slot(name, values[index]) for name, values in columns.items()]
             holder.constructor = Constructor(first.class_name, slots[:leading], slots[leading:])
         classes.append(first)
     return classes
+
+
+def _is_size(name: str) -> bool:
+    """Whether a parameter is a number of channels or features, which go first and by position."""
+    return bool(re.search("channels|features|filters|units|dim$|(input|hidden)_size", name))
 
 
 def _inner_first(attribute: Attribute) -> Iterator[Attribute]:
@@ -106,7 +107,7 @@ def _parameters(modules: list[Module]) -> dict[str, list[Any]]:
         key: values
         for key, values in columns.items()
         if all(type(each) is int for each in values)
-        and all(_SIZE.search(x.name) and "kernel" not in x.name for x in differing[key])
+        and all(_is_size(x.name) or x.name == "groups" for x in differing[key])
     }
     multiples = {key: _as_multiple(key, sizes) for key in columns}
     names: dict[str, str] = {}
@@ -115,7 +116,8 @@ def _parameters(modules: list[Module]) -> dict[str, list[Any]]:
             in_forward.intersection(differing[k]) for k in columns if multiples[k][1] == key
         )
         taken = {*names.values(), *_TAKEN_BY_TORCH, *(x.name for x in first.attributes if stored)}
-        names[key] = identifier(_name_for(differing[key], columns[key], modules), taken)
+        slots = [x for k in columns if multiples[k][1] == key for x in differing[k]]
+        names[key] = identifier(_name_for([*differing[key], *slots], columns[key], modules), taken)
         first.stored += [names[key]] * stored
     for key, slots in differing.items():
         factor, base = multiples[key]

@@ -5,8 +5,9 @@ import keyword
 import math
 import re
 import unicodedata
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, Protocol, runtime_checkable
 
 _RESERVED = {*keyword.kwlist, *dir(builtins), "self", "torch", "nn", "F", "math", "keras_compat"}
@@ -109,6 +110,11 @@ def words_of(name: str) -> list[str]:
     """The lower-case ASCII words of any name."""
     plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
     return re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", "_", plain).lower())
+
+
+def common_start(*sequences: Sequence[str]) -> tuple[str, ...]:
+    columns = takewhile(lambda column: len(set(column)) == 1, zip(*sequences, strict=False))
+    return tuple(column[0] for column in columns)
 
 
 def identifier(name: str, taken: Container[str] = (), default: str = "layer") -> str:

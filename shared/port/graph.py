@@ -159,6 +159,18 @@ class Graph:
     notes: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True, kw_only=True)
+class FitCall:
+    """What a script gives `fit`, apart from its data."""
+
+    epochs: int
+    batch_size: int
+    callbacks: list[str]
+    """Those that may change the training, and have no port."""
+    streams: bool
+    """Its data comes from a pipeline, and not from arrays."""
+
+
 def values_in(argument: Argument) -> Iterator[int]:
     if isinstance(argument, Ref):
         yield argument.value

@@ -186,6 +186,8 @@ class Module:
     container: bool = False
     functional: bool = False
     """It was a graph in Keras, in which repeated blocks have no class yet."""
+    is_extracted: bool = False
+    """It is one of those blocks, and was no layer in Keras."""
     doc: str = ""
     signature: list[str] = field(default_factory=list)
     """The constructor's parameters."""

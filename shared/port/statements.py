@@ -5,10 +5,9 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from os.path import commonprefix
 from typing import Any
 
-from twinrun.shared.port.code import Expression, Local, Slot, identifier, literal
+from twinrun.shared.port.code import Expression, Local, Slot, common_start, identifier, literal
 from twinrun.shared.port.program import Attribute, Body, Step
 
 _MAX_JOINED = 72
@@ -26,11 +25,11 @@ def function_lines(bodies: list[Body]) -> list[str]:
     first, *others = (list(_statements(body, parameters)) for body in bodies)
     if not others or first == others[0]:
         return first
-    head = list(commonprefix([first, others[0]]))  # type: ignore[type-var]
+    head = list(common_start(first, others[0]))
     while head and head[-1].startswith(("for ", "#")):
         head.pop()
     training, evaluation = (each[len(head) :] for each in (first, others[0]))
-    tail = list(commonprefix([training[::-1], evaluation[::-1]]))[::-1]  # type: ignore[type-var]
+    tail = list(common_start(training[::-1], evaluation[::-1]))[::-1]
     while tail and tail[0].startswith(" "):
         tail.pop(0)
     training, evaluation = (each[: len(each) - len(tail)] for each in (training, evaluation))
@@ -75,7 +74,7 @@ def _statements(body: Body, parameters: list[str]) -> Iterator[str]:
             yield f"    {targets[0]} = {_text(step.value, inside)}"
         elif targets:
             pattern = step.pattern.removesuffix(", " * (len(targets) > 1)) or "{}"
-            yield f"{pattern.format(*targets)} = {_text(step.value, names)}"
+            yield f"{pattern.format(*targets).replace('(_, _)', '_')} = {_text(step.value, names)}"
         elif at < len(steps):
             yield f"self.added_loss = {_text(step.value, names)}"
         else:
@@ -163,7 +162,7 @@ class _Names:
         layers = [layer for step in branch.steps for layer in _layers_in(step.value)]
         heavy = [each for each in layers if not _is_light(each) and each.has_weights]
         if sum(not _has_own_name(each.steps[0]) for each in branches) > 1:
-            return (heavy or layers)[-1].name if layers else "y"
+            return "branch" if len(heavy) > 1 else (heavy or layers)[-1].name if layers else "y"
         (result,) = branch.steps[-1].targets
         made = next(at for at, step in enumerate(steps) if result in step.targets)
         used = next(at for at, step in enumerate(steps) if result in step.value.locals)

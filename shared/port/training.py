@@ -47,18 +47,18 @@ class Training:
                 total = f"sum({template.format('weight')} for weight in {name})"
             terms.append(total if factor is None else f"{factor!r} * {total}")
         if terms:
-            what = ["the last forward pass's added losses"] * has_added_loss + [
-                "Keras's regularizers"
-            ] * bool(templates)
+            what = ["the last pass's added losses"] * has_added_loss + ["the regularizers"] * bool(
+                templates
+            )
             yield "def penalty(self):"
-            yield f'    """What training adds to the loss: {" and ".join(what)}."""'
+            yield f'    """For the loss: {" and ".join(what)}."""'
             yield from indented([*assignments, f"return {' + '.join(terms)}"])
 
     def constraint_lines(self) -> Iterator[str]:
         if self.constrains:
             yield "@torch.no_grad()"
             yield "def constrain(self):"
-            yield '    """Keras\'s constraints, on its axes. `optimizer` applies them after each step."""'
+            yield '    """Keras\'s constraints, on its axes. They run after each optimizer step."""'
         for each in self._trained:
             if spec := each.variable.constraint:
                 view = each.parameter.view.format(reference("self", each.key))

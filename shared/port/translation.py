@@ -25,6 +25,7 @@ from twinrun.shared.port.program import (
 )
 from twinrun.shared.port.writer import Order, Tensor, Writer, channels_first, keras_order
 
+_UNNAMED = ("sequential", "functional", "model")
 _IMAGE_CHANNELS = (1, 2, 3, 4)
 
 
@@ -119,9 +120,8 @@ class Translation:
 
     def _model(self) -> Module:
         first = self.graph.layers[0]
-        name = first.name if first.functional else first.class_name
-        generic = re.fullmatch(r"(sequential|functional|model)(_\d+)?", name)
-        module = Module("Model" if generic else name, functional=first.functional)
+        name = re.sub(r"(_[\d.]+)+$", "", first.name) if first.functional else first.class_name
+        module = Module("Model" if name in _UNNAMED else name, functional=first.functional)
         scope = _Scope(self, self.graph.training, module, ())
         for mode in ("training", "evaluation"):
             scope.function = function = getattr(self.graph, mode)
@@ -243,7 +243,7 @@ class Translation:
         self.claim(item.layer, parent.path)
         if item.layer not in self._scopes:
             name = re.sub(r"_\d+$", "", layer.name) if layer.functional else layer.class_name
-            name = "Stack" if name in ("sequential", "functional", "model") else name
+            name = "Stack" if name in _UNNAMED else name
             module = Module(name, numbers=layer.settings, functional=layer.functional)
             self._scopes[item.layer] = _Scope(self, function, module, (*parent.path, item.layer))
         scope = self._scopes[item.layer]
@@ -385,4 +385,11 @@ def _pruned(body: Body) -> Body:
         if needed.intersection(step.targets):
             needed.update(step.value.locals)
             kept.append(step)
-    return replace(body, steps=kept[::-1])
+
+    def masks_an_input(step: Step) -> bool:
+        given = step.value.locals
+        return step.targets[0].hint == "mask" and bool(given) and all(x.fixed for x in given)
+
+    # With its mask made first, an input's name is free for what follows.
+    steps = sorted(kept[::-1], key=lambda step: step.draws or not masks_an_input(step))
+    return replace(body, steps=steps)

@@ -38,6 +38,11 @@ _CACHES = (".cache", ".keras", ".triton")
 _LONG_DRY_RUN_SECONDS = 30
 
 
+def cache_folders() -> list[Path]:
+    """Where a script may write for good, so that what it downloads is kept."""
+    return [cache_folder(), *(Path.home() / name for name in _CACHES)]
+
+
 class Watcher(Protocol):
     """A side's hooks on its framework."""
 
@@ -81,8 +86,7 @@ class ScriptRun:
         """Returns every worker's log."""
         self._watcher = watcher
         job = self._job
-        caches = [cache_folder(), *(Path.home() / name for name in _CACHES)]
-        passed = [job.folder, self._logs[0].parent, Path(tempfile.gettempdir()), *caches]
+        passed = [job.folder, self._logs[0].parent, Path(tempfile.gettempdir()), *cache_folders()]
         overlay = Overlay(job.folder / WRITTEN, passed)
         self._until_exit.enter_context(overlay.active())  # The script's threads outlive it.
         for seed in (random.seed, np.random.seed):  # By rank, as unseeded workers would differ.

@@ -214,5 +214,8 @@ PORTED_TF_FUNCTIONS = [
     (tf.image, "resize", "resize"),
     (tf, "repeat", "repeat"),
     (tf, "tensordot", "tensordot"),
+    (tf, "eye", "eye"),
+    (tf, "clip_by_value", "clip"),
+    *((module, "reduce_logsumexp", "logsumexp") for module in (tf, tf.math)),
 ]
 """The functions that a port calls as a whole: each one's module, its name, and its emitter's."""

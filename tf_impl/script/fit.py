@@ -24,7 +24,7 @@ _RULES: dict[type, Any] = {
     callbacks.ReduceLROnPlateau: ("plateau", ["factor", "patience", "cooldown", "min_lr"]),
 }
 """They follow a metric, which means nothing in a dry run. So only their settings are taken."""
-_BYSTANDERS = (
+BYSTANDERS = (
     *("ModelCheckpoint", "TensorBoard", "CSVLogger", "BackupAndRestore", "TerminateOnNaN"),
     *("History", "ProgbarLogger", "BroadcastGlobalVariablesCallback", "MetricAverageCallback"),
 )
@@ -87,7 +87,7 @@ class FitHooks:
         log.shuffles_arrays = bool(log.declares_shuffling) and not _is_dataset(given.get("x"))
         self._monitor.tells_passes = not given.get("steps_per_epoch")
         log.streams = not self._monitor.tells_passes
-        followed = [each for each in kept if type(each).__name__ not in _BYSTANDERS]
+        followed = [each for each in kept if type(each).__name__ not in BYSTANDERS]
         given.update(callbacks=[*kept, _EpochEnd(self, followed)], verbose=0)
         args[0].steps_per_execution = 1
         self.calls += 1

@@ -144,7 +144,7 @@ def trace(
     samples = seen.samples
     noise = [site for site in in_evaluation if site.draws != "mask"]
     orders = {
-        key: Permutation.of(seen.tracker.keys_of(each), samples)
+        key: _output_order(each, Permutation.of(seen.tracker.keys_of(each), samples), guide)
         for key, each in seen.outputs.items()
     }
     unnamed = replace(
@@ -255,6 +255,17 @@ def _drop_pairwise_outputs(seen: TracedPass, fewer: TracedPass) -> None:
             and output.numel() // fewer.samples != seen.outputs[key].numel() // seen.samples
         ):
             seen.outputs = {}
+
+
+def _output_order(output: Tensor, tracked: Permutation, guide: Description | None) -> Permutation:
+    """An output stays as it is if it has Keras's shape, and would lose that by its tracked axes.
+
+    Then the port has moved its axes as Keras does, or the tracking met an axis of length 1.
+    """
+    shapes = {tuple(each.shape) for each in guide.outputs} if guide else set()
+    moved = tuple(output.shape[axis] for axis in tracked.axes)
+    as_it_is = tracked.order is None and output.shape[1:] in shapes and moved[1:] not in shapes
+    return Permutation(list(range(output.ndim))) if as_it_is else tracked
 
 
 def _description(

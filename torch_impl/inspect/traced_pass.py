@@ -12,7 +12,13 @@ from torch import Tensor, nn
 from torch_impl.compat import ContextFactory, disable_torch_function, on_checkpoint, tensors_in
 from torch_impl.inspect import catalog, loose_weights, regrouping
 from torch_impl.inspect.choices import EXCHANGED, Choices
-from torch_impl.inspect.hooks import HookedModel, ModuleCall, forward_hooks, fuses_dropout, own_dropout
+from torch_impl.inspect.hooks import (
+    HookedModel,
+    ModuleCall,
+    forward_hooks,
+    fuses_dropout,
+    own_dropout,
+)
 from torch_impl.inspect.layout import Permutation, axes_of, feature_order, keys_for, with_features
 from torch_impl.inspect.layout_tracking import TensorTracker, TrackedSite
 from torch_impl.inspect.traced_layers import HookPoint, Layers

@@ -68,6 +68,20 @@ class MaskedBatchNorm(BatchNorm):
         return (x if self.bias is None else x + self.bias).movedim(-1, 1)
 
 
+class CappedLeakyReLU(nn.Module):
+    """Keras's `ReLU` with a slope below `threshold`, and a `cap` above."""
+
+    def __init__(self, negative_slope: float, threshold: float, cap: float | None) -> None:
+        super().__init__()
+        self.negative_slope = negative_slope
+        self.threshold = threshold
+        self.cap = math.inf if cap is None else cap
+
+    def forward(self, x: Tensor) -> Tensor:
+        below = self.negative_slope * (x - self.threshold)
+        return torch.where(x > self.threshold, torch.where(x > self.cap, self.cap, x), below)
+
+
 class Rescaling(nn.Module):
     """Multiplies by `scale`, and adds `offset`."""
 

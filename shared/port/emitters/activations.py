@@ -78,10 +78,13 @@ def _activation(w: Writer, x: Tensor, activation: str) -> Tensor:
     return activate(w, x, activation, "")
 
 
-@layer("ReLU", traced_if=lambda s: s["threshold"] or (s["negative_slope"] and s["max_value"]))
+@layer("ReLU", traced_if=lambda s: s["threshold"] and not s["negative_slope"])
 def _relu(
     w: Writer, x: Tensor, max_value: float | None, negative_slope: float, threshold: float
 ) -> Tensor:
+    if negative_slope and (threshold or max_value is not None):
+        settings = {"negative_slope": negative_slope, "threshold": threshold, "cap": max_value}
+        return w.apply(w.attribute(construct("keras_compat.CappedLeakyReLU", settings)), x)
     if negative_slope:
         return _leaky_relu(w, x, negative_slope)
     if max_value in (None, 6):

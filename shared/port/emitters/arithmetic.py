@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from twinrun.shared.port.code import Slot, call, code, method
+from twinrun.shared.port.code import call, code, method
 from twinrun.shared.port.emitters.registry import operation, require
 from twinrun.shared.port.writer import Tensor, Writer, without
 
@@ -42,7 +42,6 @@ _REDUCTIONS = {
     Atan2="torch.atan2({}, {})",
     Xlogy="torch.xlogy({}, {})",
     SquaredDifference="({} - {}).square()",
-    ClipByValue="{}.clamp({}, {})",
 )
 def _elementwise(
     template: str, w: Writer, *operands: Any, incompatible_shape_error: bool = True
@@ -78,19 +77,30 @@ def _bias_add(w: Writer, x: Tensor, bias: Any, data_format: str) -> Tensor:
     return _sum_of(w, x, bias)
 
 
+@operation("clip", "ClipByValue")
+def _clip(w: Writer, x: Any, clip_value_min: Any, clip_value_max: Any) -> Tensor:
+    given = [x, clip_value_min, clip_value_max]
+    if any(isinstance(each, Tensor | list) for each in given[1:]):  # PyTorch mixes no bounds.
+        given = [w.tensor(each, w.output.kind) for each in given]
+    fitted, order = w.aligned(given)
+    return w.step(code("{}.clamp({}, {})", *fitted), order=order)
+
+
 @operation("DivNoNan")
 def _divide_no_nan(w: Writer, *operands: Any) -> Tensor:
     (x, y), order = w.aligned(operands)
-    if isinstance(y, Slot):
-        return w.step(code("{} / {}" if y.value else "{} * {}", x, y), order=order)
+    if not isinstance(operands[1], Tensor | list):
+        return w.step(code("{} * {}" if operands[1] == 0 else "{} / {}", x, y), order=order)
     return w.step(call("keras_compat.divide_no_nan", x, y), order=order)
 
 
 @operation(Maximum="min", Minimum="max")
 def _bounded(bound: str, w: Writer, *operands: Any) -> Tensor:
     fitted, order = w.aligned(operands)
-    x, y = sorted(fitted, key=lambda each: isinstance(each, Slot))
-    if isinstance(y, Slot):
+    x, y = fitted
+    is_number = [not isinstance(each, Tensor | list) for each in operands]
+    if any(is_number):
+        x, y = (y, x) if is_number[0] > is_number[1] else (x, y)
         return w.step(method(x, "clamp", **{bound: y}), order=order)
     comment = "Of two equal values, TensorFlow gives the first all the gradient."
     template = f"torch.where({{}} {'>=' if bound == 'min' else '<='} {{}}, {{}}, {{}})"
@@ -128,7 +138,7 @@ def _reduced(w: Writer, x: Any, name: str, axes: Any, keep: bool, **options: Any
     listed = range(x.rank) if axes is None else [each % x.rank for each in np.ravel(axes).tolist()]
     if not listed:
         return x
-    whole = len(listed) == x.rank and not keep
+    whole = len(listed) == x.rank and not keep and name != "logsumexp"
     options |= {"keepdim": True} if keep else {}
     value = method(x, name, *([] if whole else [x.dims(listed)]), **options)
     return w.step(value, order=x.order if keep else without(x.order, listed))
@@ -144,6 +154,11 @@ def _reduction(name: str, w: Writer, x: Any, axes: Any, keep_dims: bool) -> Tens
 @operation(var="var", std="std")
 def _spread(name: str, w: Writer, x: Tensor, axis: Any, keepdims: bool) -> Tensor:
     return _reduced(w, x, name, axis, keepdims, correction=0)
+
+
+@operation("logsumexp")
+def _logsumexp(w: Writer, x: Tensor, axis: Any, keepdims: bool) -> Tensor:
+    return _reduced(w, x, "logsumexp", axis, keepdims)
 
 
 @operation(ArgMax="argmax", ArgMin="argmin")

@@ -17,10 +17,9 @@ _PER_TENSOR = ("Lamb", "Adafactor", "Muon")
 
 
 def _is_unusual(settings: Settings) -> bool:
-    several_axes = (
-        settings["attention_axes"] not in (None, [1]) or np.size(settings["output_shape"]) > 1
-    )
-    return bool(several_axes or settings.get("use_gate") or settings.get("sliding_window"))
+    axes = settings["attention_axes"] or [1]
+    partly = axes != list(range(1, len(axes) + 1)) or np.size(settings["output_shape"]) > 1
+    return bool(partly or settings.get("use_gate") or settings.get("sliding_window"))
 
 
 @layer("MultiHeadAttention", traced_if=_is_unusual)
@@ -43,9 +42,19 @@ def _multi_head(
     return_attention_scores: bool = False,
     use_causal_mask: bool = False,
 ) -> Any:
-    """`output_shape` and `attention_axes` show in the tensors' shapes."""
+    """`output_shape` shows in the output's."""
     inputs = [w.arranged(each) for each in (query, key or value, value)]
     mask = _joint_mask(w, query_mask, [value_mask, key_mask], attention_mask)
+    if query.rank > 3:
+        plain = not (mask or return_attention_scores or use_causal_mask)
+        require(plain and len(attention_axes) == query.rank - 2, "such attention over several axes")
+        flat = {x: w.step(method(x, "flatten", 1, -2), x) for x in dict.fromkeys(inputs)}
+        inputs = [flat[each] for each in inputs]
+
+    def restored(x: Tensor) -> Tensor:
+        lengths = tuple(w.length(query, axis) for axis in range(1, query.rank - 1))
+        return w.step(method(x, "unflatten", 1, lengths)) if query.rank > 3 else x
+
     mode = mode_of(w) if dropout else "any"
     require(mode, "dropout that does not follow the model's mode")
     features = (*(each.shape[-1] for each in inputs), w.output.shape[-1])
@@ -57,8 +66,10 @@ def _multi_head(
             shape = w.length(inputs[0], 1), w.length(inputs[1], 1)
             future = method(call("torch.ones", shape, **w.placement("bool")), "triu", 1)
             options["attn_mask"] = w.step(future, Tensor(future, (None, None), "bool", (0, 1)))
-        return w.unpack(
-            call(module, *inputs, **options), w.outputs_like(), pattern="{}, _", calls=module
+        return restored(
+            w.unpack(
+                call(module, *inputs, **options), w.outputs_like(), pattern="{}, _", calls=module
+            )[0]
         )
     made = construct(
         "keras_compat.MultiHeadAttention",
@@ -80,7 +91,7 @@ def _multi_head(
     result = call(module, *inputs, **{name: each for name, each in given.items() if each})
     if return_attention_scores:
         return w.unpack(result, w.outputs_like(), calls=module)
-    return w.step(result, calls=module)
+    return restored(w.step(result, calls=module))
 
 
 def _joint_mask(

@@ -47,7 +47,7 @@ def kernel_of(w: Writer, key: str, name: str = "weight") -> Parameter:
 
 def _depthwise_kernel(w: Writer, role: str) -> Parameter:
     key = w.layer.variables[role]
-    *window, channels, _ = w.graph.variables[key].value.shape
+    channels = w.graph.variables[key].value.shape[-2]
     view = f"{{}}.squeeze(1).unflatten(0, ({channels}, -1)).movedim((0, 1), (-2, -1))"
 
     def convert(kernel: np.ndarray) -> np.ndarray:

@@ -176,3 +176,11 @@ def _fill(w: Writer, shape: Any, value: Any) -> Tensor:
     if value in (0, 1):
         return w.step(call("torch.ones" if value else "torch.zeros", tuple(shape), **options))
     return w.step(call("torch.full", tuple(shape), value, **options))
+
+
+@operation("eye")
+def _eye(w: Writer, rows: Any, num_columns: Any, batch_shape: Any, dtype: Any) -> Tensor:
+    require(batch_shape is None, "the setting batch_shape")
+    sizes = [rows] if num_columns in (None, rows) else [rows, num_columns]
+    kind = w.output.kind
+    return w.step(call("torch.eye", *sizes, **w.placement(kind) | {"dtype": w.dtype(kind)}))

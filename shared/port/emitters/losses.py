@@ -40,8 +40,10 @@ def _stock(
         renamed = {name.replace("class", "index"): value for name, value in options.items()}
         return call("F.cross_entropy", logits, labels, **renamed)
     values: Any = target if target.kind == "float" else method(target, "to", w.dtype("float"))
-    if target.shape != output.shape:
-        if output.shape != (*target.shape, 1):
+    # With one long axis, an image's layout shows in no order of values, and a broadcast would pass.
+    is_vector = output.rank == 4 and sum(size != 1 for size in output.shape) < 3
+    if target.shape != output.shape or is_vector:
+        if output.shape not in (target.shape, (*target.shape, 1)):
             return None
         values = method(values, "view_as", output)
     if function == "binary_crossentropy" and options == {"from_logits": True}:

@@ -17,8 +17,8 @@ _INTERPOLATIONS = {"nearest": "nearest-exact", "bilinear": "bilinear", "bicubic"
 
 @layer("Flatten")
 def _flatten(w: Writer, x: Tensor, data_format: str) -> Tensor:
-    if x.rank == 1:
-        return w.step(code("{}[:, None]", x))
+    if x.rank < 3:
+        return w.step(code("{}[:, None]", x)) if x.rank == 1 else x
     wanted = (0, *range(2, x.rank), 1) if data_format == "channels_first" else keras_order(x.rank)
     moving = [[axis for axis in order if x.shape[axis] != 1] for order in (x.order, wanted)]
     features = None

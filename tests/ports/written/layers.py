@@ -39,7 +39,7 @@ def siamese(x):
     return tower(table(x[:, :3])) * tower(table(x[:, 3:]))
 
 
-def activations(names):
+def each_of(names):
     return lambda x: L.Concatenate()([L.Dense(2, name)(x * 3) for name in names.split()])
 
 
@@ -49,7 +49,7 @@ ROWS = {
         SERIES,
         L.EinsumDense("abc,cde->abde", (None, 2, 3), "tanh", "de"),
         L.EinsumDense("abcd,cde->abe", (None, 3)),
-        L.EinsumDense("abc,bc->ac", 3),
+        L.EinsumDense("abc,cd->adb", (2, None)),
     ),
     "embedding": lambda: (TOKENS, L.Embedding(11, 3), L.Flatten()),
     "shared": lambda: (TOKENS, siamese),
@@ -98,7 +98,7 @@ ROWS = {
         L.GlobalAveragePooling2D(keepdims=True),
     ),
     "pooling1d": lambda: (SERIES, L.Dense(3), L.MaxPooling1D(), L.GlobalAveragePooling1D()),
-    "pooling3d": lambda: (VOLUME, L.Dense(3), L.AveragePooling3D(), L.GlobalMaxPooling3D()),
+    "pooling3d": lambda: (VOLUME, L.Dense(3), L.AveragePooling3D(2), L.GlobalMaxPooling3D()),
     "adaptive": lambda: (
         (8, 6, 3),
         L.Conv2D(2, 1),
@@ -162,7 +162,7 @@ ROWS = {
     "gate": lambda: (IMAGE, L.Conv2D(3, 1), squeeze_and_excite),
     "activations": lambda: (
         VECTOR,
-        activations(
+        each_of(
             "celu elu exponential gelu glu hard_shrink hard_sigmoid hard_silu hard_tanh leaky_relu "
             "log_sigmoid log_softmax mish relu6 selu sigmoid silu soft_shrink softmax softplus "
             "softsign sparse_plus sparse_sigmoid squareplus tanh_shrink"
@@ -175,6 +175,7 @@ ROWS = {
         L.PReLU(keras.initializers.Constant(0.3)),
         L.ELU(0.5),
         L.ReLU(1.5, 0.1, 0.2),
+        L.Conv2D(3, 1),
         L.ReLU(1.0),
         L.Softmax(1),
     ),
@@ -222,7 +223,11 @@ ROWS = {
         lambda x: ops.stack([ops.max(x, 1), ops.logsumexp(x, 2), ops.take(x, 2, 1)], -1) / 9,
     ),
     "patches": lambda: ((6, 4, 3), lambda x: ops.image.extract_patches(x, 2), L.Dense(2)),
-    "lambda": lambda: (VECTOR, L.Dense(3), L.Lambda(lambda x: x * np.arange(3.0) + ops.sin(x) ** 2)),
+    "lambda": lambda: (
+        VECTOR,
+        L.Dense(3),
+        L.Lambda(lambda x: x * np.arange(3.0) + ops.sin(x) ** 2),
+    ),
     "penalties": lambda: (
         IMAGE,
         L.Conv2D(2, 2, kernel_regularizer="l2", bias_regularizer=keras.regularizers.L1L2(0.1, 0.2)),
