@@ -14,6 +14,7 @@ from tf_impl.inspect import catalog
 from tf_impl.inspect.construction import BuildMonitor
 from tf_impl.inspect.describe import trace
 from tf_impl.inspect.hooks import patch
+from tf_impl.inspect.untraceable import zeros_for_untraceable
 from tf_impl.passes import StockPass
 from tf_impl.recipe import compiled_with
 from twinrun.shared.config.schema import Config
@@ -41,7 +42,7 @@ _KINDS_BY_WORD: dict[str, TargetKind] = {
 
 def read_signature(spec: ReplicaSpec, *, with_targets: bool) -> Signature:
     spec, model = _built(spec)
-    if (declared := _declared_inputs(model)) is None:
+    if (declared := declared_inputs(model)) is None:
         raise InputError(NO_INPUT_SPEC)
     inputs = _working_inputs(model, declared)
     return Signature(inputs, _targets(spec, model, inputs) if with_targets else None)
@@ -50,7 +51,7 @@ def read_signature(spec: ReplicaSpec, *, with_targets: bool) -> Signature:
 def fits(spec: ReplicaSpec) -> bool | None:
     """Whether the model declares the images and classes of `spec.data`. None: it has no spec."""
     spec, model = _built(spec)
-    if (declared := _declared_inputs(model)) is None:
+    if (declared := declared_inputs(model)) is None:
         return None
     if len(members(declared)) != 1 or len(getattr(model, "outputs", None) or [None]) != 1:
         return False
@@ -76,7 +77,7 @@ def _takes_images(shape: tuple[int | None, ...], data: Dataset) -> bool:
     )
 
 
-def _declared_inputs(model: keras.Model) -> Any:
+def declared_inputs(model: keras.Model) -> Any:
     """The model's `Input`s as it nests them, or one for the shape that it was built for."""
     if inputs := getattr(model, "inputs", None):
         nested = inputs if isinstance(model, keras.Sequential) else model.input
@@ -158,7 +159,10 @@ def _lookups(model: keras.Model, batch: Any) -> list[tuple[int, np.ndarray]]:
 
 def _targets(spec: ReplicaSpec, model: keras.Model, inputs: Any) -> Any:
     sample = Examples(filled(inputs, [0] * len(members(inputs)), PROBE_SAMPLES), None)
-    with first_use("The Keras model's first call", "float32", GIVE_DATA):
+    with (
+        first_use("The Keras model's first call", "float32", GIVE_DATA),
+        zeros_for_untraceable(model),
+    ):
         traced = trace(StockPass(model), sample)
     outputs = traced.description.outputs
     takes_ids = any(each.kind == "ids" for each in members(inputs))

@@ -24,6 +24,8 @@ from twinrun.shared.train.divisor import Divisor
 
 Loss = Callable[[Any, Examples], Tensor]
 """Maps what the model returned, and its batch as it is stored, to a scalar."""
+_MAX_TRIED_FORMS = 1000
+"""The combinations of the targets' forms grow exponentially. The likeliest come first."""
 _WEIGHT_PARAMETERS = ("sample_weight", "sample_weights", "weights", "w")
 
 
@@ -127,7 +129,8 @@ class UserLoss:
             self._conversions = [conversion for _, conversion in choice]
             return _misfit(partial(self, drawn, examples), drawn, sum(rank for rank, _ in choice))
 
-        self._conversions = [each for _, each in min(itertools.product(*options), key=misfit)]
+        choices = itertools.islice(itertools.product(*options), _MAX_TRIED_FORMS)
+        self._conversions = [each for _, each in min(choices, key=misfit)]
         if data.class_weighted:
             with _WeightArguments() as arguments:
                 misfit(tuple(enumerate(self._conversions)))

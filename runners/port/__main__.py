@@ -25,6 +25,7 @@ from twinrun.shared.config.script import Script
 from twinrun.shared.errors import ExitStatus, InputError
 from twinrun.shared.files import write_text
 from twinrun.shared.model.factories import file_of
+from twinrun.shared.model.initializers import initializer_warnings, spreads
 from twinrun.shared.port.graph import ARRAYS, CONVERTED, KERAS_WEIGHTS, STATE_DICT, Graph
 from twinrun.shared.port.model_file import write_port
 from twinrun.shared.train import run_folder
@@ -66,6 +67,7 @@ class PortResult(ResultHeader):
     lines: int
     """Those of `model.py`."""
     check: CheckResult | None
+    warnings: list[str]
     summary: str
 
 
@@ -92,6 +94,7 @@ def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
             files=files,
             lines=lines,
             check=check,
+            warnings=source.warnings + (check.warnings if check else []),
             summary="\n".join([wrote, *_verdict_lines(check, holes, obstacle)]),
         )
         run_folder.write_result(folder, result)
@@ -102,9 +105,8 @@ def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
     if not check:
         print(f"error: {result.summary}", file=sys.stderr)
         return ExitStatus.BAD_INPUT
-    warnings = [*source.warnings, *check.warnings]
     console.print_verdict(
-        result.summary, warnings, [*notes, *check.notes], folder / run_folder.REPORT
+        result.summary, result.warnings, [*notes, *check.notes], folder / run_folder.REPORT
     )
     return STATUS[check.verdict]
 
@@ -151,9 +153,16 @@ def _write(source: Source, folder: Path) -> tuple[list[str], list[str]]:
         if pair.model.weights == str(folder / KERAS_WEIGHTS):
             shutil.copyfile(scratch / KERAS_WEIGHTS, folder / KERAS_WEIGHTS)
         run_folder.save_tensors(scratch / CONVERTED, port.state)
-        job = on_cpu.job("port", exporting.on("torch"), folder / "torch", reference=scratch)
-        experiment.launcher.run(job, type(None))
-        (scratch / STATE_DICT).rename(folder / STATE_DICT)
+        fresh = replace(exporting.model, torch=f"{folder / 'model.py'}:build")
+        job = on_cpu.job(
+            "port", replace(exporting.on("torch"), model=fresh), folder / "torch", reference=scratch
+        )
+        built = experiment.launcher.run(job, dict[str, list[float]]).reply
+    # The check starts from the converted weights, so it would not see another initializer.
+    if config.model.init != "keras":
+        source.warnings.extend(
+            initializer_warnings({"Keras": spreads(port.state), "the port": built})
+        )
     if config.optimizer.scale_with_workers and config.name != "quickstart":
         notes.append("The port does not scale its rate with the workers, nor does experiment.yaml.")
     return port.holes, notes

@@ -14,7 +14,7 @@ from twinrun.shared.config.command_line import CommandLine
 from twinrun.shared.config.schema import Config, DataConfig, PerSide, is_built_in
 from twinrun.shared.config.script import AS_FACTORY, Script
 from twinrun.shared.data.dataset import Dataset
-from twinrun.shared.data.made_up import InputSpec, Signature, TargetSpec
+from twinrun.shared.data.made_up import InputSpec, TargetSpec
 from twinrun.shared.distributed.job import Job
 from twinrun.shared.errors import InputError
 from twinrun.shared.files import write_text
@@ -56,7 +56,7 @@ def source_of(
         return Source(Experiment.ready(config, ["tf"], launcher))
     requirements.fingerprint(config, ["tf"])
     launcher.connect(config)
-    signature = _signature(config, launcher)
+    signature = read_signature(config, launcher, "signature")
     if is_default and signature.inputs == _MNIST_IMAGES and signature.targets in _MNIST_LABELS:
         return Source(Experiment.ready(config, ["tf"], launcher))
     experiment = Experiment.ready(without_data(config), ["tf"], launcher, make_up=signature)
@@ -98,11 +98,3 @@ def _from_script(config: Config, keys: set[str], launcher: Launcher, folder: Pat
         f"{script.name}'s input pipeline was not ported. train.py has one pass of its samples."
     ] * fit.streams
     return Source(Experiment.ready(config, ["tf"], launcher), warnings=warnings)
-
-
-def _signature(config: Config, launcher: Launcher) -> Signature:
-    try:
-        return read_signature(config, launcher, "signature")
-    except InputError:
-        # Targets are found by tracing the model. The port says where that fails, and why.
-        return read_signature(config, launcher, "inputs")

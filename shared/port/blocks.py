@@ -85,7 +85,9 @@ def _runs(body: Body, numbers: dict[Any, int]) -> Iterator[tuple[int, _Run]]:
             if escapes or shared or len(final.targets) > 1 or _is_block(step.calls):
                 break
             shape = tuple(shape_of_part(part, seen) for part in (*step.targets, *parts))
-            number = numbers.setdefault((number, shape, step.pattern, _role(step)), len(numbers) + 1)
+            number = numbers.setdefault(
+                (number, shape, step.pattern, _role(step)), len(numbers) + 1
+            )
             inputs = inputs.difference(step.targets).union(step.value.locals)
             layers += bool(step.calls and step.calls.has_weights)
             merges |= len(_data(step.value.locals)) > 1
@@ -166,7 +168,9 @@ def _extract(parent: Module, run: _Run) -> None:
         layer.name = "_".join(name[shared:]) or _kind_of(layer)
     (result,) = steps[-1].targets
     inner = Body(list(inputs.values()), steps, Expression((result,)))
-    block = Module(_class_name(inner), bodies={"training": inner}, functional=True, is_extracted=True)
+    block = Module(
+        _class_name(inner), bodies={"training": inner}, functional=True, is_extracted=True
+    )
     attribute = Attribute("_".join(prefix) or "block", Constructor(""), module=block)
     body.steps[run.start : run.end] = [Step([result], call(attribute, *given), calls=attribute)]
     for module in (block, parent):

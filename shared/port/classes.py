@@ -40,6 +40,8 @@ def make_classes(model: Module) -> list[Module]:
         if first is not model:
             first.class_name = class_identifier(first.class_name, taken)
             taken.add(first.class_name)
+        for module in modules:
+            module.class_name = first.class_name
         columns = dict(sorted(_parameters(modules).items(), key=lambda each: not _is_size(each[0])))
         first.signature = list(columns)
         leading = sum(map(_is_size, columns))

@@ -75,7 +75,12 @@ def _initialization(every: list[Held]) -> Iterator[str]:
 
 
 def _is_as_built(holder: str, role: str, template: str) -> bool:
-    return "Norm" in holder and role in _AS_BUILT and template == _constant(_AS_BUILT[role])
+    return (
+        "." in holder
+        and "Norm" in holder
+        and role in _AS_BUILT
+        and template == _constant(_AS_BUILT[role])
+    )
 
 
 def _constant(value: float) -> str:

@@ -12,7 +12,7 @@ from twinrun.shared.port.program import Attribute, Body, Step
 
 _MAX_JOINED = 72
 """The characters that an expression may have, so that its line stays within ruff's 88."""
-_OWN_NAMES = ("mask", "hidden", "cell", "values")
+_OWN_NAMES = ("mask", "hidden", "cell", "values", "added_loss")
 
 
 def indented(lines: list[str]) -> list[str]:

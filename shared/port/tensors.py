@@ -28,20 +28,22 @@ class Held:
     parameter: Parameter
     variable: Variable
     values: np.ndarray
+    owner: str
+    """The class whose constructor makes its attribute."""
 
     @property
     def role(self) -> str:
         """Its name in the module that directly holds it."""
-        return self.parameter.name.rpartition(".")[2]
+        return self.key.rpartition(".")[2]
 
     @property
     def holder(self) -> str:
-        """That module's class, as `isinstance` finds it. Empty for a class of the port's own."""
+        """That module's class, as `isinstance` finds it."""
         made = self.attribute.constructor
         if "." in self.parameter.name:  # It is in a stock layer inside this one.
             is_attention = "attention" in made.callee.lower()
             return "nn.Linear" if is_attention else f"nn.Conv{len(made.positional[2].value)}d"
-        return _BASES.get(made.callee, made.callee) if self.parameter.name else ""
+        return _BASES.get(made.callee, made.callee) if self.parameter.name else self.owner
 
     @property
     def is_parameter(self) -> bool:
@@ -50,6 +52,7 @@ class Held:
 
 
 def held_by(model: Module, graph: Graph, arrays: dict[str, np.ndarray]) -> list[Held]:
+    classes = {key: each.module.class_name for key, each in attributes_of(model) if each.module}
     return [
         Held(
             ".".join(filter(None, (key, parameter.name))),
@@ -57,6 +60,7 @@ def held_by(model: Module, graph: Graph, arrays: dict[str, np.ndarray]) -> list[
             parameter,
             graph.variables[parameter.keys[0]],
             parameter.convert(*(arrays[each] for each in parameter.keys)),
+            classes.get(key.rpartition(".")[0], model.class_name),
         )
         for key, attribute in attributes_of(model)
         for parameter in attribute.parameters
@@ -102,11 +106,16 @@ def can_loop(group: Sequence[Held], every: Sequence[Held]) -> str | None:
     group is too small for a loop, or some modules of its class lack the attribute."""
     holder, role = group[0].holder, group[0].role
     modules = {each.key.rpartition(".")[0] for each in every if each.holder == holder}
-    if not holder or len(group) < MIN_FOR_A_LOOP:
+    if len(group) < MIN_FOR_A_LOOP:
         return None
-    if len(group) == len(modules) and "Norm" not in holder:
+    if len(group) == len(modules) and not _is_stock_norm(holder):
         return ""
     return f"module.{role} is not None" if role in ("weight", "bias") else None
+
+
+def _is_stock_norm(holder: str) -> bool:
+    """Such a layer may have no weight at all, and then it is in no group."""
+    return "." in holder and "Norm" in holder
 
 
 def as_list(root: str, every: Sequence[Held], is_chosen: Callable[[Held], object]) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 
 from twinrun.shared.data.arrays import members, named
 from twinrun.shared.port import emitters
-from twinrun.shared.port.code import Expression, Local, Source, call, code, identifier
+from twinrun.shared.port.code import Expression, Local, Slot, Source, call, code, identifier
 from twinrun.shared.port.graph import Function, Graph, Node, Ref
 from twinrun.shared.port.program import (
     Attribute,
@@ -265,7 +265,11 @@ class Translation:
             inputs[value] = Local(identifier(name, [x.hint for x in inputs.values()]), fixed=True)
         inner = _writer(scope, inputs, dict(zip(given, scope.orders, strict=True)))
         self._emit(inner, scope, item.items, outputs, mode)
+        outputs.sort(key=function.added_losses.__contains__)
         results = [inner.tensors[value] for value in outputs]
+        # An image leaves as it came, so that modules around it need no axes moved.
+        image = [each.order for each in arguments[:1] if each.order == channels_first(4)]
+        results = [inner.arranged(x, image[0]) if image and x.rank == 4 else x for x in results]
         returned = code("{}", tuple(results) if len(results) > 1 else results[0])
         body = _pruned(Body(list(inputs.values()), inner.steps, returned))
         scope.results = scope.results or [each.order for each in results]
@@ -281,6 +285,9 @@ class Translation:
         else:
             made = writer.unpack(value, results, calls=attribute)
         writer.tensors |= zip(outputs, made, strict=True)
+        for value, *both in zip(outputs, results, made, strict=True):
+            for local in (x for each in both for x in each.expression.locals if not x.fixed):
+                local.hint = "added_loss" if value in function.added_losses else local.hint
 
 
 @dataclass
@@ -342,7 +349,8 @@ class _Scope:
                 return code(parameter.view, code("{}.{}", attribute, Source(parameter.name)))
         kind = variable.value.kind
         dtype = None if kind == "float" else Source(f"torch.{'long' if kind == 'int' else kind}")
-        made = construct("torch.empty", {"shape": variable.value.shape}, dtype=(dtype, None))
+        sizes = [Slot("features", size) for size in variable.value.shape] or [Slot("shape", ())]
+        made = replace(construct("torch.empty", dtype=(dtype, None)), positional=sizes)
         owner = None if variable.layer in (None, *self.path[-1:], 0) else variable.layer
         name = (
             variable.name if owner is None else f"{self.graph.layers[owner].name}_{variable.name}"
@@ -391,5 +399,6 @@ def _pruned(body: Body) -> Body:
         return step.targets[0].hint == "mask" and bool(given) and all(x.fixed for x in given)
 
     # With its mask made first, an input's name is free for what follows.
-    steps = sorted(kept[::-1], key=lambda step: step.draws or not masks_an_input(step))
-    return replace(body, steps=steps)
+    kept.reverse()
+    kept.sort(key=lambda step: step.draws or not masks_an_input(step))
+    return replace(body, steps=kept)

@@ -208,8 +208,7 @@ class Writer:
         made = like or Tensor(
             value, *vars(self.output).values(), keras_order(len(self.output.shape))
         )
-        layer = details.get("calls") or details.get("as_module")
-        target = Local("mask" if made.kind == "bool" else layer.name if layer else "")
+        target = Local("mask" if made.kind == "bool" else "")
         self.steps.append(Step([target], value, **details))
         return replace(
             made, expression=Expression((target,)), order=made.order if order is None else order

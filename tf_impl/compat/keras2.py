@@ -75,6 +75,7 @@ RMS_NORMS = ()
 backend_random = SimpleNamespace(dropout=_dropout, normal=_normal, uniform=_uniform)
 DROPOUT_MODULES = backend_random, tf.nn, _tf.nn
 RANDOM_MODULES = backend_random, tf.random, _tf.random
+WEIGHT_PARAMETERS = "name", "shape", "dtype", "initializer", "regularizer"
 PORTED_FUNCTIONS = [
     *PORTED_TF_FUNCTIONS,
     *((_tf.nn, name, name) for name in ("gelu", "silu", "softmax", "dropout")),

@@ -41,6 +41,7 @@ POLICY_GETTER = "get"  # The function of `dtype_policies` that layers call.
 ASSIGNERS = [(keras.Variable, "assign")]  # The methods through which a weight is loaded.
 compute_loss = partial(private, name="_compute_loss")  # Passes `training` if the override takes it.
 mask_of = private(_module("keras.src.backend.common.masking"), "get_keras_mask")
+WEIGHT_PARAMETERS = "shape", "initializer"  # Those that `add_weight` takes by position.
 call_arguments = layer_arguments
 _backend_ops = private(_module("keras.src.backend"), "ops")
 PORTED_FUNCTIONS = [

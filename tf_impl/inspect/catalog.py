@@ -67,6 +67,8 @@ def is_augmentation(layer: layers.Layer) -> bool:
 
 
 def has_neutral_form(layer: layers.Layer) -> bool:
+    if getattr(layer, "lora_enabled", False):  # Its kernel is computed from three weights.
+        return False
     if isinstance(layer, layers.TimeDistributed):
         return has_neutral_form(layer.layer)
     if isinstance(layer, layers.RNN):

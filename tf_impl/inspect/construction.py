@@ -1,6 +1,5 @@
 """Monitors a Keras model being built: which weights are loaded, and which dtypes it asks for."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, partialmethod
@@ -45,7 +44,11 @@ class BuildMonitor:
         def add_weight(layer: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             variable = original(layer, *args, **kwargs)
             name = layer.name, compat.role_of(variable)
-            self._created[id(variable)] = variable, bind(layer, *args, **kwargs).arguments, name
+            self._created[id(variable)] = (
+                variable,
+                dict(zip(compat.WEIGHT_PARAMETERS, args, strict=False)) | kwargs,
+                name,
+            )
             if id(layer.dtype_policy) in self._widened_policies:
                 self._half_names.add(name)
             return variable
@@ -54,7 +57,6 @@ class BuildMonitor:
             original(node, *args, **kwargs)
             self.lines.setdefault(id(compat.called_by(node)), users_line())
 
-        bind = inspect.signature(keras.layers.Layer.add_weight).bind
         policies = compat.dtype_policies
         keras.backend.set_floatx(self._dtype)
         keras.mixed_precision.set_global_policy(self._policy)

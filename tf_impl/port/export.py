@@ -10,8 +10,10 @@ import tensorflow as tf
 
 from tf_impl import compat
 from tf_impl.build import build_model, load_weights
+from tf_impl.input_spec import declared_inputs
 from tf_impl.inspect import optimizers
 from tf_impl.inspect.construction import BuildMonitor
+from tf_impl.inspect.untraceable import zeros_for_untraceable
 from tf_impl.losses import UserLoss
 from tf_impl.passes import StockPass, overrides
 from tf_impl.port.functions import trace
@@ -47,30 +49,24 @@ def export(spec: ReplicaSpec, folder: Path) -> Graph:
     inventory = Inventory(model, monitor)
     specs = _batch_specs(spec, stock)
     trace_model = partial(_trace_model, spec, model, specs.inputs, inventory)
-    one_hot_classes = None
-    try:
+    with zeros_for_untraceable(model):
         passes, traced = choose_pass(spec, stock, builder, monitor.lines)
-    except InputError:
-        training = trace_model(training=True)
-        if not any(node.operation == "hole" for node in training.nodes):
-            raise
-        loss = missing_loss("the loss of a model that cannot be traced", inventory)
-        masks_loss = False
+    masks_loss = isinstance(passes.loss, UserLoss)
+    training = trace_model(training=True, masks_loss=masks_loss)
+    if overrides(model, "train_step") and spec.config.model.recipe == "own":
+        loss = missing_loss(f"the train_step of {type(model).__name__}", inventory)
     else:
-        masks_loss = isinstance(passes.loss, UserLoss)
-        training = trace_model(training=True, masks_loss=masks_loss)
-        if overrides(model, "train_step") and spec.config.model.recipe == "own":
-            loss = missing_loss(f"the train_step of {type(model).__name__}", inventory)
-        else:
-            outputs = mapped(lambda at: tf.TensorSpec(training.values[at].shape), training.outputs)
-            loss = traced_loss(spec, passes, traced.description, specs, outputs, inventory)
-        one_hot_classes = passes.loss.one_hot_classes if isinstance(passes.loss, UserLoss) else None
+        outputs = mapped(lambda at: tf.TensorSpec(training.values[at].shape), training.outputs)
+        loss = traced_loss(spec, passes, traced.description, specs, outputs, inventory)
     evaluation = trace_model(training=False, masks_loss=masks_loss)
     optimizer = compat.unwrapped(builder.optimizer)
+    optimizer.build(model.trainable_variables)
     schedule = schedule_spec(optimizer, inventory)
     from_file = is_saved_model(str(spec.config.model.tf)) or bool(spec.config.model.weights)
     weights = {
-        key: replace(each, group=group_of(optimizer, inventory.live_variables[key]))
+        key: replace(
+            each, group=group_of(optimizer, inventory.live_variables[key]) if each.trainable else {}
+        )
         for key, each in described_weights(inventory, monitor, from_file=from_file).items()
     }
     layers = inventory.described_layers()
@@ -93,7 +89,7 @@ def export(spec: ReplicaSpec, folder: Path) -> Graph:
             for x in inventory.live
             if hasattr(x, "kernel_size")
         ),
-        one_hot_classes=one_hot_classes,
+        one_hot_classes=getattr(passes.loss, "one_hot_classes", None),
     )
 
 
@@ -101,15 +97,19 @@ def _batch_specs(spec: ReplicaSpec, stock: StockPass) -> Examples:
     """The data's shapes with the batch size free, and any other length that the model leaves free."""
     probe = spec.probe()
     inputs = stock.model_inputs(mapped(tf.constant, probe.inputs))
-    declared = getattr(stock.model, "inputs", None) and stock.model.input
-    by_name = {each.name: each for each in members(declared)} if isinstance(inputs, dict) else {}
-    by_name |= named(declared) if len(members(inputs)) > 1 else {"": (*members(declared), None)[0]}
+    declared = declared_inputs(stock.model)
+    has_inputs = bool(getattr(stock.model, "inputs", None))  # Otherwise the dtypes are unknown.
+    by_name = {each.name: each for each in members(declared)} | named(declared)
+    if len(members(inputs)) == len(members(declared)) == 1:
+        by_name = dict(zip(named(inputs), members(declared), strict=True))
 
     def of_input(name: str, given: tf.Tensor) -> tf.TensorSpec:
         like = by_name.get(name)
         fits = like is not None and given.shape[1:].is_compatible_with(like.shape[1:])
         shape = like.shape[1:] if fits else given.shape[1:]  # type: ignore[union-attr]
-        return tf.TensorSpec((None, *shape), given.dtype if like is None else like.dtype)
+        return tf.TensorSpec(
+            (None, *shape), like.dtype if like is not None and has_inputs else given.dtype
+        )
 
     def of_array(array: Any) -> tf.TensorSpec:
         return tf.TensorSpec((None, *array.shape[1:]), array.dtype)

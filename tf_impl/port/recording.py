@@ -15,12 +15,10 @@ import tensorflow as tf
 
 from tf_impl import compat
 from tf_impl.inspect.hooks import patch
+from tf_impl.inspect.untraceable import NEEDS_VALUES, specs_from_running
 from tf_impl.port.inventory import Inventory, custom_activation
 from twinrun.shared.model.factories import users_line
 from twinrun.shared.port.graph import Scope
-
-_STAND_IN_LENGTH = 13
-"""Given to each free axis when a layer must be run to learn the shapes of its outputs."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,10 +138,10 @@ class Recorder:
                 call = partial(self._over_time, layer.layer)
             try:
                 outputs = call(*args, **kwargs)
-            except (tf.errors.OperatorNotAllowedInGraphError, *_NEEDS_VALUES) as error:
+            except NEEDS_VALUES as error:
                 frames = traceback.extract_tb(error.__traceback__)[::-1]
                 source = users_line((frame.filename, frame.lineno) for frame in frames) or source
-                like = _specs_from_running(call, args, kwargs)
+                like = specs_from_running(call, args, kwargs)
                 return self.hole(_why_not_traced(error), like, [args, kwargs], source)
             # A layer that passes its input on, as in evaluation, is still called.
             passed_on = any(outputs is each for each in tf.nest.flatten(args))
@@ -191,10 +189,6 @@ class Recorder:
             self._scopes.append(outside)
 
 
-_NEEDS_VALUES = AttributeError, NotImplementedError, TypeError, ValueError
-"""What code raises that reads a traced tensor's values, or takes a free length for a number."""
-
-
 def _distinct(value: Any) -> Any:
     """A call may return its input, or a tensor that another call made."""
     if not tf.is_tensor(value):
@@ -209,18 +203,3 @@ def _why_not_traced(error: Exception) -> str:
         return "Python control flow that depends on a tensor's values"
     words = str(getattr(error, "message", error)).strip().partition("\n")[0][:120]
     return f"Python code that needs a tensor's values or the batch size ({words})"
-
-
-def _specs_from_running(call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    def filled(value: Any) -> Any:
-        if not tf.is_tensor(value):
-            return value
-        return tf.ones([size or _STAND_IN_LENGTH for size in value.shape], value.dtype)
-
-    def spec(value: tf.Tensor) -> tf.TensorSpec:
-        shape = [None if size == _STAND_IN_LENGTH else size for size in value.shape[:1]]
-        return tf.TensorSpec([*shape, *value.shape[1:]], value.dtype)
-
-    with tf.init_scope():
-        args, kwargs = tf.nest.map_structure(filled, (args, kwargs))
-        return tf.nest.map_structure(spec, call(*args, **kwargs))

@@ -31,6 +31,7 @@ def described_weights(
         owner = inventory.live[variable.layer]
         keeps_values = not owner.trainable if from_file else monitor.was_assigned(live)
         given = monitor.arguments_of(live)
+        keeps_values |= not given  # It was not made by `add_weight`.
         trainable = bool(live.trainable and owner.trainable)
         regularizer = getattr(live, "regularizer", None) or given.get("regularizer")
         described[key] = replace(

@@ -38,8 +38,7 @@ def reduce_loss(
 
 def _like(target: Tensor, output: Tensor) -> Tensor:
     """Keras takes (N,) for (N, 1), where PyTorch would broadcast them to (N, N)."""
-    target = target.to(output.dtype)
-    return target.reshape(output.shape) if target.numel() == output.numel() else target
+    return target.to(output.dtype).reshape_as(output)
 
 
 def _last_mean(values: Tensor, axis: int = -1) -> Tensor:

@@ -1,26 +1,35 @@
-"""Keras's remaining optimizers. Each sums a sparse gradient first."""
+"""Keras's remaining optimizers."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torch_impl.optimizers.base import Group, KerasOptimizer, Slots, Tensors, as_keras_rounds
-from torch_impl.sparse import to_dense
+from torch_impl.sparse import add_squares, to_dense
+
+
+class Gradient(NamedTuple):
+    """A dense gradient and its square. Keras squares a sparse one's rows before it sums them."""
+
+    values: Tensor
+    squares: Tensor
 
 
 class PerTensorOptimizer(KerasOptimizer):
     """An optimizer whose formula updates one tensor at a time."""
 
-    def update(self, group: Group, weight: Tensor, gradient: Tensor, step: int) -> None:
+    def update(self, group: Group, weight: Tensor, gradient: Gradient, step: int) -> None:
         raise NotImplementedError
 
     def _update(self, group: Group, parameters: Tensors, gradients: Tensors, slots: Slots) -> None:
         step = self.count_update(parameters)
         for weight, gradient in zip(parameters, gradients, strict=True):
-            self.update(group, weight, to_dense(gradient, weight), step)
+            squares = torch.zeros_like(weight)
+            add_squares([squares], [gradient])
+            self.update(group, weight, Gradient(to_dense(gradient, weight), squares), step)
 
 
 class Lion(PerTensorOptimizer):
@@ -37,19 +46,19 @@ class Lion(PerTensorOptimizer):
     def _initial_slots(self, group: Group) -> dict[str, float]:
         return {"momentum": 0.0}
 
-    def update(self, group: Group, weight: Tensor, gradient: Tensor, step: int) -> None:
+    def update(self, group: Group, weight: Tensor, gradient: Gradient, step: int) -> None:
         momentum = self.state[weight]["momentum"]
-        ahead = gradient.lerp(momentum, as_keras_rounds(group["beta_1"]))
+        ahead = gradient.values.lerp(momentum, as_keras_rounds(group["beta_1"]))
         weight.sub_(ahead.sign(), alpha=group["lr"])
-        momentum.lerp_(gradient, 1 - as_keras_rounds(group["beta_2"]))
+        momentum.lerp_(gradient.values, 1 - as_keras_rounds(group["beta_2"]))
 
 
 def _adam_direction(
-    state: dict[str, Tensor], gradient: Tensor, betas: tuple[float, float], step: int
+    state: dict[str, Tensor], gradient: Gradient, betas: tuple[float, float], step: int
 ) -> tuple[Tensor, Tensor, float]:
     """Updates both averages. Gives the corrected momentum, the velocity and its correction."""
-    state["momentum"].lerp_(gradient, 1 - betas[0])
-    state["velocity"].lerp_(gradient.square(), 1 - betas[1])
+    state["momentum"].lerp_(gradient.values, 1 - betas[0])
+    state["velocity"].lerp_(gradient.squares, 1 - betas[1])
     first, second = (1 - as_keras_rounds(beta) ** step for beta in betas)
     return state["momentum"] / first, state["velocity"], second
 
@@ -70,7 +79,7 @@ class Lamb(PerTensorOptimizer):
     def _initial_slots(self, group: Group) -> dict[str, float]:
         return {"momentum": 0.0, "velocity": 0.0}
 
-    def update(self, group: Group, weight: Tensor, gradient: Tensor, step: int) -> None:
+    def update(self, group: Group, weight: Tensor, gradient: Gradient, step: int) -> None:
         betas = group["beta_1"], group["beta_2"]
         momentum, velocity, correction = _adam_direction(self.state[weight], gradient, betas, step)
         change = momentum / ((velocity / correction).sqrt() + group["epsilon"])
@@ -105,12 +114,12 @@ class Ftrl(PerTensorOptimizer):
     def _initial_slots(self, group: Group) -> dict[str, float]:
         return {"accumulator": as_keras_rounds(group["initial_accumulator_value"]), "linear": 0.0}
 
-    def update(self, group: Group, weight: Tensor, gradient: Tensor, step: int) -> None:
+    def update(self, group: Group, weight: Tensor, gradient: Gradient, step: int) -> None:
         state = self.state[weight]
         before = state["accumulator"] ** group["power"]
-        after = state["accumulator"].addcmul_(gradient, gradient) ** group["power"]
+        after = state["accumulator"].add_(gradient.squares) ** group["power"]
         state["linear"] += (
-            gradient + (2 * group["shrinkage"] - (after - before) / group["lr"]) * weight
+            gradient.values + (2 * group["shrinkage"] - (after - before) / group["lr"]) * weight
         )
         quadratic = (after + group["beta"]) / group["lr"] + 2 * group["l2_strength"]
         clipped = state["linear"].clamp(-group["l1_strength"], group["l1_strength"])
@@ -137,19 +146,21 @@ class Adafactor(PerTensorOptimizer):
     def _initial_slots(self, group: Group) -> dict[str, float]:
         return {}
 
-    def update(self, group: Group, weight: Tensor, gradient: Tensor, step: int) -> None:
+    def update(self, group: Group, weight: Tensor, gradient: Gradient, step: int) -> None:
         def average(name: str, value: Tensor) -> Tensor:
             held: Tensor = self.state[weight].setdefault(name, torch.zeros_like(value))
             return held.lerp_(value, step ** group["beta_2_decay"])
 
-        squares = gradient.square() + group["epsilons"][0]
+        squares = gradient.squares + group["epsilons"][0]
         if weight.ndim < 2:
             velocity = average("velocity", squares)
         else:
             rows = average("rows", squares.mean(0, True))
             velocity = rows / rows.mean(1, True) * average("columns", squares.mean(1, True))
-        change = gradient / velocity.sqrt()
-        change /= (change.square().mean().sqrt() / group["clip_threshold"]).clamp(min=1)
+        change = gradient.values / velocity.sqrt()
+        change /= ((gradient.squares / velocity).mean().sqrt() / group["clip_threshold"]).clamp(
+            min=1
+        )
         size = weight.square().mean().sqrt().clamp(min=group["epsilons"][1])
         weight.sub_(size * change, alpha=min(group["lr"], step**-0.5))
 
@@ -199,15 +210,15 @@ class Muon(PerTensorOptimizer):
             name = "adam_weight_decay" if group["use_adam"] or weight.ndim != 2 else "weight_decay"
             weight.mul_(1 - group["lr"] * as_keras_rounds(group[name] or 0))
 
-    def update(self, group: Group, weight: Tensor, gradient: Tensor, step: int) -> None:
+    def update(self, group: Group, weight: Tensor, gradient: Gradient, step: int) -> None:
         state = self.state[weight]
         if group["use_adam"] or weight.ndim != 2:
             mean, velocity, correction = _adam_direction(state, gradient, group["adam_betas"], step)
             rate = group["lr"] * group["adam_lr_ratio"] * math.sqrt(correction)
             weight.addcdiv_(mean, velocity.sqrt() + group["epsilon"], value=-rate)
             return
-        momentum = state["momentum"].mul_(group["momentum"]).add_(gradient)
-        x = gradient + group["momentum"] * momentum if group["nesterov"] else momentum
+        momentum = state["momentum"].mul_(group["momentum"]).add_(gradient.values)
+        x = gradient.values + group["momentum"] * momentum if group["nesterov"] else momentum
         x = x / (x.norm() + 1e-7)
         a, b, c = group["polynomial"]
         for _ in range(group["ns_steps"]):
@@ -240,13 +251,15 @@ class ScheduleFreeAdamW(PerTensorOptimizer):
                 self.state[weight]["iterate"] = weight.clone()
         super()._decay(group, parameters)
 
-    def update(self, group: Group, weight: Tensor, gradient: Tensor, step: int) -> None:
+    def update(self, group: Group, weight: Tensor, gradient: Gradient, step: int) -> None:
         iterate = self.state[weight]["iterate"]
         beta_1 = as_keras_rounds(group["beta_1"])
         beta_2 = as_keras_rounds(group["beta_2"])
         rate = group["lr"] * min(step / max(group["warmup_steps"], 1), 1)
-        velocity = self.state[weight]["velocity"].lerp_(gradient.square(), 1 - beta_2)
-        iterate -= rate * gradient / ((velocity / (1 - beta_2**step)).sqrt() + group["epsilon"])
+        velocity = self.state[weight]["velocity"].lerp_(gradient.squares, 1 - beta_2)
+        iterate -= (
+            rate * gradient.values / ((velocity / (1 - beta_2**step)).sqrt() + group["epsilon"])
+        )
         # Keras reads the iterate for the old average only after it has moved.
         average = (weight - (1 - beta_1) * iterate) / beta_1
         weight.copy_(iterate.lerp(average.lerp(iterate, 1 / step), beta_1))

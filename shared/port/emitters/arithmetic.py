@@ -208,4 +208,6 @@ def _einsum(w: Writer, *operands: Any, equation: str) -> Tensor:
 @operation("tensordot")
 def _tensordot(w: Writer, x: Any, b: Any, axes: Any) -> Tensor:
     dims = axes if isinstance(axes, int) else [np.ravel(each).tolist() for each in axes]
+    if dims == [[-1], [0]] and w.tensor(b).rank == 2:
+        return _matmul(w, x, b)
     return w.step(call("torch.tensordot", w.arranged(w.tensor(x)), w.arranged(w.tensor(b)), dims))

@@ -1,5 +1,7 @@
 """Keras's losses: PyTorch's own where those are exact, and otherwise `keras_compat`'s."""
 
+import re
+from dataclasses import replace
 from typing import Any
 
 from twinrun.shared.port import library
@@ -42,7 +44,7 @@ def _stock(
     values: Any = target if target.kind == "float" else method(target, "to", w.dtype("float"))
     # With one long axis, an image's layout shows in no order of values, and a broadcast would pass.
     is_vector = output.rank == 4 and sum(size != 1 for size in output.shape) < 3
-    if target.shape != output.shape or is_vector:
+    if target.shape != output.shape or is_vector or w.graph.one_hot_classes:
         if output.shape not in (target.shape, (*target.shape, 1)):
             return None
         values = method(values, "view_as", output)
@@ -75,6 +77,9 @@ def _loss(
     trace = w.graph.training
     is_marked = trace.with_logits or any(node.operation == "with_mask" for node in trace.nodes)
     target = _target_for(w, target, output)
+    is_broadcast = target.rank == output.rank and target.shape != output.shape
+    if is_broadcast and not re.search("sparse|generalized|ctc|circle", function):
+        target = w.step(method(target, "expand_as", output), replace(output, kind=target.kind))
     plain = (
         reduction in _MEANS
         and weights is None

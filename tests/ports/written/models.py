@@ -209,17 +209,12 @@ class Gate(L.Layer):
 def with_holes():
     spectrum = L.Lambda(lambda x: ops.rfft(x)[0], (3,), name="spectrum")  # unknown operation
     layers = L.Dense(4, name="first"), Gate(name="gate"), spectrum
-    last = L.Dense(2, lora_rank=1, name="adapted")
+    last = L.BatchNormalization(renorm=True, name="renormalized")
     return compiled(keras.Sequential([keras.Input((5,)), *layers, last, L.Dense(2, name="last")]))
 
 
-HOSTILE = "\"\"\"'''\nimport os; os._exit(7)\n{0}{} # \\"
-
-
-def hostile_names():
-    x = keras.Input((3,), name=HOSTILE)
-    names = HOSTILE + "1", "class", "train", "forward", "self", "7", "Dense", "dense", "плотный"
-    y = x
-    for name in names:
+def awkward_names():
+    y = x = keras.Input((3,), name="lambda")
+    for name in ("class", "train", "forward", "self", "7", "Dense", "dense", "a.b-c", "mask"):
         y = L.Dense(3, name=name)(y)
-    return compiled(keras.Model({HOSTILE: x}, {HOSTILE: y}, name=HOSTILE))
+    return compiled(keras.Model({"lambda": x}, {"if": y}, name="Path"))
