@@ -94,7 +94,11 @@ def claim(
                 "Choose another out."
             )
         if present and not config.overwrite:
-            held = "a run" if foreign and not sources else present[-1]
+            held = (
+                "a run"
+                if foreign and not sources
+                else next((x for x in present if x not in foreign), "a run")
+            )
             raise InputError(f"{folder} holds {held}. Choose another out, or add overwrite=true.")
         _move(present, folder, folder / _SET_ASIDE)
         file = folder / run_folder.CONFIG

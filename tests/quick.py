@@ -18,7 +18,7 @@ _FIXTURES = {"_forking", "slurm", "hosts"}
 _HELPERS = {inspect.unwrap(helper) for helper in (support.twinrun, support.started)}
 _LAUNCHES = re.compile(
     r"(-m runners\.|-m runners |bin/twinrun )"
-    r"(worker|run|compare|check|bench|convert|export|doctor)\b"
+    r"(worker|run|compare|check|bench|convert|port|export|doctor)\b"
     r"|warm_worker\.py"
     r"|^\S*\b(horovodrun|mpirun|mpiexec|torchrun|srun|sbatch)\S* "
 )

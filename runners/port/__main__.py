@@ -1,5 +1,6 @@
 """`twinrun port`: write a Keras model as PyTorch code, and prove that it trains alike."""
 
+import shlex
 import shutil
 import sys
 from collections.abc import Iterator
@@ -13,21 +14,16 @@ from runners.cli import execute
 from runners.experiment import Experiment, config_from
 from runners.launch import requirements
 from runners.launch.launcher import Launcher
-from runners.port import scripts
-from runners.port.experiment_file import experiment_yaml, paired
-from runners.port.formatting import formatted
-from runners.port.source import Source, source_of
+from runners.port.folder import CHECK, EXPERIMENT, FILES, write_folder
+from runners.port.source import source_of
 from runners.verdicts import STATUS
 from twinrun.shared.config.command_line import CommandLine
 from twinrun.shared.config.loading import load_settings
 from twinrun.shared.config.schema import Config
 from twinrun.shared.config.script import Script
 from twinrun.shared.errors import ExitStatus, InputError
-from twinrun.shared.files import write_text
 from twinrun.shared.model.factories import file_of
-from twinrun.shared.model.initializers import initializer_warnings, spreads
-from twinrun.shared.port.graph import ARRAYS, CONVERTED, KERAS_WEIGHTS, STATE_DICT, Graph
-from twinrun.shared.port.model_file import write_port
+from twinrun.shared.port.graph import KERAS_WEIGHTS
 from twinrun.shared.train import run_folder
 from twinrun.shared.train.results import ResultHeader
 
@@ -48,12 +44,6 @@ Examples:
 Exit status: 0 proved, 1 the port trains otherwise, 2 bad input, or something could not be ported
 and the rest was written, 3 a run failed, 4 inconclusive.
 """
-EXPERIMENT = "experiment.yaml"
-_MADE_UP = "Data that was made up from the Keras model's input spec. Load your own instead."
-_FILES = (
-    *("keras_compat.py", "train.py", "data.py", scripts.DATA, KERAS_WEIGHTS),
-    *(STATE_DICT, EXPERIMENT, "model.py"),
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,15 +65,16 @@ def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
     config = config_from(command_line, launcher).with_recipe("own")
     folder = output.folder_for(config, "port")
     _refuse_to_replace_inputs(config, folder)
-    with output.claim(folder, config, sources=_FILES):
+    with output.claim(folder, config, also=[f"{CHECK}/*/logs/rank-*.log"], sources=FILES):
         try:
             source = source_of(config, command_line, launcher, folder)
-            holes, notes = _write(source, folder)
+            written = write_folder(source, folder)
+            holes = written.holes
             check, obstacle = (None, "") if holes else _check(source.experiment, folder)
         finally:
             for leftover in (output.REFERENCE, "__pycache__"):
                 shutil.rmtree(folder / leftover, ignore_errors=True)
-        files = [name for name in reversed(_FILES) if (folder / name).exists()]
+        files = [name for name in FILES if (folder / name).exists()]
         lines = len((folder / "model.py").read_text(encoding="utf-8").splitlines())
         wrote = f"Wrote {folder}: model.py ({lines} lines), {', '.join(files[1:])}."
         result = PortResult(
@@ -94,8 +85,8 @@ def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
             files=files,
             lines=lines,
             check=check,
-            warnings=source.warnings + (check.warnings if check else []),
-            summary="\n".join([wrote, *_verdict_lines(check, holes, obstacle)]),
+            warnings=source.warnings + written.warnings + (check.warnings if check else []),
+            summary="\n".join([wrote, *_verdict_lines(check, holes, obstacle, folder)]),
         )
         run_folder.write_result(folder, result)
         if check:
@@ -106,7 +97,7 @@ def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
         print(f"error: {result.summary}", file=sys.stderr)
         return ExitStatus.BAD_INPUT
     console.print_verdict(
-        result.summary, result.warnings, [*notes, *check.notes], folder / run_folder.REPORT
+        result.summary, result.warnings, [*written.notes, *check.notes], folder / run_folder.REPORT
     )
     return STATUS[check.verdict]
 
@@ -116,56 +107,11 @@ def _refuse_to_replace_inputs(config: Config, folder: Path) -> None:
     given = [file_of(each) for each in references if each]
     given += [Path(each) for each in (config.data.path, config.model.weights) if each]
     given += [Path(Script.of(config, "tf").target)] if config.script.tf else []
-    written = {(folder / name).resolve() for name in _FILES}
+    written = {(folder / name).resolve() for name in FILES}
     for file in (each for each in given if each and each.resolve() in written):
         raise InputError(
             f"The port would replace {file}, which it is made from. Choose another out."
         )
-
-
-def _write(source: Source, folder: Path) -> tuple[list[str], list[str]]:
-    """Writes the port's files. Returns what could not be ported, and any notes."""
-    experiment = source.experiment
-    config = experiment.config
-    scratch = folder / output.REFERENCE
-    on_cpu = replace(experiment, device="cpu")
-    exporting = replace(config.on("tf", workers=1, hosts=None), precision="float32")
-    with console.status.status("Reading the Keras model"):
-        job = on_cpu.job("port", exporting, folder / "tf", reference=scratch)
-        graph = experiment.launcher.run(job, Graph).reply
-    with console.status.status("Writing the port"):
-        arrays = run_folder.load_tensors(scratch / ARRAYS)
-        port = write_port(graph, arrays, takes_arguments=bool(config.model.args))
-        pair = paired(config, folder, graph, port, own_data=source.made_up)
-        factory = str(pair.model.torch).rpartition(":")[2]
-        train = scripts.train_script(
-            config, experiment.data, graph, port, factory=factory, made_up=source.made_up
-        )
-        sources = {"model.py": port.model, "keras_compat.py": port.keras_compat, "train.py": train}
-        if source.made_up:
-            sources["data.py"] = scripts.data_loader(experiment.data, _MADE_UP)
-        for name, text in sources.items():
-            write_text(folder / name, formatted(text))
-        write_text(folder / EXPERIMENT, experiment_yaml(pair, folder))
-        notes = []
-        if not scripts.save_data(folder / scripts.DATA, experiment.data):
-            notes.append("The data was too large to copy. Read yours in train.py's load_data.")
-        if pair.model.weights == str(folder / KERAS_WEIGHTS):
-            shutil.copyfile(scratch / KERAS_WEIGHTS, folder / KERAS_WEIGHTS)
-        run_folder.save_tensors(scratch / CONVERTED, port.state)
-        fresh = replace(exporting.model, torch=f"{folder / 'model.py'}:build")
-        job = on_cpu.job(
-            "port", replace(exporting.on("torch"), model=fresh), folder / "torch", reference=scratch
-        )
-        built = experiment.launcher.run(job, dict[str, list[float]]).reply
-    # The check starts from the converted weights, so it would not see another initializer.
-    if config.model.init != "keras":
-        source.warnings.extend(
-            initializer_warnings({"Keras": spreads(port.state), "the port": built})
-        )
-    if config.optimizer.scale_with_workers and config.name != "quickstart":
-        notes.append("The port does not scale its rate with the workers, nor does experiment.yaml.")
-    return port.holes, notes
 
 
 def _check(experiment: Experiment, folder: Path) -> tuple[CheckResult | None, str]:
@@ -173,8 +119,7 @@ def _check(experiment: Experiment, folder: Path) -> tuple[CheckResult | None, st
     config = load_settings(
         {"experiment": str(folder / EXPERIMENT)}, experiment.launcher.external_size
     )
-    # The check clears its own folder, in which these lie.
-    weights = (folder / output.REFERENCE / KERAS_WEIGHTS).rename(folder / f".{KERAS_WEIGHTS}")
+    weights = folder / output.REFERENCE / KERAS_WEIGHTS
     model = replace(
         config.model, torch=f"{folder / 'model.py'}:pretrained", init="own", weights=str(weights)
     )
@@ -183,14 +128,14 @@ def _check(experiment: Experiment, folder: Path) -> tuple[CheckResult | None, st
     )
     try:
         requirements.fingerprint(experiment.config, experiment.frameworks)
-        return run_check(experiment, folder), ""
+        return run_check(experiment, folder / CHECK), ""
     except InputError as error:
         return None, str(error)
-    finally:
-        weights.unlink()
 
 
-def _verdict_lines(check: CheckResult | None, holes: list[str], obstacle: str) -> Iterator[str]:
+def _verdict_lines(
+    check: CheckResult | None, holes: list[str], obstacle: str, folder: Path
+) -> Iterator[str]:
     if check:
         yield check.summary
     elif obstacle:
@@ -198,7 +143,8 @@ def _verdict_lines(check: CheckResult | None, holes: list[str], obstacle: str) -
     else:
         yield "NOT PORTED, so that each of these places raises NotImplementedError:"
         yield from (f"  {hole}" for hole in holes)
-        yield f"Write them in model.py, and then run: twinrun check experiment=.../{EXPERIMENT}"
+        experiment = shlex.quote(f"experiment={folder / EXPERIMENT}")
+        yield f"Write them in model.py, and then run: twinrun check {experiment}"
 
 
 if __name__ == "__main__":

@@ -4,11 +4,22 @@ import subprocess
 import sys
 
 _LOCAL = 'lint.isort.known-first-party=["keras_compat", "model"]'
+_NO_FOLDERS = "src=[]"
+"""Otherwise a folder named `torch` where the command runs would change the order of imports."""
 
 
 def formatted(source: str) -> str:
     """Without unused imports, with the rest sorted, and in ruff's default style."""
-    fixes = "check", "--select=F401,I", "--config", _LOCAL, "--fix-only", "--exit-zero"
+    fixes = (
+        "check",
+        "--select=F401,I",
+        "--config",
+        _LOCAL,
+        "--config",
+        _NO_FOLDERS,
+        "--fix-only",
+        "--exit-zero",
+    )
     for arguments in (fixes, ("format",)):
         command = [
             sys.executable,

@@ -91,9 +91,7 @@ def data_loader(data: Dataset, origin: str) -> str:
     return _render("data.py", origin=origin, arguments=arguments)
 
 
-def train_script(
-    config: Config, data: Dataset, graph: Graph, port: Port, *, factory: str, made_up: bool
-) -> str:
+def train_script(config: Config, data: Dataset, graph: Graph, port: Port, *, made_up: bool) -> str:
     train = data.train
     names = {part: _names(part, nested) for part, nested in vars(train).items()}
     inputs = ", ".join(names["inputs"])
@@ -119,7 +117,7 @@ def train_script(
         loss_arguments=", ".join(loss_arguments),
         penalty=" + model.penalty()" * port.has_penalty,
         correct=_correct(data, graph),
-        factory=factory,
+        factory=str(config.model.torch).rpartition(":")[2],
         has_schedule=bool(graph.schedule),
         has_sparse="sparse=True" in port.model or "SharedEmbedding" in port.model,
         averages=graph.optimizer.settings.get("use_ema"),

@@ -77,7 +77,7 @@ def _from_script(config: Config, keys: set[str], launcher: Launcher, folder: Pat
     job = Job(
         task="fit",
         config=config.on("tf", workers=1, device="cpu"),
-        folder=folder / "tf",
+        folder=saved.parent,
         reference=saved,
     )
     with console.status.status(f"Running {script.name} up to its fit"):

@@ -10,7 +10,7 @@ from twinrun.shared.port.code import Expression, Local, call, common_start, iden
 from twinrun.shared.port.program import Attribute, Body, Constructor, Module, Step, shape_of_part
 
 _MAX_STEPS = 120
-_LARGE_BLOCK = 20
+_LARGE_BLOCK = 8
 """Only a block of so many layers is worth a second input, as NASNet's cells have."""
 _MIN_SAVED_LAYERS = 9
 """A plain chain of layers gets a class only if that saves so many lines of the constructor."""

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-_FOLDER = Path(__file__).parents[3] / "torch_impl"
+FOLDER = Path(__file__).parents[3] / "torch_impl"
 FILES = (
     *("compat", "sparse", "layers"),
     *(f"keras_compat/{name}" for name in ("layers", "attention", "recurrent", "weights", "losses")),
@@ -45,7 +45,7 @@ def _library() -> tuple[dict[str, _Definition], list[str]]:
     definitions = {}
     imports = []
     for file in FILES:
-        text = (_FOLDER / f"{file}.py").read_text(encoding="utf-8")
+        text = (FOLDER / f"{file}.py").read_text(encoding="utf-8")
         lines = re.sub(r"  # type: ignore\[.*\]", "", text).splitlines()
         nodes = ast.parse(text).body
         for node, following in zip(nodes, [*nodes[1:], None], strict=True):

@@ -99,12 +99,10 @@ class Translation:
         described = function.values[value]
         if len(described.shape) != 4 or self.graph.channels_first:
             return False
-        makers = [node for node in function.nodes if value in node.outputs]
-        users = [node for node in function.nodes if value in node.needs]
-        if any(
-            re.search("Attention|Embedding|ConvLSTM|fold_time", n.operation) for n in makers + users
-        ):
-            return False
+        for node in (each for each in function.nodes if value in (*each.outputs, *each.needs)):
+            is_scores = node.operation == "MultiHeadAttention" and value in node.outputs[1:]
+            if is_scores or node.operation in ("Embedding", "ConvLSTM1D", "fold_time"):
+                return False
         spatial = any(re.search("2D|resize", node.operation) for node in function.nodes)
         return spatial or described.shape[-1] in _IMAGE_CHANNELS
 

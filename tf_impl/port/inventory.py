@@ -94,8 +94,6 @@ class Inventory:
         name = type(layer).__name__
         if not (compat.is_builtin(type(layer)) and name in emitters.LAYERS):
             return None
-        if getattr(layer, "lora_enabled", False):
-            return None
         return None if emitters.LAYERS[name].traced_if(_settings_of(layer)) else name
 
     def key_of_handle(self, handle: tf.Tensor) -> str | None:

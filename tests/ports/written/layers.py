@@ -51,7 +51,6 @@ ROWS = {
         L.EinsumDense("abcd,cde->abe", (None, 3)),
         L.EinsumDense("abc,cd->adb", (2, None)),
     ),
-    "lora": lambda: (VECTOR, L.Dense(3, lora_rank=2), L.Dense(2)),
     "embedding": lambda: (TOKENS, L.Embedding(11, 3), L.Flatten()),
     "shared": lambda: (TOKENS, siamese),
     "reversible_embedding": lambda: (

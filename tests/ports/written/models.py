@@ -209,7 +209,7 @@ class Gate(L.Layer):
 def with_holes():
     spectrum = L.Lambda(lambda x: ops.rfft(x)[0], (3,), name="spectrum")  # unknown operation
     layers = L.Dense(4, name="first"), Gate(name="gate"), spectrum
-    last = L.BatchNormalization(renorm=True, name="renormalized")
+    last = L.Dense(2, lora_rank=1, name="adapted")
     return compiled(keras.Sequential([keras.Input((5,)), *layers, last, L.Dense(2, name="last")]))
 
 

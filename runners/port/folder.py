@@ -1,0 +1,79 @@
+"""Writes a port's files."""
+
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+from runners import console, output
+from runners.experiment import Experiment
+from runners.port import scripts
+from runners.port.experiment_file import experiment_yaml, paired
+from runners.port.formatting import formatted
+from runners.port.source import Source
+from twinrun.shared.config.schema import Config, Side
+from twinrun.shared.files import write_text
+from twinrun.shared.model.initializers import Spreads, initializer_warnings, spreads
+from twinrun.shared.port.graph import ARRAYS, CONVERTED, KERAS_WEIGHTS, STATE_DICT, Graph
+from twinrun.shared.port.model_file import write_port
+from twinrun.shared.train import run_folder
+
+T = TypeVar("T")
+EXPERIMENT = "experiment.yaml"
+CHECK = "check"
+"""The subfolder for the workers' logs. Beside the code, a folder `torch` would mislead tools."""
+FILES = (
+    *("model.py", "keras_compat.py", STATE_DICT, "train.py", EXPERIMENT),
+    *(scripts.DATA, "data.py", KERAS_WEIGHTS),
+)
+_MADE_UP = "Data that was made up from the Keras model's input spec. Load your own instead."
+
+
+@dataclass(frozen=True)
+class Written:
+    """What there is to say about a port before it is checked."""
+
+    holes: list[str]
+    warnings: list[str]
+    notes: list[str]
+
+
+def write_folder(source: Source, folder: Path) -> Written:
+    """It leaves the Keras model's weights in the folder's `REFERENCE`, for the check."""
+    experiment = source.experiment
+    config = experiment.config
+    scratch = folder / output.REFERENCE
+    with console.status.status("Reading the Keras model"):
+        graph = _export(experiment, config, "tf", folder, Graph)
+    with console.status.status("Writing the port"):
+        arrays = run_folder.load_tensors(scratch / ARRAYS)
+        port = write_port(graph, arrays, takes_arguments=bool(config.model.args))
+        pair = paired(config, folder, graph, port, own_data=source.made_up)
+        train = scripts.train_script(pair, experiment.data, graph, port, made_up=source.made_up)
+        texts = {"model.py": port.model, "keras_compat.py": port.keras_compat, "train.py": train}
+        if source.made_up:
+            texts["data.py"] = scripts.data_loader(experiment.data, _MADE_UP)
+        for name, text in texts.items():
+            write_text(folder / name, formatted(text))
+        write_text(folder / EXPERIMENT, experiment_yaml(pair, folder))
+        if pair.model.weights == str(folder / KERAS_WEIGHTS):
+            shutil.copyfile(scratch / KERAS_WEIGHTS, folder / KERAS_WEIGHTS)
+        run_folder.save_tensors(scratch / CONVERTED, port.state)
+        fresh = replace(config, model=replace(config.model, torch=f"{folder / 'model.py'}:build"))
+        built = _export(experiment, fresh, "torch", folder, Spreads)
+    notes = []
+    if not scripts.save_data(folder / scripts.DATA, experiment.data):
+        notes.append("The data was too large to copy. Read yours in train.py's load_data.")
+    if config.optimizer.scale_with_workers and config.name != "quickstart":
+        notes.append("The port does not scale its rate with the workers, nor does experiment.yaml.")
+    # The check starts from the converted weights, so it would not see another initializer.
+    drawn = {} if config.model.init == "keras" else built
+    warnings = initializer_warnings({"Keras": spreads(port.state), "the port": drawn})
+    return Written(port.holes, warnings, notes)
+
+
+def _export(experiment: Experiment, config: Config, side: Side, folder: Path, reply: type[T]) -> T:
+    config = replace(config.on(side, workers=1, hosts=None), precision="float32")
+    on_cpu = replace(experiment, device="cpu")
+    job = on_cpu.job("port", config, folder / CHECK / side, reference=folder / output.REFERENCE)
+    return experiment.launcher.run(job, reply).reply
