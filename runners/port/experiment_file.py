@@ -53,7 +53,7 @@ def paired(config: Config, folder: Path, graph: Graph, port: Port, *, own_data: 
 
 
 def experiment_yaml(config: Config, folder: Path) -> str:
-    """Only what is not the default. Paths within the working folder are relative, so it can move."""
+    """Only what is not the default. Paths in the working folder are relative, so it can move."""
     defaults = as_flat(Config())
     values = {key: value for key, value in as_flat(config).items() if value != defaults.get(key)}
     values["model.explicit_keys"] = list(config.model.explicit_keys)

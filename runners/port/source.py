@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from runners import console, output
 from runners.data_keys import has_default_data, names_no_data, without_data
@@ -90,7 +91,7 @@ def _from_script(config: Config, keys: set[str], launcher: Launcher, folder: Pat
             f"model.tf={script.name}{AS_FACTORY} with a data.load that gives a part."
         )
     write_text(folder / "data.py", formatted(scripts.data_loader(data, origin)))
-    given = {"epochs": fit.epochs, "batch_size": fit.batch_size}
+    given: dict[str, Any] = {"epochs": fit.epochs, "batch_size": fit.batch_size}
     train = replace(config.train, **{k: v for k, v in given.items() if f"train.{k}" not in keys})
     config = replace(config, train=train, data=DataConfig(load=f"{folder / 'data.py'}:load"))
     warnings = [f"{script.name}'s {name} was not ported." for name in fit.callbacks]

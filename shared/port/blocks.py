@@ -164,8 +164,8 @@ def _extract(parent: Module, run: _Run) -> None:
     words = [tuple(words_of(layer.name)) for layer in layers]
     prefix = _numbered(common_start(*words)) if run.prefix else ()
     shared = len(prefix or common_start(*words))
-    for layer, name in zip(layers, words, strict=True):
-        layer.name = "_".join(name[shared:]) or _kind_of(layer)
+    for layer, own in zip(layers, words, strict=True):
+        layer.name = "_".join(own[shared:]) or _kind_of(layer)
     (result,) = steps[-1].targets
     inner = Body(list(inputs.values()), steps, Expression((result,)))
     block = Module(

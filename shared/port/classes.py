@@ -99,10 +99,10 @@ def _parameters(modules: list[Module]) -> dict[str, list[Any]]:
     differing: dict[str, list[Slot]] = defaultdict(list)
     columns: dict[str, list[Any]] = {}
     rows = ([*_constructor_slots(each), *_forward_slots(each)] for each in modules)
-    for slots in zip(*rows, strict=True):
-        values = [slot.value for slot in slots]
+    for column in zip(*rows, strict=True):
+        values = [slot.value for slot in column]
         if len(set(map(literal, values))) > 1:
-            differing[literal(values)].append(slots[0])
+            differing[literal(values)].append(column[0])
             columns[literal(values)] = values
     in_forward = set(_forward_slots(first))
     sizes = {

@@ -1,4 +1,4 @@
-"""Python expressions that are built from parts. A model's text enters only as a name or a literal."""
+"""Python expressions, built from parts. A model's text enters only as a name or a literal."""
 
 import builtins
 import keyword

@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from twinrun.shared.port.code import literal
 from twinrun.shared.port.statements import indented
 from twinrun.shared.port.tensors import Held, by_class, can_loop, fewest_names, reference
 
@@ -84,9 +85,9 @@ def _is_as_built(holder: str, role: str, template: str) -> bool:
 
 
 def _constant(value: float) -> str:
-    return {0: "nn.init.zeros_({0})", 1: "nn.init.ones_({0})"}.get(
-        value, f"nn.init.constant_({{0}}, {value!r})"
-    )  # type: ignore[call-overload, no-any-return]
+    if value in (0, 1):
+        return f"nn.init.{'ones' if value else 'zeros'}_({{0}})"
+    return f"nn.init.constant_({{0}}, {literal(value)})"
 
 
 def _template(held: Held) -> str:

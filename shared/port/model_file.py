@@ -2,6 +2,7 @@
 
 import ast
 import itertools
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -127,7 +128,7 @@ def _class_lines(module: Module, methods: list[list[str]] | None = None) -> list
             "    super().__init__()",
         ]
         body += indented([f"self.{name} = {name}" for name in module.stored])
-        comments = set()
+        comments: set[str] = set()
         for attribute in module.attributes:
             if attribute.comment not in {"", *comments}:
                 body.append(f"    # {attribute.comment}")
@@ -220,11 +221,12 @@ def _signature(translation: Translation) -> str:
                 str(shape[axis] or ("any" if axis else "N"))
                 for axis in translation.order_of(function, index)
             ]
-            found.append(f"({', '.join(sizes)})")
+            found.append(f"({', '.join(sizes)}{',' * (len(sizes) == 1)})")
         return " and ".join(found)
 
     trace = translation.graph.training
-    return f"Takes {shapes(trace, members(trace.inputs['inputs']))}, and gives {shapes(trace, members(trace.outputs))}."
+    taken, given = (shapes(trace, members(x)) for x in (trace.inputs["inputs"], trace.outputs))
+    return "\n    ".join(textwrap.wrap(f"Takes {taken}, and gives {given}.", 78))
 
 
 def _loss_lines(translation: Translation) -> tuple[list[bool], list[str]]:

@@ -79,7 +79,8 @@ def _statements(body: Body, parameters: list[str]) -> Iterator[str]:
             yield f"self.added_loss = {_text(step.value, names)}"
         else:
             text = _text(step.value, names)
-            yield f"return {text[1:-1] if isinstance(ast.parse(text, mode='eval').body, ast.Tuple) else text}"
+            is_tuple = isinstance(ast.parse(text, mode="eval").body, ast.Tuple)
+            yield f"return {text[1:-1] if is_tuple else text}"
 
 
 def _layers_in(expression: Expression) -> list[Attribute]:

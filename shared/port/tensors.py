@@ -1,7 +1,7 @@
 """The tensors of a port's state dict, and short ways to refer to many of them in code."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -118,12 +118,12 @@ def _is_stock_norm(holder: str) -> bool:
     return "." in holder and "Norm" in holder
 
 
-def as_list(root: str, every: Sequence[Held], is_chosen: Callable[[Held], object]) -> str:
+def as_list(root: str, every: Sequence[Held], wanted: Sequence[Held]) -> str:
     """An expression for the list of the chosen tensors."""
     terms = []
     single = []
     for (holder, role), group in by_class(every).items():
-        chosen = list(filter(is_chosen, group))
+        chosen = [each for each in group if each in wanted]
         condition = can_loop(group, every)
         if condition is not None and chosen == group:
             tests = " and ".join(filter(None, (f"isinstance(module, {holder})", condition)))

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from twinrun.shared.port import library
-from twinrun.shared.port.code import as_words, identifier, literal
+from twinrun.shared.port.code import Slot, as_words, identifier, literal
 from twinrun.shared.port.graph import Spec
-from twinrun.shared.port.program import UnsupportedError, construct
+from twinrun.shared.port.program import Constructor, UnsupportedError
 from twinrun.shared.port.statements import function_lines, indented
 from twinrun.shared.port.tensors import Held, as_list, reference
 from twinrun.shared.port.translation import Translation
@@ -37,13 +37,13 @@ class Training:
         regularized = {each: spec for each in self._trained if (spec := each.variable.regularizer)}
         templates = {each: self._regularizer(each, spec) for each, spec in regularized.items()}
         terms = ["self.added_loss"] * has_added_loss
-        assignments = []
+        assignments: list[str] = []
         for factor, template in dict.fromkeys(term for each in templates.values() for term in each):
             chosen = [each for each in templates if (factor, template) in templates[each]]
             total = template.format(reference("self", chosen[0].key))
             if len(chosen) > 1:
                 name = identifier("weights", [line.split()[0] for line in assignments])
-                assignments.append(f"{name} = {as_list('self', self._every, chosen.__contains__)}")
+                assignments.append(f"{name} = {as_list('self', self._every, chosen)}")
                 total = f"sum({template.format('weight')} for weight in {name})"
             terms.append(total if factor is None else f"{factor!r} * {total}")
         if terms:
@@ -87,9 +87,8 @@ class Training:
         if groups:
             yield "groups = ["
             for group in groups:
-                listed = as_list(
-                    "model", self._every, lambda x, group=group: x.variable.group == group
-                )  # type: ignore[misc]
+                chosen = [each for each in self._trained if each.variable.group == group]
+                listed = as_list("model", self._every, chosen)
                 settings = "".join(f", {key!a}: {literal(value)}" for key, value in group.items())
                 yield f'    {{"params": {listed}{settings}}},'
             yield "]"
@@ -148,7 +147,7 @@ class Training:
         given = {key: value for key, value in spec.settings.items() if key != "name"}
         changed = _changed(spec.name, given, defaults)
         return str(
-            construct(f"keras_compat.{spec.name}", **{k: (v, None) for k, v in changed.items()})
+            Constructor(f"keras_compat.{spec.name}", [], [Slot(*x) for x in changed.items()])
         )
 
     def _regularizer(self, held: Held, spec: Spec) -> list[tuple[float | None, str]]:

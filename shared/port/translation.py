@@ -277,11 +277,11 @@ class Translation:
         attribute = parent.attribute(
             item.layer, Attribute(layer.name, Constructor(""), module=scope.module)
         )
-        value = call(attribute, *arguments)
+        called = call(attribute, *arguments)
         if len(results) == 1:
-            made = [writer.step(value, results[0], calls=attribute)]
+            made = [writer.step(called, results[0], calls=attribute)]
         else:
-            made = writer.unpack(value, results, calls=attribute)
+            made = writer.unpack(called, results, calls=attribute)
         writer.tensors |= zip(outputs, made, strict=True)
         for value, *both in zip(outputs, results, made, strict=True):
             for local in (x for each in both for x in each.expression.locals if not x.fixed):

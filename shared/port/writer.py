@@ -205,9 +205,7 @@ class Writer:
         **details: Any,
     ) -> Tensor:
         """Assigns to a new local. It is shaped `like` a tensor, or else as the node's output."""
-        made = like or Tensor(
-            value, *vars(self.output).values(), keras_order(len(self.output.shape))
-        )
+        made = like or self.outputs_like()[0]
         target = Local("mask" if made.kind == "bool" else "")
         self.steps.append(Step([target], value, **details))
         return replace(
@@ -263,7 +261,9 @@ class Writer:
         if (x.expression, order) not in self._arranged:
             dims = [x.order.index(axis) for axis in order]
             moved = [at for at, dim in enumerate(dims) if at != dim]
-            value = method(x, *(("transpose", *moved) if len(moved) == 2 else ("permute", *dims)))
+            value = (
+                method(x, "transpose", *moved) if len(moved) == 2 else method(x, "permute", *dims)
+            )
             value = code("{}.T", x) if x.rank == 2 else value
             self._arranged[x.expression, order] = self.step(value, x, order)
         return replace(self._arranged[x.expression, order], shape=x.shape)

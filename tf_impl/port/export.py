@@ -94,7 +94,7 @@ def export(spec: ReplicaSpec, folder: Path) -> Graph:
 
 
 def _batch_specs(spec: ReplicaSpec, stock: StockPass) -> Examples:
-    """The data's shapes with the batch size free, and any other length that the model leaves free."""
+    """The data's shapes with the batch size free, and any length that the model leaves free."""
     probe = spec.probe()
     inputs = stock.model_inputs(mapped(tf.constant, probe.inputs))
     declared = declared_inputs(stock.model)

@@ -209,7 +209,7 @@ class _Builder:
         if all(isinstance(each, int | float) for each in tf.nest.flatten(operands)):
             return plain(_computed(op, operands)[tensor.value_index])
         if op.type == "Cast" and tensor.dtype.is_floating:
-            return operands[0]  # type: ignore[no-any-return]
+            return operands[0]
         return _on_lengths(op, operands, tensor.value_index) if tensor.dtype.is_integer else None
 
     def _length(self, tensor: tf.Tensor, axis: int) -> Length:

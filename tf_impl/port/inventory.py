@@ -144,7 +144,7 @@ class Inventory:
 
 
 def custom_activation(layer: layers.Layer) -> Callable[..., Any] | None:
-    """A layer's last activation, if it has no emitter, as a layer or the user's function has none."""
+    """A layer's last activation, if it has no emitter, as the user's own have none."""
     activation = catalog.fused_activation(layer)
     if activation is None:
         return None

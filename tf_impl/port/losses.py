@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_impl import compat
 from tf_impl.losses import UserLoss, gives_probabilities
-from tf_impl.passes import ComputeLossPass, StockPass
+from tf_impl.passes import ComputeLossPass, Loss, StockPass
 from tf_impl.port.functions import trace
 from tf_impl.port.inventory import Inventory
 from tf_impl.port.recording import Recorder
@@ -36,6 +36,7 @@ def traced_loss(
     inventory: Inventory,
 ) -> Function:
     """`specs` and `outputs` hold a `TensorSpec` for each tensor of a batch, and of the model's."""
+    loss: Loss | None
     if isinstance(passes.loss, UserLoss):
         if classes := passes.loss.one_hot_classes:
             specs = specs._replace(targets=tf.TensorSpec((None, classes)))

@@ -228,7 +228,7 @@ def categorical_hinge(output: Tensor, target: Tensor) -> Tensor:
     return (((1 - target) * output).amax(-1) - (target * output).sum(-1) + 1).clamp(min=0)
 
 
-def dice(output: Tensor, target: Tensor, axis: Sequence[int] | int | None = None) -> Tensor:
+def dice(output: Tensor, target: Tensor, axis: list[int] | int | None = None) -> Tensor:
     target = _like(target, output)
     return 1 - 2 * (target * output).sum(axis) / ((target + output).sum(axis) + EPSILON)
 
@@ -238,7 +238,7 @@ def tversky(
     target: Tensor,
     alpha: float = 0.5,
     beta: float = 0.5,
-    axis: Sequence[int] | int | None = None,
+    axis: list[int] | int | None = None,
 ) -> Tensor:
     target = _like(target, output)
     hits = (target * output).sum(axis)

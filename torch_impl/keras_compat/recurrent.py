@@ -61,7 +61,7 @@ class Recurrent(nn.RNNBase):
         zero_masked: bool = False,
     ) -> None:
         options: Any = {"bias": bias, "batch_first": True, "bidirectional": bidirectional}
-        super().__init__(input_size, hidden_size, **options)  # type: ignore[arg-type, call-arg]
+        super().__init__(input_size, hidden_size, **options)  # type: ignore[arg-type]
         self.activation = activation
         self.recurrent_activation = recurrent_activation
         self.input_dropout = input_dropout

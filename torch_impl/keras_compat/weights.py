@@ -1,7 +1,6 @@
 """Keras's initializers and constraints that `torch.nn.init` lacks. Each works in place."""
 
 import math
-from collections.abc import Sequence
 
 from torch import Tensor, nn
 
@@ -30,7 +29,7 @@ def variance_scaling_(
 
 def limit_norm_(
     weight: Tensor,
-    dim: int | Sequence[int],
+    dim: int | list[int],
     low: float = 0.0,
     high: float = math.inf,
     rate: float = 1.0,

@@ -216,7 +216,7 @@ def _convolution_function(
     steps = tuple(spatial(strides, data_format))
     dilation = spatial(dilations, data_format)
     if padding == "SAME":
-        spans = tuple(map(span_of, window, dilation))  # type: ignore[arg-type]
+        spans = tuple(map(span_of, window, dilation))
         x = w.step(call("F.pad", x, call("keras_compat.same_padding", x, spans, steps)), x)
     options = {"stride": single(steps), "dilation": single(dilation), "groups": groups}
     given = {name: value for name, value in options.items() if value != 1}

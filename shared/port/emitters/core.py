@@ -22,13 +22,13 @@ def bias_of(w: Writer, role: str = "bias", name: str = "bias") -> list[Parameter
 def matrix_of(w: Writer, role: str, name: str, summed: int = 1) -> Parameter:
     """A kernel whose first axes are its inputs and the rest its outputs, for an `nn.Linear`."""
     key = w.layer.variables[role]
-    shape = w.graph.variables[key].value.shape
+    shape: Any = w.graph.variables[key].value.shape
     view = "{}.T"
     for axis, sizes in ((1, shape[summed:]), (0, shape[:summed])):
         view += f".unflatten({axis}, {sizes})" * (len(sizes) > 1)
     return Parameter(
-        name, (key,), lambda kernel: kernel.reshape(np.prod(shape[:summed]), -1).T, view
-    )  # type: ignore[arg-type]
+        name, (key,), lambda kernel: kernel.reshape(math.prod(shape[:summed]), -1).T, view
+    )
 
 
 @layer("Dense")

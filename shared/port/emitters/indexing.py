@@ -102,7 +102,7 @@ def _take(
         indices = indices if indices.kind == "int" else method(indices, "long")
     if axis is None:
         return w.step(_indexed(method(x, "flatten"), [indices]))
-    before = [_ALL] * (axis % x.rank)
+    before: list[Any] = [_ALL] * (axis % x.rank)
     if batch_dims:
         require(batch_dims == 1 and indices.rank > 0, f"the setting batch_dims={batch_dims}")
         rows = call("torch.arange", call("len", x), **w.placement("int"))

@@ -69,8 +69,8 @@ def _loss(
     reduction: Any,
     **options: Any,
 ) -> Tensor:
-    defaults = library.defaults_of(function)
-    require(defaults is not None, f"the loss {function}")
+    defaults = library.defaults_of(function) or {}
+    require("target" in defaults, f"the loss {function}")
     options = {name: value for name, value in options.items() if value != defaults.get(name)}
     for name in options:
         require(name in defaults, f"the setting {name} of the loss {function}")

@@ -116,7 +116,7 @@ def _group_norm(
 def _normalization(
     w: Writer, x: Tensor, axis: Any, invert: bool, mean: Any, variance: Any
 ) -> Tensor:
-    """`mean` and `variance` are set only if they were given. The layer's variables have both cases."""
+    """`mean` and `variance` are in the layer's variables, whether given or adapted."""
     keys = [w.layer.variables[role] for role in ("mean", "variance")]
     arrays = [w.owner.arrays[key] for key in keys]
     x = w.floating(x)

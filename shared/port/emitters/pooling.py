@@ -26,7 +26,7 @@ def _pooling(
             return w.apply(w.attribute(construct("keras_compat.SameAvgPool", window)), x)
         padder = construct("keras_compat.SamePad", window | {"value": -math.inf})
         x = w.apply(w.attribute(padder, suffix="pad"), x)
-        sides = uneven = []
+        sides, uneven = [], []
     amount = single([before for before, _ in sides]) if sides else 0
     made = construct(
         f"nn.{'Max' if is_max else 'Avg'}Pool{len(pool_size)}d",

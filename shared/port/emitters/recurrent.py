@@ -169,7 +169,7 @@ def _recurrent(
     x = w.arranged(w.floating(x))
     mask = _one_mask(w, mask)
     if loop["go_backwards"]:
-        x, mask = (each and w.step(method(each, "flip", 1), each) for each in (x, mask))  # type: ignore[assignment]
+        x, mask = (each and w.step(method(each, "flip", 1), each) for each in (x, mask))
     initial = _listed(initial_state)
     features = x.shape[-1]
     states = []
@@ -280,7 +280,7 @@ def _conv_lstm(
     x = w.arranged(x, (0, 1, *(axis + 1 for axis in frame[1:])))
     mask = _one_mask(w, mask)
     if go_backwards:
-        x, mask = (each and w.step(method(each, "flip", 1), each) for each in (x, mask))  # type: ignore[assignment]
+        x, mask = (each and w.step(method(each, "flip", 1), each) for each in (x, mask))
     window = {"kernel_size": kernel_size, "stride": strides, "dilation": dilation_rate}
     made = construct(
         "keras_compat.ConvLSTM",

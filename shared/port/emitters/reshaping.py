@@ -37,7 +37,7 @@ def _flatten(w: Writer, x: Tensor, data_format: str) -> Tensor:
 
 
 def _only_into_dense(w: Writer, value: int) -> bool:
-    """Whether the order of the features is free, as only dropout and plain `Dense` layers get them."""
+    """Whether only dropout and plain `Dense` layers get the features, so their order is free."""
     function = w.function
     if value in members(function.outputs):
         return False

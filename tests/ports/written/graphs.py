@@ -1,4 +1,4 @@
-"""Random small Keras graphs with odd sizes, strides and paddings: `graph_0`, `graph_1` and so on."""
+"""Small random Keras graphs with odd sizes, strides and paddings: `graph_0`, `graph_1`, ..."""
 
 import random
 

@@ -1,4 +1,4 @@
-"""Keras models for `twinrun port`, as rows: an input's shape, then layers or functions in a chain."""
+"""Keras models for `twinrun port`, as rows: an input's shape, then a chain of layers."""
 
 import keras
 import numpy as np

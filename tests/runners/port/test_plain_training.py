@@ -1,4 +1,4 @@
-"""Written ports train as Keras does, with twinrun in neither process, and so without its checker."""
+"""Written ports train as Keras does, with no twinrun, and so no checker, in either process."""
 
 import ast
 import os
