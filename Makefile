@@ -7,7 +7,7 @@ WORKERS ?= $(if $(filter gpu,$(DEVICE)),$(if $(word 2,$(shell nvidia-smi --query
 BIN := $(VENV)/bin
 DEMO := compare experiment=quickstart layout.workers=$(WORKERS) layout.device=$(DEVICE)
 
-.PHONY: demo test test-quick lint setup setup-one setup-two bench
+.PHONY: demo test test-quick lint setup setup-one setup-two bench ports
 
 demo: setup
 ifeq ($(ENVS),two)
@@ -25,6 +25,10 @@ test-quick: $(VENV)/installed
 
 bench: setup-one
 	$(BIN)/python -m benchmarks.targets $(KEYS)
+
+# Ports each family of keras.applications, or those in NAMES, and times a written port.
+ports: $(VENV)/installed
+	$(BIN)/python -m benchmarks.ports $(NAMES)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

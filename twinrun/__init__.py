@@ -7,13 +7,23 @@ Each function runs the command of its name in a process of its own, so a test's 
 framework. Settings are `key=value` strings, or keywords: `layout={"workers": 2}`.
 """
 
-from twinrun._commands import InputError, RunError, assert_parity, check, compare, convert, run
+from twinrun._commands import (
+    InputError,
+    RunError,
+    assert_parity,
+    check,
+    compare,
+    convert,
+    port,
+    run,
+)
 from twinrun._results import (
     CheckResult,
     CompareResult,
     ConvertResult,
     Divergence,
     ParityError,
+    PortResult,
     RunResult,
 )
 
@@ -24,11 +34,13 @@ __all__ = [
     "Divergence",
     "InputError",
     "ParityError",
+    "PortResult",
     "RunError",
     "RunResult",
     "assert_parity",
     "check",
     "compare",
     "convert",
+    "port",
     "run",
 ]

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from twinrun._results import CheckResult, CompareResult, ConvertResult, RunResult
+from twinrun._results import CheckResult, CompareResult, ConvertResult, PortResult, RunResult
 
 _BAD_INPUT = 2
 _ARGUMENT_BYTES = 2**17
@@ -47,7 +47,12 @@ def convert(*arguments: str, **settings: Any) -> ConvertResult:
     return ConvertResult(*_execute("convert", arguments, settings))
 
 
-def assert_parity(result: CheckResult | CompareResult | ConvertResult) -> None:
+def port(*arguments: str, **settings: Any) -> PortResult:
+    """Writes a Keras model as PyTorch code in the result's folder, and checks it."""
+    return PortResult(*_execute("port", arguments, settings))
+
+
+def assert_parity(result: CheckResult | CompareResult | ConvertResult | PortResult) -> None:
     """The same as `result.assert_parity()`."""
     __tracebackhide__ = True
     result.assert_parity()

@@ -118,6 +118,13 @@ class ConvertResult(_VerdictResult):
         return self.folder / self.details["file"] if self else None
 
 
+class PortResult(_VerdictResult):
+    """The verdict on a written port. It is `incomplete` if something could not be ported."""
+
+    warnings: list[str] = _detail("warnings")
+    not_ported: list[str] = _detail("not_ported")
+
+
 class CompareResult(_ReportedResult):
     """The verdict of training on several frameworks, and each one's accuracy and throughput."""
 
