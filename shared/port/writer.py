@@ -116,7 +116,7 @@ class Writer:
         self.steps: list[Step] = []
         self.tensors: dict[int, Tensor] = {}
         self._reads = {n.outputs[0]: n for n in self.function.nodes if n.operation == "read"}
-        self._arranged: dict[tuple[Expression, Order], Tensor] = {}
+        self._arranged: dict[tuple[Expression, Order, Order], Tensor] = {}
 
     @property
     def layer(self) -> Layer:
@@ -258,15 +258,15 @@ class Writer:
         order = keras_order(x.rank) if order is None else order
         if x.order == order:
             return x
-        if (x.expression, order) not in self._arranged:
+        if (key := (x.expression, x.order, order)) not in self._arranged:
             dims = [x.order.index(axis) for axis in order]
             moved = [at for at, dim in enumerate(dims) if at != dim]
             value = (
                 method(x, "transpose", *moved) if len(moved) == 2 else method(x, "permute", *dims)
             )
             value = code("{}.T", x) if x.rank == 2 else value
-            self._arranged[x.expression, order] = self.step(value, x, order)
-        return replace(self._arranged[x.expression, order], shape=x.shape)
+            self._arranged[key] = self.step(value, x, order)
+        return replace(self._arranged[key], shape=x.shape)
 
     def for_convolution(self, x: Tensor, data_format: str) -> Tensor:
         """`x` as PyTorch's convolutions and poolings take it."""

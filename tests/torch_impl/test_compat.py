@@ -242,7 +242,8 @@ def test_no_other_file_uses_or_overrides_a_private_name(file):
         if isinstance(value, type) and value.__module__ == name:
             bases = [b for b in value.__mro__ if b.__module__.startswith(("torch.", "lightning."))]
             inherited = {each for base in bases for each in vars(base)}
-            overridden = (inherited & set(vars(value))) - {"_abc_impl"}  # Python's own.
+            # Python and autograd add these two themselves.
+            overridden = (inherited & set(vars(value))) - {"_abc_impl", "_backward_cls"}
             assert not list(filter(is_private, overridden))
 
 

@@ -215,6 +215,8 @@ PORTED_TF_FUNCTIONS = [
     (tf, "repeat", "repeat"),
     (tf, "tensordot", "tensordot"),
     (tf, "eye", "eye"),
+    (tf, "linspace", "linspace"),
+    (tf, "roll", "roll"),
     (tf, "clip_by_value", "clip"),
     *((module, "reduce_logsumexp", "logsumexp") for module in (tf, tf.math)),
 ]

@@ -49,7 +49,10 @@ PORTED_FUNCTIONS = [
     *((backend_random, name, name) for name in ("dropout", "normal", "uniform", "randint")),
     *(
         (_backend_ops.numpy, name, name)
-        for name in ("take", "take_along_axis", "tril", "triu", "roll", "std", "var")
+        for name in (
+            *("take", "take_along_axis", "tril", "triu", "roll", "std", "var"),
+            *("argmax", "argmin", "floor_divide", "nan_to_num"),
+        )
     ),
     *(
         (_backend_ops.nn, name, name)

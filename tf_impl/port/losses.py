@@ -39,7 +39,7 @@ def traced_loss(
     loss: Loss | None
     if isinstance(passes.loss, UserLoss):
         if classes := passes.loss.one_hot_classes:
-            specs = specs._replace(targets=tf.TensorSpec((None, classes)))
+            specs = Examples(specs.inputs, tf.TensorSpec((None, classes)), specs.weights)
         loss = passes.loss.as_compiled
     else:
         loss = passes.loss and partial(_config_loss, spec, description)

@@ -132,7 +132,9 @@ class Recorder:
                 compute = partial(call, *args, **kwargs)
                 outputs = self.record(operation, compute, [first], given, index, source)
             return activation(outputs) if activation else outputs
-        with self._inside(index):
+        with self._inside(index), ExitStack() as stack:
+            if isinstance(layer, keras.layers.RNN) and tf.nest.flatten(args)[0].shape[1]:
+                patch(stack, layer, "unroll", True)  # Its cell is then called like any layer.
             self.arguments[self._calls] = compat.call_arguments(layer, args, kwargs)
             if type(layer) is keras.layers.TimeDistributed:
                 call = partial(self._over_time, layer.layer)

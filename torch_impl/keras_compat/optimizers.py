@@ -205,7 +205,7 @@ class Muon(PerTensorOptimizer):
     def _initial_slots(self, group: Group) -> dict[str, float]:
         return {"momentum": 0.0, "velocity": 0.0}
 
-    def _decay(self, group: Group, parameters: Tensors) -> None:
+    def shrink(self, group: Group, parameters: Tensors) -> None:
         for weight in parameters:
             name = "adam_weight_decay" if group["use_adam"] or weight.ndim != 2 else "weight_decay"
             weight.mul_(1 - group["lr"] * as_keras_rounds(group[name] or 0))
@@ -245,11 +245,11 @@ class ScheduleFreeAdamW(PerTensorOptimizer):
     def _initial_slots(self, group: Group) -> dict[str, float]:
         return {"velocity": 0.0}
 
-    def _decay(self, group: Group, parameters: Tensors) -> None:
+    def shrink(self, group: Group, parameters: Tensors) -> None:
         for weight in parameters:  # The iterate starts from the weights before any decay.
             if "iterate" not in self.state[weight]:
                 self.state[weight]["iterate"] = weight.clone()
-        super()._decay(group, parameters)
+        super().shrink(group, parameters)
 
     def update(self, group: Group, weight: Tensor, gradient: Gradient, step: int) -> None:
         iterate = self.state[weight]["iterate"]

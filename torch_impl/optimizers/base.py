@@ -162,10 +162,11 @@ class KerasOptimizer(Optimizer):
         if self.defaults["global_clipnorm"]:
             # Of Keras's three clips this one makes a sparse gradient dense, even within the limit.
             gradients = list(map(to_dense, gradients, parameters))
-        self._decay(group, parameters)
+        self.shrink(group, parameters)
         self._update(group, parameters, gradients, slots)
 
-    def _decay(self, group: Group, parameters: Tensors) -> None:
+    def shrink(self, group: Group, parameters: Tensors) -> None:
+        """Applies the weight decay, just before `_update`."""
         if decay := group["weight_decay"]:
             foreach.mul_(parameters, 1 - group["lr"] * as_keras_rounds(decay))
 

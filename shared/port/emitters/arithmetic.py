@@ -161,9 +161,19 @@ def _logsumexp(w: Writer, x: Tensor, axis: Any, keepdims: bool) -> Tensor:
     return _reduced(w, x, "logsumexp", axis, keepdims)
 
 
-@operation(ArgMax="argmax", ArgMin="argmin")
-def _position(name: str, w: Writer, x: Tensor, axis: int) -> Tensor:
-    return _reduced(w, x, name, axis, False)
+@operation(ArgMax="argmax", ArgMin="argmin", argmax="argmax", argmin="argmin")
+def _position(name: str, w: Writer, x: Tensor, axis: int | None, keepdims: bool = False) -> Tensor:
+    return _reduced(w, w.arranged(x) if axis is None else x, name, axis, keepdims)
+
+
+@operation("floor_divide")
+def _floor_divide(w: Writer, x1: Any, x2: Any) -> Tensor:
+    return _elementwise("{} // {}", w, x1, x2)
+
+
+@operation("nan_to_num")
+def _nan_to_num(w: Writer, x: Tensor, nan: float, posinf: Any, neginf: Any) -> Tensor:
+    return w.step(method(x, "nan_to_num", nan, posinf, neginf), x)
 
 
 @operation(Cumsum="cumsum", Cumprod="cumprod")

@@ -184,3 +184,25 @@ def _eye(w: Writer, rows: Any, num_columns: Any, batch_shape: Any, dtype: Any) -
     sizes = [rows] if num_columns in (None, rows) else [rows, num_columns]
     kind = w.output.kind
     return w.step(call("torch.eye", *sizes, **w.placement(kind) | {"dtype": w.dtype(kind)}))
+
+
+@operation("linspace")
+def _linspace(w: Writer, start: Any, stop: Any, num: int, axis: int) -> Tensor:
+    require(len(w.output.shape) == 1, "linspace between vectors")
+    return w.step(call("torch.linspace", start, stop, num, **w.placement("float")))
+
+
+@operation("MatrixDiagPartV3")
+def _diagonal(w: Writer, x: Tensor, offset: Any, padding: Any, align: str) -> Tensor:
+    """`padding` and `align` are for several diagonals."""
+    require(isinstance(offset, int), "several diagonals")
+    return w.step(method(w.arranged(x), "diagonal", offset, -2, -1))
+
+
+@operation("UnsortedSegmentSum")
+def _segment_sum(w: Writer, x: Tensor, ids: Tensor, count: Any) -> Tensor:
+    require(ids.rank == 1, "segments along several axes")
+    x = w.arranged(x)
+    count = call("int", count) if isinstance(count, Tensor) else count
+    zeros = method(x, "new_zeros", (count, *(w.length(x, axis) for axis in range(1, x.rank))))
+    return w.step(method(zeros, "index_add", 0, ids, x))

@@ -160,7 +160,13 @@ def _loop_settings(described: Layer) -> Settings:
     return {name: bool(described.settings.get(name)) for name in _OF_THE_LOOP}
 
 
-@layer("LSTM", "GRU", "SimpleRNN", "RNN")
+def _has_own_cell(settings: Settings) -> bool:
+    cell = settings.get("cell", {"class_name": "LSTMCell"})
+    cells = cell["config"]["cells"] if cell["class_name"] == "StackedRNNCells" else [cell]
+    return any(each["class_name"] not in _CLASSES for each in cells)
+
+
+@layer("LSTM", "GRU", "SimpleRNN", "RNN", traced_if=_has_own_cell)
 def _recurrent(
     w: Writer, x: Tensor, initial_state: Any = None, mask: Any = None, **_: Any
 ) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 An emitter is called with the `Writer`, the node's inputs, and by name its settings and other
 arguments. It returns a `Tensor`, or one for each output. What it does not take is an error.
+A small constant comes as a literal, unless the parameter is annotated as a `Tensor`.
 """
 
 import inspect
@@ -75,7 +76,12 @@ def emit(writer: Writer) -> list[Tensor]:
         given = writer.layer.settings | given
     elif not (function := OPERATIONS.get(node.operation)):  # type: ignore[assignment]
         raise UnsupportedError(f"the operation {node.operation}")
-    result = call_with(function, given, writer, *writer.resolve(node.inputs))
+    inputs = writer.resolve(node.inputs)
+    _, *parameters = inspect.signature(function).parameters.values()
+    for index, parameter in enumerate(parameters[: len(inputs)]):
+        if parameter.annotation is Tensor:
+            inputs[index] = writer.tensor(inputs[index])
+    result = call_with(function, given, writer, *inputs)
     return [result] if isinstance(result, Tensor) else list(result)
 
 

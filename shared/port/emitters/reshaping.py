@@ -256,9 +256,21 @@ def _depth_to_space(w: Writer, x: Tensor, block_size: int, data_format: str) -> 
     return w.step(code(template, x, block_size**2, block_size), x, comment=comment)
 
 
+@operation("SpaceToDepth")
+def _space_to_depth(w: Writer, x: Tensor, block_size: int, data_format: str) -> Tensor:
+    x = w.for_convolution(x, data_format)
+    template = "F.channel_shuffle(F.pixel_unshuffle({}, {}), {})"
+    comment = "TensorFlow has the channels innermost, and pixel_unshuffle outermost."
+    return w.step(code(template, x, block_size, x.torch_shape[1]), x, comment=comment)
+
+
 @operation("ExtractImagePatches")
 def _patches(w: Writer, x: Tensor, ksizes: Any, strides: Any, rates: Any, padding: str) -> Tensor:
-    require(set(rates) == {1} and padding == "VALID", "dilated or padded patches")
+    require(set(rates) == {1}, "dilated patches")
+    if padding == "SAME":
+        x = w.for_convolution(x, "channels_last")
+        sides = call("keras_compat.same_padding", x, ksizes[1:3], strides[1:3])
+        x = w.step(call("F.pad", x, sides), x)
     template = "{}.unfold(1, {}, {}).unfold(2, {}, {}).movedim(3, -1).flatten(3)"
     return w.step(code(template, w.arranged(x), ksizes[1], strides[1], ksizes[2], strides[2]))
 

@@ -39,6 +39,17 @@ def siamese(x):
     return tower(table(x[:, :3])) * tower(table(x[:, 3:]))
 
 
+class GatedCell(L.Layer):
+    state_size = 3
+
+    def build(self, shape):
+        self.kernel = self.add_weight((shape[-1] + 3, 3))
+
+    def call(self, x, states):
+        new = states[0] / 2 + ops.tanh(ops.concatenate([x, *states], -1) @ self.kernel)
+        return new, [new]
+
+
 def each_of(names):
     return lambda x: L.Concatenate()([L.Dense(2, name)(x * 3) for name in names.split()])
 
@@ -185,6 +196,7 @@ ROWS = {
     "other_activation": lambda: (SERIES, L.Bidirectional(L.LSTM(3, "softsign", "hard_sigmoid"))),
     "states": lambda: (SERIES, seq2seq, all_states(L.Bidirectional(L.GRU(2, return_state=True)))),
     "stacked_cells": lambda: (SERIES, L.RNN([L.LSTMCell(3), L.GRUCell(2)])),
+    "own_cell": lambda: masked(L.RNN(GatedCell())),
     "conv_lstm": lambda: (VOLUME, L.ConvLSTM2D(2, (3, 2), padding="same")),
     "time_distributed": lambda: (
         VOLUME,
@@ -221,6 +233,14 @@ ROWS = {
         lambda x: ops.einsum("nhwc,nhvc->nwv", x, ops.roll(x, 1, 2)),
         lambda x: ops.cumsum(ops.tril(x), 1) / (ops.std(x, 2, True) + 1),
         lambda x: ops.stack([ops.max(x, 1), ops.logsumexp(x, 2), ops.take(x, 2, 1)], -1) / 9,
+    ),
+    "gram": lambda: ((4, 4, 4), L.Conv2D(4, 1), lambda x: x @ ops.swapaxes(x, 2, 3)),
+    "more_operations": lambda: (
+        (4, 6, 2),
+        L.Conv2D(3, 1),
+        lambda x: ops.space_to_depth(x * ops.linspace(1.0, 2.0, 3), 2),
+        lambda x: ops.depth_to_space(x + ops.one_hot(ops.argmax(x, -1), 12), 2),
+        lambda x: ops.diagonal(x[:, :3], axis1=1, axis2=3),
     ),
     "patches": lambda: ((6, 4, 3), lambda x: ops.image.extract_patches(x, 2), L.Dense(2)),
     "lambda": lambda: (
