@@ -81,7 +81,8 @@ def claim(
     """Locks the folder and writes its config. An `InputError` leaves it as it was found.
 
     `also` names files that only this command writes. For any other, they are the user's.
-    `sources` are such files too, but the user may edit them, so `overwrite` replaces any.
+    `sources` are such files too, but the user may edit them, so any failure puts them back.
+    With `overwrite` they are replaced even in a folder that twinrun did not write.
     """
     also = [*also, *sources]
     existed = folder.exists() and bool(config.out)
@@ -114,7 +115,7 @@ def claim(
             if earlier and (refused or result_kept):
                 with replacing(file) as scratch:
                     scratch.write_bytes(earlier)
-            if refused and not resuming:
+            if (refused or (sources and present)) and not resuming:
                 _move(_twinrun_files(folder, also), folder, folder / _SET_ASIDE / "failed")
                 _move(present, folder / _SET_ASIDE, folder)
             raise

@@ -4,7 +4,7 @@ import inspect
 import itertools
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -24,8 +24,7 @@ from twinrun.shared.train.divisor import Divisor
 
 Loss = Callable[[Any, Examples], Tensor]
 """Maps what the model returned, and its batch as it is stored, to a scalar."""
-_MAX_TRIED_FORMS = 1000
-"""The combinations of the targets' forms grow exponentially. The likeliest come first."""
+_MAX_COMBINATIONS = 10_000
 _WEIGHT_PARAMETERS = ("sample_weight", "sample_weights", "weights", "w")
 
 
@@ -129,8 +128,7 @@ class UserLoss:
             self._conversions = [conversion for _, conversion in choice]
             return _misfit(partial(self, drawn, examples), drawn, sum(rank for rank, _ in choice))
 
-        choices = itertools.islice(itertools.product(*options), _MAX_TRIED_FORMS)
-        self._conversions = [each for _, each in min(choices, key=misfit)]
+        self._conversions = [each for _, each in min(_combinations(options), key=misfit)]
         if data.class_weighted:
             with _WeightArguments() as arguments:
                 misfit(tuple(enumerate(self._conversions)))
@@ -194,6 +192,14 @@ def _options(
         as_floats = [(-1, options[1][1])] * (data.kind == "loaded")
         return [*as_floats, (0, laid_out), *options]
     return [options[0], (2, laid_out), *((rank + 1, each) for rank, each in options[1:])]
+
+
+def _combinations(options: list[list[Any]]) -> Iterable[tuple[Any, ...]]:
+    """A form for each target. Of too many, those in which one target at most has a later form."""
+    if math.prod(map(len, options)) <= _MAX_COMBINATIONS:
+        return itertools.product(*options)
+    first = [each[0] for each in options]
+    return ((*first[:at], x, *first[at + 1 :]) for at, each in enumerate(options) for x in each)
 
 
 def _misfit(loss: Callable[[], Tensor], outputs: Any, rank: int) -> tuple[float, ...]:

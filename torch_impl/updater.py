@@ -233,7 +233,15 @@ def has_users_step(optimizer: Optimizer) -> bool:
     """Whether its `step` is neither PyTorch's, nor `KerasOptimizer`'s or an unchanged copy."""
     step = type(optimizer).step
     codes = (inspect.unwrap(each).__code__ for each in (step, KerasOptimizer.step))
-    is_keras_step = len({(each.co_code, each.co_names) for each in codes}) == 1
+    is_keras_step = (
+        len(
+            {
+                (x.co_code, x.co_names, repr([c for c in x.co_consts if not inspect.iscode(c)]))
+                for x in codes
+            }
+        )
+        == 1
+    )
     return not (is_keras_step or step.__module__.startswith("torch."))
 
 

@@ -14,7 +14,7 @@ from runners.cli import execute
 from runners.experiment import Experiment, config_from
 from runners.launch import requirements
 from runners.launch.launcher import Launcher
-from runners.port.folder import CHECK, EXPERIMENT, FILES, write_folder
+from runners.port.folder import CHECK, EXPERIMENT, FILES, MAIN_FILES, write_folder
 from runners.port.source import source_of
 from runners.verdicts import STATUS
 from twinrun.shared.config.command_line import CommandLine
@@ -65,7 +65,12 @@ def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
     config = config_from(command_line, launcher).with_recipe("own")
     folder = output.folder_for(config, "port")
     _refuse_to_replace_inputs(config, folder)
-    with output.claim(folder, config, also=[f"{CHECK}/*/logs/rank-*.log"], sources=FILES):
+    # A folder with the user's own code in it is theirs, whatever its files are called.
+    replaceable = (
+        MAIN_FILES if output.is_twinrun_folder(folder) or not _is_users(config, folder) else ()
+    )
+    others = [*(name for name in FILES if name not in replaceable), f"{CHECK}/*/logs/rank-*.log"]
+    with output.claim(folder, config, also=others, sources=replaceable):
         try:
             source = source_of(config, command_line, launcher, folder)
             written = write_folder(source, folder)
@@ -102,13 +107,24 @@ def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
     return STATUS[check.verdict]
 
 
-def _refuse_to_replace_inputs(config: Config, folder: Path) -> None:
+def _inputs_of(config: Config) -> list[Path]:
     references = config.model.tf, config.loss.tf, config.optimizer.tf, config.data.load
-    given = [file_of(each) for each in references if each]
-    given += [Path(each) for each in (config.data.path, config.model.weights) if each]
-    given += [Path(Script.of(config, "tf").target)] if config.script.tf else []
+    paths = (
+        config.data.path,
+        config.model.weights,
+        config.script.tf and Script.of(config, "tf").target,
+    )
+    files = [*(file_of(each) for each in references if each), *(Path(x) for x in paths if x)]
+    return [each.resolve() for each in files if each]
+
+
+def _is_users(config: Config, folder: Path) -> bool:
+    return folder.resolve() in (Path.cwd().resolve(), *(x.parent for x in _inputs_of(config)))
+
+
+def _refuse_to_replace_inputs(config: Config, folder: Path) -> None:
     written = {(folder / name).resolve() for name in FILES}
-    for file in (each for each in given if each and each.resolve() in written):
+    for file in (each for each in _inputs_of(config) if each in written):
         raise InputError(
             f"The port would replace {file}, which it is made from. Choose another out."
         )

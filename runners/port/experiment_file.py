@@ -34,6 +34,7 @@ def paired(config: Config, folder: Path, graph: Graph, port: Port, *, own_data: 
         torch=f"{folder / 'model.py'}:{'pretrained' if starts_from_keras else 'build'}",
         init="keras" if starts_from_keras else model.init,
         weights=weights,
+        keep_order=tuple(port.in_keras_order),
         channels="auto" if graph.channels_first else channels,
     )
     return replace(

@@ -22,10 +22,8 @@ T = TypeVar("T")
 EXPERIMENT = "experiment.yaml"
 CHECK = "check"
 """The subfolder for the workers' logs. Beside the code, a folder `torch` would mislead tools."""
-FILES = (
-    *("model.py", "keras_compat.py", STATE_DICT, "train.py", EXPERIMENT),
-    *(scripts.DATA, "data.py", KERAS_WEIGHTS),
-)
+MAIN_FILES = "model.py", "keras_compat.py", STATE_DICT, "train.py", EXPERIMENT
+FILES = *MAIN_FILES, scripts.DATA, "data.py", KERAS_WEIGHTS
 _MADE_UP = "Data that was made up from the Keras model's input spec. Load your own instead."
 
 
@@ -69,6 +67,10 @@ def write_folder(source: Source, folder: Path) -> Written:
     # The check starts from the converted weights, so it would not see another initializer.
     drawn = {} if config.model.init == "keras" else built
     warnings = initializer_warnings({"Keras": spreads(port.state), "the port": drawn})
+    if config.train.steps_per_epoch:
+        notes.append("An epoch of train.py is one pass over the data, whatever steps_per_epoch is.")
+    if config.train.backward_passes > 1:
+        warnings.append("train.py updates after each batch, whatever train.backward_passes is.")
     return Written(port.holes, warnings, notes)
 
 

@@ -119,7 +119,7 @@ def train_script(config: Config, data: Dataset, graph: Graph, port: Port, *, mad
         correct=_correct(data, graph),
         factory=str(config.model.torch).rpartition(":")[2],
         has_schedule=bool(graph.schedule),
-        has_sparse="sparse=True" in port.model or "SharedEmbedding" in port.model,
+        has_sparse=port.has_sparse_gradients,
         averages=graph.optimizer.settings.get("use_ema"),
         made_up=made_up,
         epochs=config.train.epochs,

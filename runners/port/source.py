@@ -94,8 +94,5 @@ def _from_script(config: Config, keys: set[str], launcher: Launcher, folder: Pat
     given: dict[str, Any] = {"epochs": fit.epochs, "batch_size": fit.batch_size}
     train = replace(config.train, **{k: v for k, v in given.items() if f"train.{k}" not in keys})
     config = replace(config, train=train, data=DataConfig(load=f"{folder / 'data.py'}:load"))
-    warnings = [f"{script.name}'s {name} was not ported." for name in fit.callbacks]
-    warnings += [
-        f"{script.name}'s input pipeline was not ported. train.py has one pass of its samples."
-    ] * fit.streams
+    warnings = [f"{script.name}'s {each} was not ported to train.py." for each in fit.left_out]
     return Source(Experiment.ready(config, ["tf"], launcher), warnings=warnings)

@@ -156,7 +156,15 @@ class Graph:
     channels_first: bool
     one_hot_classes: int | None
     """Set if the data has class numbers and the loss takes them one-hot."""
-    notes: list[str] = field(default_factory=list)
+
+    def is_read(self, key: str) -> bool:
+        """Whether traced code uses the variable, apart from any call of its layer."""
+        nodes = *self.training.nodes, *self.evaluation.nodes
+        return any(node.operation == "read" and node.keywords["key"] == key for node in nodes)
+
+    @property
+    def moves_axes(self) -> bool:
+        return any(node.operation == "Transpose" for node in self.training.nodes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,10 +173,8 @@ class FitCall:
 
     epochs: int
     batch_size: int
-    callbacks: list[str]
-    """Those that may change the training, and have no port."""
-    streams: bool
-    """Its data comes from a pipeline, and not from arrays."""
+    left_out: list[str]
+    """The callbacks and arguments that may change the training, and have no port."""
 
 
 def values_in(argument: Argument) -> Iterator[int]:

@@ -44,6 +44,9 @@ class Port:
     image_inputs: list[bool]
     image_targets: list[bool]
     """Which of each have their channels first."""
+    in_keras_order: list[str]
+    """The modules that `check` must be told take their features in Keras's order."""
+    has_sparse_gradients: bool
     has_penalty: bool
     loads_weights: bool
     """Whether the Keras model starts from values that no initializer gives."""
@@ -109,6 +112,10 @@ def write_port(
         holes=translation.holes,
         image_inputs=[translation.is_image(graph.training, each) for each in inputs],
         image_targets=image_targets,
+        in_keras_order=[
+            key for key, x in attributes_of(model) if graph.moves_axes and x.takes_features
+        ],
+        has_sparse_gradients=any(x.is_sparse for _, x in attributes_of(model)),
         has_penalty=bool(penalty),
         loads_weights=any(is_loaded(each) and not each.variable.is_constant for each in every),
         freezes_drawn_weights=any(not each.trainable for each in drawn),

@@ -79,6 +79,9 @@ class Attribute:
     mode: Literal["any", "follows", "evaluation"] = "any"
     """Whether it computes alike in both modes, follows the model's, or stays in evaluation."""
     comment: str = ""
+    takes_features: bool = False
+    """It is given its input with the axes in Keras's order."""
+    is_sparse: bool = False
 
     @property
     def parts(self) -> tuple[Any, ...]:

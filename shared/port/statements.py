@@ -3,8 +3,9 @@
 import ast
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 from typing import Any
 
 from twinrun.shared.port.code import Expression, Local, Slot, common_start, identifier, literal
@@ -42,7 +43,7 @@ def function_lines(bodies: list[Body]) -> list[str]:
     return head + branches + tail
 
 
-def _text(expression: Expression, names: dict[Any, str]) -> str:
+def text_of(expression: Expression, names: Mapping[Any, str] = MappingProxyType({})) -> str:
     def written(part: Any) -> str:
         if isinstance(part, Attribute):
             return names.get(part) or f"self.{part.name}"
@@ -69,16 +70,17 @@ def _statements(body: Body, parameters: list[str]) -> Iterator[str]:
             first = step.value.locals[0]
             if names[first] != targets[0]:
                 yield f"{targets[0]} = {names[first]}"
-            yield f"for block in {_text(Expression((step.calls,)), {})}:"
+            yield f"for block in {text_of(Expression((step.calls,)))}:"
             inside = names | {step.calls: "block", first: targets[0]}
-            yield f"    {targets[0]} = {_text(step.value, inside)}"
+            yield f"    {targets[0]} = {text_of(step.value, inside)}"
         elif targets:
             pattern = step.pattern.removesuffix(", " * (len(targets) > 1)) or "{}"
-            yield f"{pattern.format(*targets).replace('(_, _)', '_')} = {_text(step.value, names)}"
+            assigned = pattern.format(*targets).replace("(_, _)", "_")
+            yield f"{assigned} = {text_of(step.value, names)}"
         elif at < len(steps):
-            yield f"self.added_loss = {_text(step.value, names)}"
+            yield f"self.added_loss = {text_of(step.value, names)}"
         else:
-            text = _text(step.value, names)
+            text = text_of(step.value, names)
             is_tuple = isinstance(ast.parse(text, mode="eval").body, ast.Tuple)
             yield f"return {text[1:-1] if is_tuple else text}"
 
@@ -110,7 +112,7 @@ def _joined(steps: list[Step]) -> list[Step]:
             both_call = (inner or last.draws) and (
                 step.draws or set(_layers_in(step.value)) - {step.calls}
             )
-            if starts_a_line or both_call or len(_text(joined, {})) > _MAX_JOINED:
+            if starts_a_line or both_call or len(text_of(joined)) > _MAX_JOINED:
                 break
             step = replace(step, value=joined, draws=step.draws or last.draws)
             done.pop()
@@ -167,7 +169,7 @@ class _Names:
         (result,) = branch.steps[-1].targets
         made = next(at for at, step in enumerate(steps) if result in step.targets)
         used = next(at for at, step in enumerate(steps) if result in step.value.locals)
-        is_added = " + " in steps[used].value.parts or " + " in _text(steps[used].value, {})
+        is_added = " + " in steps[used].value.parts or " + " in text_of(steps[used].value)
         return "shortcut" if is_added and used > made + 1 else "out"
 
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from twinrun.shared.port import library
-from twinrun.shared.port.code import Slot, as_words, identifier, literal
+from twinrun.shared.port.code import Slot, Source, as_words, identifier, literal
 from twinrun.shared.port.graph import Spec
 from twinrun.shared.port.program import Constructor, UnsupportedError
-from twinrun.shared.port.statements import function_lines, indented
+from twinrun.shared.port.statements import function_lines, indented, text_of
 from twinrun.shared.port.tensors import Held, as_list, reference
 from twinrun.shared.port.translation import Translation
 
@@ -61,16 +61,22 @@ class Training:
             yield '    """Keras\'s constraints, on its axes. They run after each optimizer step."""'
         for each in self._trained:
             if spec := each.variable.constraint:
-                view = each.parameter.view.format(reference("self", each.key))
+                view = self._view(each).format(reference("self", each.key))
                 yield f"    {self._constraint(spec, view)}"
+
+    def _view(self, held: Held) -> str:
+        """A template for the tensor with Keras's axes. A GRU's bias, which is two, has none."""
+        if held.parameter.view:
+            return held.parameter.view
+        words = as_words(f"a constraint or regularizer on {held.key}")
+        return text_of(self._translation.not_ported(words, Source("{}")))
 
     def optimizer_lines(self) -> Iterator[str]:
         yield "def optimizer(model):"
         try:
             lines = list(self._optimizer_body())
         except UnsupportedError as error:
-            self._translation.holes.append(str(error))
-            lines = [f"return keras_compat.not_ported({literal(str(error))}, model)"]
+            lines = [f"return {text_of(self._translation.not_ported(str(error), Source('model')))}"]
         if self._graph.schedule:
             yield '    """The optimizer, and its scheduler. Step both after each batch."""'
         yield from indented(lines)
@@ -153,7 +159,7 @@ class Training:
     def _regularizer(self, held: Held, spec: Spec) -> list[tuple[float | None, str]]:
         """Its terms, each a factor and a template."""
         if spec.function:
-            return [(None, f"{self._traced(spec)}({held.parameter.view})")]
+            return [(None, f"{self._traced(spec)}({self._view(held)})")]
         sums = {"l1": "{}.abs().sum()", "l2": "{}.square().sum()"}
         return [(float(spec.settings[k]), sums[k]) for k in sums if spec.settings.get(k)]
 

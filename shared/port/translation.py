@@ -110,6 +110,12 @@ class Translation:
         rank = len(function.values[value].shape)
         return channels_first(rank) if self.is_image(function, value) else keras_order(rank)
 
+    def not_ported(self, words: str, *inputs: Any) -> Expression:
+        """Notes a hole, and gives the call that raises there."""
+        if words not in self.holes:
+            self.holes.append(words)
+        return call("keras_compat.not_ported", words, *inputs)
+
     def claim(self, key: Any, path: tuple[int, ...]) -> None:
         """Notes which module holds a weight or a layer. Two cannot."""
         other = self._holders.setdefault(key, path)
@@ -210,9 +216,12 @@ class Translation:
         before = len(writer.steps)
         try:
             results = emitters.emit(writer)
-        except UnsupportedError as error:
+        except (UnsupportedError, TypeError, ValueError, AttributeError, LookupError) as error:
             del writer.steps[before:]
-            return self._hole(writer, node, str(error))
+            # The others come from a tensor where an emitter takes a number, and the like.
+            is_named = isinstance(error, UnsupportedError)
+            reason = str(error) if is_named else f"this use of {node.operation} ({error!r:.80})"
+            return self._hole(writer, node, reason)
         values = (writer.function.values[each] for each in node.outputs)
         return [
             replace(result, shape=value.shape, kind=value.kind)
@@ -226,9 +235,8 @@ class Translation:
         class_name = layers[(path or [0])[-1] or 0].class_name
         place = f" in {where}, a {class_name}" if writer.owner.is_module else ""
         words = f"{reason}{place}{node.source}"
-        self.holes += [words] * (words not in self.holes)
         taken = [writer.tensors[each] for each in node.needs if each in writer.tensors]
-        value = call("keras_compat.not_ported", words, *taken)
+        value = self.not_ported(words, *taken)
         if len(node.outputs) == 1:
             return [writer.step(value, draws=True)]
         return writer.unpack(value, writer.outputs_like(), draws=True)
@@ -343,7 +351,9 @@ class _Scope:
         for attribute in self._attributes.values():
             for parameter in (each for each in attribute.parameters if key in each.keys):
                 if len(parameter.keys) > 1 or not parameter.view:
-                    raise UnsupportedError(f"{variable.name} of {attribute.name} cannot be read")
+                    return self.translation.not_ported(
+                        f"a use of {attribute.name}'s {variable.name}"
+                    )
                 return code(parameter.view, code("{}.{}", attribute, Source(parameter.name)))
         kind = variable.value.kind
         dtype = None if kind == "float" else Source(f"torch.{'long' if kind == 'int' else kind}")

@@ -75,6 +75,7 @@ RMS_NORMS = ()
 backend_random = SimpleNamespace(dropout=_dropout, normal=_normal, uniform=_uniform)
 DROPOUT_MODULES = backend_random, tf.nn, _tf.nn
 RANDOM_MODULES = backend_random, tf.random, _tf.random
+CHANGED_ACTIVATIONS = ("hard_sigmoid",)
 WEIGHT_PARAMETERS = "name", "shape", "dtype", "initializer", "regularizer"
 PORTED_FUNCTIONS = [
     *PORTED_TF_FUNCTIONS,
@@ -197,6 +198,9 @@ def call_arguments(layer: keras.layers.Layer, args: Any, kwargs: dict[str, Any])
 
 def layer_config(layer: keras.layers.Layer) -> dict[str, Any]:
     config = {key: value for key, value in layer.get_config().items() if key not in _NO_EFFECT}
+    for key in ("activation", "recurrent_activation"):
+        if config.get(key) in CHANGED_ACTIVATIONS:
+            config[key] = f"keras2_{config[key]}"
     if isinstance(layer, keras.layers.LeakyReLU):
         config["negative_slope"] = config.pop("alpha")
     elif isinstance(layer, keras.layers.BatchNormalization):

@@ -42,6 +42,7 @@ ASSIGNERS = [(keras.Variable, "assign")]  # The methods through which a weight i
 compute_loss = partial(private, name="_compute_loss")  # Passes `training` if the override takes it.
 mask_of = private(_module("keras.src.backend.common.masking"), "get_keras_mask")
 WEIGHT_PARAMETERS = "shape", "initializer"  # Those that `add_weight` takes by position.
+CHANGED_ACTIVATIONS: tuple[str, ...] = ()  # Those whose formula is not that of Keras 3.
 call_arguments = layer_arguments
 _backend_ops = private(_module("keras.src.backend"), "ops")
 PORTED_FUNCTIONS = [

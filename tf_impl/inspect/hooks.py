@@ -129,7 +129,7 @@ class Hooks:
             x,
             float(rate),
             tuple(size or full for size, full in zip(wanted, x.shape, strict=True)),
-            _repeats(native, kwargs.get("seed")),
+            repeats(native, kwargs.get("seed")),
             attention=path if isinstance(layer, keras.layers.MultiHeadAttention) else None,
         )
         shared = self.sampler.dropout(call) if self.sampler else None
@@ -143,7 +143,7 @@ class Hooks:
             return drawn
         given = inspect.signature(native).bind(*args, **kwargs).arguments
         like = drawn if drawn.dtype.is_floating else tf.cast(drawn, tf.float64)
-        if (noise := self.sampler.draw(kind, like, _repeats(native, given.get("seed")))) is None:
+        if (noise := self.sampler.draw(kind, like, repeats(native, given.get("seed")))) is None:
             return drawn
 
         def argument(name: str, default: float) -> tf.Tensor:
@@ -160,6 +160,6 @@ class Hooks:
         return value if drawn.dtype.is_floating else tf.cast(tf.floor(value), drawn.dtype)
 
 
-def _repeats(function: Any, seed: Any) -> bool:
+def repeats(function: Any, seed: Any) -> bool:
     """With an integer seed, Keras's functions repeat their draws each step; TensorFlow's do not."""
     return isinstance(seed, int) and function not in _TF_RANDOM

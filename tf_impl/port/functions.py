@@ -102,13 +102,15 @@ class _Builder:
         inventory = self._inventory
         holes = []
         for op, position in list(self._positions.items()):
-            if op.type.startswith(_ASSIGNMENTS) and (key := self._variable_behind(op.inputs[0])):
-                variable = inventory.variables[key]
-                if not inventory.has_emitter(variable.layer):
-                    reason = f"an assignment to the weight {variable.name}"
-                    source = _source_of(op)
-                    holes.append(recorder.hole(reason, tf.TensorSpec(()), source=source))
-                    self._positions[holes[-1].op] = position
+            if not op.type.startswith(_ASSIGNMENTS) or position in recorder.inside_calls:
+                continue
+            variable = inventory.variables.get(self._variable_behind(op.inputs[0]) or "")
+            if variable and not isinstance(
+                inventory.live[variable.layer or 0], keras.metrics.Metric
+            ):
+                reason = f"an assignment to the weight {variable.name}"
+                holes.append(recorder.hole(reason, tf.TensorSpec(()), source=_source_of(op)))
+                self._positions[holes[-1].op] = position
         return holes
 
     def _source(self, tensor: tf.Tensor) -> tf.Tensor:
@@ -231,7 +233,8 @@ def _source_of(op: tf.Operation) -> str:
 def _changes_nothing(op: tf.Operation) -> bool:
     """A port computes in one float type, and with PyTorch's own integers."""
     if op.type == "Cast":
-        return value_type(op.inputs[0]).kind == value_type(op.outputs[0]).kind
+        narrows = op.outputs[0].dtype.size < min(op.inputs[0].dtype.size, 4)
+        return not narrows and value_type(op.inputs[0]).kind == value_type(op.outputs[0]).kind
     return op.type in _PASSED_THROUGH
 
 

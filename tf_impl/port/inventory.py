@@ -148,8 +148,9 @@ def custom_activation(layer: layers.Layer) -> Callable[..., Any] | None:
     activation = catalog.fused_activation(layer)
     if activation is None:
         return None
-    is_stock = not isinstance(activation, layers.Layer) and compat.is_builtin(activation)
-    return None if is_stock and activation.__name__ in ACTIVATIONS else activation
+    name = getattr(activation, "__name__", "")
+    is_stock = name in ACTIVATIONS and activation is getattr(keras.activations, name, None)
+    return None if is_stock and name not in compat.CHANGED_ACTIVATIONS else activation
 
 
 def _settings_of(layer: layers.Layer) -> dict[str, Any]:

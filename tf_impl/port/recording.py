@@ -14,7 +14,7 @@ import keras
 import tensorflow as tf
 
 from tf_impl import compat
-from tf_impl.inspect.hooks import patch
+from tf_impl.inspect.hooks import patch, repeats
 from tf_impl.inspect.untraceable import NEEDS_VALUES, specs_from_running
 from tf_impl.port.inventory import Inventory, custom_activation
 from twinrun.shared.model.factories import users_line
@@ -44,6 +44,8 @@ class Recorder:
         self.added_losses: list[tf.Tensor] = []
         self.arguments: dict[int, dict[str, Any]] = {}
         """By its number, what each call of a traced layer was given."""
+        self.inside_calls: set[int] = set()
+        """The positions of the operations that those calls made."""
         self._is_paused = False
         self._calls = 0
         self._starts = [0]
@@ -58,7 +60,7 @@ class Recorder:
         add_loss = keras.layers.Layer.add_loss
 
         def recording_add_loss(layer: Any, loss: Any, *args: Any, **kwargs: Any) -> None:
-            if self._is_recording:
+            if tf.compat.v1.get_default_graph() is self.graph:
                 self.added_losses += tf.nest.flatten(loss)
             add_loss(layer, loss, *args, **kwargs)
 
@@ -85,10 +87,12 @@ class Recorder:
         if not self._is_recording:
             return compute()
         self._is_paused = True
+        start = self.graph.num_operations()
         try:
             result = tf.nest.map_structure(_distinct, compute())
         finally:
             self._is_paused = False
+        self.inside_calls.update(range(start, self.graph.num_operations()))
         outputs = list(filter(tf.is_tensor, tf.nest.flatten(result)))
         call = Call(operation, inputs, keywords or {}, outputs, layer, source or users_line())
         self.made_by |= {each.ref(): call for each in outputs}
@@ -113,6 +117,8 @@ class Recorder:
         bound.apply_defaults()
         # Each framework draws its own numbers.
         given = {k: v for k, v in bound.arguments.items() if k not in ("name", "seed")}
+        if repeats(function, bound.arguments.get("seed")):
+            given["fixed_seed"] = bound.arguments["seed"]
         first = given.pop(next(iter(given)))
         return self.record(operation, partial(function, *args, **kwargs), [first], given)
 

@@ -6,7 +6,7 @@ import os
 import runpy
 import sys
 import tempfile
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -22,8 +22,10 @@ from tf_impl.script import saving
 from tf_impl.script.fit import BYSTANDERS
 from twinrun.shared.config.schema import DataConfig
 from twinrun.shared.config.script import Script
+from twinrun.shared.data.arrays import mapped, members
+from twinrun.shared.data.loaded.conversion import as_arrays
 from twinrun.shared.data.loaded.fit_arguments import as_dataset
-from twinrun.shared.data.loaded.streams import is_stream
+from twinrun.shared.data.loaded.streams import PARTS, is_stream
 from twinrun.shared.errors import InputError
 from twinrun.shared.model.advice import advice_for_script, is_horovod_wrapper
 from twinrun.shared.model.factories import users_traceback
@@ -35,6 +37,7 @@ from twinrun.shared.train.replica import ReplicaSpec
 
 _DATA = ("x", "y", "sample_weight", "class_weight", "validation_data")
 _KERAS_BATCH_SIZE = 32
+_MIN_EPOCHS_OF_A_DECAY = 5
 
 
 def fitted_model(spec: ReplicaSpec) -> keras.Model:
@@ -53,20 +56,42 @@ def fitted_model(spec: ReplicaSpec) -> keras.Model:
 def read_fit(spec: ReplicaSpec, folder: Path) -> FitCall:
     """Saves the data that `fit` is given in `folder`."""
     arguments = _fit_arguments(spec)
-    data = {name: arguments[name] for name in _DATA if arguments[name] is not None}
-    if arguments["steps_per_epoch"] and isinstance(data["x"], tf.data.Dataset):
-        data["x"] = data["x"].take(arguments["steps_per_epoch"])
-    config = DataConfig(eval_fraction=arguments["validation_split"] or DataConfig.eval_fraction)
-    as_dataset(data, config).save(folder)
+    as_dataset(_data(arguments), DataConfig()).save(folder)
     is_scheduled = bool(_schedule(compat.unwrapped(arguments["self"].optimizer), arguments))
     ported = (*BYSTANDERS, *["LearningRateScheduler"] * is_scheduled)
     names = (type(each).__name__ for each in _callbacks(arguments))
-    return FitCall(
-        epochs=arguments["epochs"],
-        batch_size=_batch_size(arguments),
-        callbacks=[name for name in names if name not in ported],
-        streams=is_stream(arguments["x"]),
-    )
+    left_out = [name for name in names if name not in ported]
+    if is_stream(arguments["x"]):
+        left_out.append("input pipeline")
+    elif not arguments["shuffle"]:
+        left_out.append("shuffle=False")
+    if arguments["steps_per_epoch"] and not isinstance(arguments["x"], tf.data.Dataset):
+        left_out.append("steps_per_epoch")
+    epochs = arguments["epochs"] - arguments["initial_epoch"]
+    return FitCall(epochs=max(epochs, 1), batch_size=_batch_size(arguments), left_out=left_out)
+
+
+def _data(arguments: dict[str, Any]) -> dict[str, Any]:
+    """All that `fit` trains on stays for training. Without other data, that is evaluated too."""
+    data = {name: arguments[name] for name in _DATA}
+    if arguments["steps_per_epoch"] and isinstance(data["x"], tf.data.Dataset):
+        data["x"] = data["x"].take(arguments["steps_per_epoch"])
+    if data["validation_data"] is not None:
+        if arguments["validation_steps"] and isinstance(data["validation_data"], tf.data.Dataset):
+            data["validation_data"] = data["validation_data"].take(arguments["validation_steps"])
+    elif arguments["validation_split"]:
+        parts = [as_arrays(data[name], name) for name in PARTS]
+        cut = _training_samples(arguments)
+        data |= zip(PARTS, (mapped(lambda each: each[:cut], x) for x in parts), strict=True)
+        data["validation_data"] = [mapped(lambda each: each[cut:], x) for x in parts[:2]]
+    elif not isinstance(data["x"], Iterator):  # A generator can be read only once.
+        data["validation_data"] = data["x"] if is_stream(data["x"]) else (data["x"], data["y"])
+    return data
+
+
+def _training_samples(arguments: dict[str, Any]) -> int:
+    samples = len(members(as_arrays(arguments["x"], "x"))[0])
+    return math.floor(samples * (1 - (arguments["validation_split"] or 0)))
 
 
 def _fit_arguments(spec: ReplicaSpec) -> dict[str, Any]:
@@ -129,8 +154,7 @@ def _steps_per_epoch(arguments: dict[str, Any]) -> int | None:
         return max(int(x.cardinality()), 0) or None
     if is_stream(x):
         return len(x) if isinstance(x, Sized) else None
-    samples = math.floor(len(tf.nest.flatten(x)[0]) * (1 - (arguments["validation_split"] or 0)))
-    return math.ceil(samples / _batch_size(arguments))
+    return math.ceil(_training_samples(arguments) / _batch_size(arguments))
 
 
 def _schedule(optimizer: Any, arguments: dict[str, Any]) -> schedules.LearningRateSchedule | None:
@@ -138,15 +162,22 @@ def _schedule(optimizer: Any, arguments: dict[str, Any]) -> schedules.LearningRa
     found = [x for x in _callbacks(arguments) if type(x) is keras.callbacks.LearningRateScheduler]
     if len(found) != 1 or not (steps := _steps_per_epoch(arguments)):
         return None
+    rate = float(str(np.float32(compat.current_rate(optimizer))))
     takes_rate = len(inspect.signature(found[0].schedule).parameters) > 1
-    rates = [float(str(np.float32(compat.current_rate(optimizer))))]
+    rates = []
     for epoch in range(arguments["initial_epoch"], arguments["epochs"]):
-        rates.append(float(found[0].schedule(epoch, *rates[-1:] * takes_rate)))
-    first, *later = rates[1:]
-    if later and first and later[0] != first:
-        factor = float(f"{later[0] / first:.12g}")
-        if np.allclose(later, first * factor ** np.arange(1, len(later) + 1), 1e-6, 0):
-            return schedules.ExponentialDecay(first, steps, factor, staircase=True)
-    changes = [at for at, rate in enumerate(later, 1) if rate != rates[at]] or [1]
-    values = [first, *(float(f"{rates[min(at + 1, len(rates) - 1)]:.8g}") for at in changes)]
-    return schedules.PiecewiseConstantDecay([at * steps - 1 for at in changes], values)
+        rate = float(found[0].schedule(epoch, rate) if takes_rate else found[0].schedule(epoch))
+        rates.append(rate)
+    return _as_schedule(rates or [rate], steps)
+
+
+def _as_schedule(rates: list[float], steps: int) -> schedules.LearningRateSchedule:
+    """From each epoch's rate, and the steps of an epoch."""
+    if len(rates) >= _MIN_EPOCHS_OF_A_DECAY and 0 < rates[1] < rates[0]:
+        factor = float(f"{rates[1] / rates[0]:.12g}")
+        if np.allclose(rates, rates[0] * factor ** np.arange(len(rates)), 1e-6, 0):
+            return schedules.ExponentialDecay(rates[0], steps, factor, staircase=True)
+    rates = [float(f"{each:.8g}") for each in (*rates, rates[-1])]
+    changes = [at for at in range(1, len(rates)) if rates[at] != rates[at - 1]] or [1]
+    values = [rates[epoch] for epoch in (0, *changes)]
+    return schedules.PiecewiseConstantDecay([epoch * steps - 1 for epoch in changes], values)

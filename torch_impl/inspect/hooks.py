@@ -133,6 +133,6 @@ def fuses_dropout(module: nn.Module) -> bool:
 
 
 def own_dropout(module: nn.Module) -> dict[str, float]:
-    """The rates of a recurrent layer that drops out as Keras's do, as a written port's may."""
-    names = ("input_dropout", "recurrent_dropout") if isinstance(module, nn.RNNBase) else ()
-    return {name: rate for name in names if isinstance(rate := vars(module).get(name), float)}
+    """The rates of `keras_compat`'s recurrent layers, which drop out as Keras's do."""
+    names = ("input_dropout", "recurrent_dropout") if hasattr(module, "drops_as_keras") else ()
+    return {name: getattr(module, name) for name in names}

@@ -35,21 +35,17 @@ _KERAS_NAMES = {"eps": "epsilon", "alpha": "rho"}
 
 def follows_keras(optimizer: Optimizer) -> TypeGuard[KerasOptimizer]:
     """Whether it is one of `torch_impl.optimizers`, or the copy of one in a written port."""
-    return KerasOptimizer.__name__ in _class_names(optimizer)
+    return hasattr(optimizer, "has_keras_formulas")
 
 
 def kind_of(optimizer: Optimizer) -> str | None:
-    names = _class_names(optimizer) if follows_keras(optimizer) else ()
+    names = {x.__name__ for x in type(optimizer).__mro__} if follows_keras(optimizer) else ()
     kinds = (
         name
         for name, (keras, native) in OPTIMIZERS.items()
         if keras.__name__ in names or isinstance(optimizer, native)
     )
     return next((name.replace("adamw", "adam") for name in kinds), None)
-
-
-def _class_names(optimizer: Optimizer) -> set[str]:
-    return {each.__name__ for each in type(optimizer).__mro__}
 
 
 def slots(optimizer: Optimizer, parameter: Tensor, rate: float) -> Iterator[tuple[str, str, float]]:

@@ -18,6 +18,11 @@ def linear(x: Tensor) -> Tensor:
     return x
 
 
+def keras2_hard_sigmoid(x: Tensor) -> Tensor:
+    """Steeper than PyTorch's and Keras 3's."""
+    return (0.2 * x + 0.5).clamp(0, 1)
+
+
 def run_steps(
     step: Callable[[Tensor, States], States],
     x: Tensor,
@@ -46,6 +51,8 @@ class Recurrent(nn.RNNBase):
     Each dropout keeps one mask for the whole sequence. With other activations or with dropout
     the steps run one by one, and otherwise in PyTorch's kernel.
     """
+
+    drops_as_keras = True
 
     def __init__(
         self,

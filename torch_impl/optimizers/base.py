@@ -30,6 +30,7 @@ class KerasOptimizer(Optimizer):
     An older `state_dict` lacks the keys for averaging and accumulation.
     """
 
+    has_keras_formulas = True
     # PyTorch wraps this to hide it from its compiler, whose import takes as long as PyTorch's own.
     add_param_group = inspect.unwrap(Optimizer.add_param_group)
 

@@ -53,8 +53,11 @@ def activate(w: Writer, x: Tensor, name: str, suffix: str | None = None) -> Tens
 
 def as_function(name: Any) -> Source:
     """An activation as the argument of a recurrent layer."""
-    require(name in ("linear", *_STOCK), f"the activation {ascii(name)[:40]} in a recurrent layer")
-    return Source("keras_compat.linear" if name == "linear" else _STOCK[name][0])
+    if name in ("linear", "keras2_hard_sigmoid"):
+        return Source(f"keras_compat.{name}")
+    is_known = isinstance(name, str) and name in _STOCK
+    require(is_known, f"the activation {ascii(name)[:40]} in a recurrent layer")
+    return Source(_STOCK[name][0])
 
 
 def _softmax(w: Writer, x: Tensor, name: str, axis: int, suffix: str = "") -> Tensor:

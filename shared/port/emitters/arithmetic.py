@@ -21,6 +21,8 @@ _OPERATORS = {
     **{"Less": "<", "LessEqual": "<=", "Greater": ">", "GreaterEqual": ">="},
     **{"Equal": "==", "NotEqual": "!="},
 }
+_NEUTRAL = {"AddV2": {0: 0, 1: 0}, "Sub": {1: 0}, "Mul": {0: 1, 1: 1}, "RealDiv": {1: 1}}
+"""By an operand's position, the value at which the operation does nothing."""
 _REDUCTIONS = {
     "Sum": "sum",
     "Mean": "mean",
@@ -46,21 +48,9 @@ _REDUCTIONS = {
 def _elementwise(
     template: str, w: Writer, *operands: Any, incompatible_shape_error: bool = True
 ) -> Tensor:
-    first, *others = operands
-    if (
-        others
-        and others[0]
-        == {"AddV2": 0, "Sub": 0, "Mul": 1, "RealDiv": 1}.get(w.node.operation)
-        is not None
-        and isinstance(first, Tensor)
-    ):
-        return first
-    if (
-        others
-        and first == {"AddV2": 0, "Mul": 1}.get(w.node.operation) is not None
-        and isinstance(others[0], Tensor)
-    ):
-        return others[0]
+    for index, neutral in _NEUTRAL.get(w.node.operation, {}).items():
+        if operands[index] == neutral and isinstance(other := operands[1 - index], Tensor):
+            return other
     fitted, order = w.aligned(operands)
     return w.step(code(template, *fitted), order=order)
 
@@ -124,6 +114,7 @@ def _cast(w: Writer, x: Any, Truncate: bool) -> Tensor:
     kind = w.output.kind
     if not isinstance(x, Tensor):
         return w.tensor(x, kind)
+    require(x.kind != kind, "a cast to fewer than 32 bits")
     value = (
         method(x, "to", w.dtype(kind))
         if kind == "float"
@@ -146,7 +137,7 @@ def _reduced(w: Writer, x: Any, name: str, axes: Any, keep: bool, **options: Any
 
 @operation(**_REDUCTIONS, Prod="prod")
 def _reduction(name: str, w: Writer, x: Any, axes: Any, keep_dims: bool) -> Tensor:
-    several = name == "prod" and 1 < np.size(axes) < w.tensor(x).rank
+    several = name == "prod" and 1 < np.size(axes) < w.tensor(x).rank + keep_dims
     require(not several, "a product along several axes")
     return _reduced(w, x, name, axes, keep_dims)
 

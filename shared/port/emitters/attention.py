@@ -116,12 +116,9 @@ def _can_be_joined(w: Writer) -> bool:
     if optimizer.name in _PER_TENSOR or optimizer.settings.get("clipnorm"):
         return False
     held = {role: w.graph.variables[key] for role, key in w.layer.variables.items()}
-    reads = {
-        node.keywords.get("key") for node in w.graph.training.nodes if node.operation == "read"
-    }
-    if any(x.regularizer or x.constraint for x in held.values()) or reads & {
-        *w.layer.variables.values()
-    }:
+    if any(x.regularizer or x.constraint for x in held.values()):
+        return False
+    if any(map(w.graph.is_read, w.layer.variables.values())):
         return False
     kinds = [
         [

@@ -15,8 +15,10 @@ from twinrun.shared.port.writer import Tensor, Writer
 
 
 def bias_of(w: Writer, role: str = "bias", name: str = "bias") -> list[Parameter]:
-    key = w.layer.variables.get(role)
-    return [Parameter(name, (key,), np.ravel)] if key else []
+    if not (key := w.layer.variables.get(role)):
+        return []
+    shape = w.graph.variables[key].value.shape
+    return [Parameter(name, (key,), np.ravel, f"{{}}.view{shape}" if len(shape) > 1 else "{}")]
 
 
 def matrix_of(w: Writer, role: str, name: str, summed: int = 1) -> Parameter:
@@ -45,7 +47,10 @@ def _dense(w: Writer, x: Tensor, units: int, activation: str, use_bias: bool) ->
         )
     sizes = {"in_features": x.shape[-1], "out_features": units}
     linear = w.attribute(
-        construct("nn.Linear", sizes, bias=(use_bias, True)), [weight, *bias_of(w)], comment=comment
+        construct("nn.Linear", sizes, bias=(use_bias, True)),
+        [weight, *bias_of(w)],
+        comment=comment,
+        takes_features=not x.features,
     )
     x = replace(w.arranged(w.floating(x)), features=None)
     return activate(w, w.apply(linear, x), activation)
@@ -83,14 +88,14 @@ def _embedding(w: Writer, x: Any, input_dim: int, output_dim: int, mask_zero: bo
     key = w.layer.variables["embeddings"]
     table = w.graph.variables[key]
     nodes = w.graph.training.nodes
-    used_densely = table.regularizer or any(each.keywords.get("key") == key for each in nodes)
+    used_densely = table.regularizer or w.graph.is_read(key)
     sparse = w.graph.squares_each_row and table.trainable and not used_densely
     sizes = {"num_embeddings": input_dim, "embedding_dim": output_dim}
     made = construct("nn.Embedding", sizes, sparse=(sparse, False))
     if sparse and sum(each.layer == w.node.layer for each in nodes) > 1:
         made = construct("keras_compat.SharedEmbedding", sizes)
     comment = "Sparse, since Keras's optimizer squares each token's gradient by itself." * sparse
-    embedding = w.attribute(made, [Parameter("weight", (key,))], comment=comment)
+    embedding = w.attribute(made, [Parameter("weight", (key,))], comment=comment, is_sparse=sparse)
     x = w.arranged(w.tensor(x))
     return w.step(call(embedding, x if x.kind == "int" else method(x, "long")), calls=embedding)
 

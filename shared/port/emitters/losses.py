@@ -30,7 +30,7 @@ def _stock(
 ) -> Any:
     """PyTorch's function, if it computes the same mean."""
     if function == "sparse_categorical_crossentropy" and options.pop("from_logits", False):
-        if options.keys() - {"label_smoothing", "ignore_class"}:
+        if options.keys() - {"label_smoothing"}:  # With nothing to count, PyTorch gives NaN.
             return None
         labels: Any = target if target.kind == "int" else method(target, "long")
         labels = method(labels, "squeeze", target.dim(-1)) if target.rank == output.rank else labels
@@ -39,8 +39,7 @@ def _stock(
             if output.dim(-1) in (1, -1 if output.rank == 2 else 1)
             else method(output, "movedim", -1, 1)
         )
-        renamed = {name.replace("class", "index"): value for name, value in options.items()}
-        return call("F.cross_entropy", logits, labels, **renamed)
+        return call("F.cross_entropy", logits, labels, **options)
     values: Any = target if target.kind == "float" else method(target, "to", w.dtype("float"))
     # With one long axis, an image's layout shows in no order of values, and a broadcast would pass.
     is_vector = output.rank == 4 and sum(size != 1 for size in output.shape) < 3

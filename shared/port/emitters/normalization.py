@@ -79,7 +79,10 @@ def _batch_norm(
     return w.apply(module, _second(w, x, axis), *([] if mask is None else [w.arranged(mask)]))
 
 
-@layer("LayerNormalization", traced_if=lambda s: s.get("rms_scaling") or s["center"] > s["scale"])
+@layer(
+    "LayerNormalization",
+    traced_if=lambda s: s.get("rms_scaling") or (s["center"] and not s["scale"]),
+)
 def _layer_norm(
     w: Writer, x: Tensor, axis: Any, epsilon: float, center: bool, scale: bool
 ) -> Tensor:

@@ -60,7 +60,10 @@ def _parameters(cell: Layer, suffix: str) -> list[Parameter]:
     if cell.settings.get("reset_after"):
         rows = (partial(lambda row, array: in_gate_order(array[row]), row) for row in (0, 1))
         names = f"bias_ih{suffix}", f"bias_hh{suffix}"
-        return [*parameters, *map(Parameter, names, [(bias,)] * 2, rows)]
+        return [
+            *parameters,
+            *(Parameter(x, (bias,), row, view="") for x, row in zip(names, rows, strict=True)),
+        ]
     unused = Parameter(f"bias_hh{suffix}", (bias,), np.zeros_like, unused=True)
     return [*parameters, Parameter(f"bias_ih{suffix}", (bias,), in_gate_order), unused]
 
@@ -111,7 +114,7 @@ def _module(
     ]
     mode = mode_of(w) if any("dropout" in key for key in unusual) else "any"
     require(mode, "dropout that does not follow the model's mode")
-    return w.attribute(made, parameters, suffix, mode=mode)
+    return w.attribute(made, parameters, suffix, mode=mode, takes_features=True)
 
 
 def _run(
@@ -153,11 +156,11 @@ def _one_mask(w: Writer, mask: Any) -> Tensor | None:
     return first and w.arranged(first)
 
 
-def _loop_settings(described: Layer) -> Settings:
+def _loop_settings(settings: Settings) -> Settings:
     """Raises for a setting of a recurrent layer that is neither the loop's nor its cell's."""
     ignored = {*_OF_THE_LOOP, "cell", *_cell_options.__annotations__}
-    call_with(lambda: None, {k: v for k, v in described.settings.items() if k not in ignored})
-    return {name: bool(described.settings.get(name)) for name in _OF_THE_LOOP}
+    call_with(lambda: None, {k: v for k, v in settings.items() if k not in ignored})
+    return {name: bool(settings.get(name)) for name in _OF_THE_LOOP}
 
 
 def _has_own_cell(settings: Settings) -> bool:
@@ -168,9 +171,9 @@ def _has_own_cell(settings: Settings) -> bool:
 
 @layer("LSTM", "GRU", "SimpleRNN", "RNN", traced_if=_has_own_cell)
 def _recurrent(
-    w: Writer, x: Tensor, initial_state: Any = None, mask: Any = None, **_: Any
+    w: Writer, x: Tensor, initial_state: Any = None, mask: Any = None, **settings: Any
 ) -> list[Tensor]:
-    loop = _loop_settings(w.layer)
+    loop = _loop_settings(settings)
     cells = [w.graph.layers[each] for each in w.layer.parts]
     x = w.arranged(w.floating(x))
     mask = _one_mask(w, mask)
@@ -210,10 +213,11 @@ def _bidirectional(
 ) -> list[Tensor]:
     """`layer` and `backward_layer` are read from the graph's layers."""
     directions = [w.graph.layers[each] for each in w.layer.parts]
-    loop, other = map(_loop_settings, directions)
+    loop, other = (_loop_settings(each.settings) for each in directions)
     plain = (
         all(len(each.parts) == 1 for each in directions)
-        and other["go_backwards"] > loop["go_backwards"]
+        and other["go_backwards"]
+        and not loop["go_backwards"]
     )
     require(plain, "anything but one cell forwards and one backwards")
     cells = [w.graph.layers[each.parts[0]] for each in directions]
@@ -240,9 +244,9 @@ def _bidirectional(
 
 
 @layer(*_CLASSES)
-def _cell(w: Writer, x: Tensor, states: Any, **_: Any) -> list[Tensor]:
+def _cell(w: Writer, x: Tensor, states: Any, **settings: Any) -> list[Tensor]:
     """A cell that the user's own loop calls."""
-    options = call_with(_cell_options, w.layer.settings)
+    options = call_with(_cell_options, settings)
     require(
         all(value == default for value, default in options.values()), "a cell with unusual settings"
     )

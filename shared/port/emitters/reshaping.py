@@ -39,7 +39,8 @@ def _flatten(w: Writer, x: Tensor, data_format: str) -> Tensor:
 def _only_into_dense(w: Writer, value: int) -> bool:
     """Whether only dropout and plain `Dense` layers get the features, so their order is free."""
     function = w.function
-    if value in members(function.outputs):
+    # After Keras's own permutation, `check` could not tell which order the features are in.
+    if value in members(function.outputs) or w.graph.moves_axes:
         return False
     for node in (each for each in function.nodes if value in each.needs):
         if node.scope != w.node.scope or node.layer is None:
@@ -54,7 +55,7 @@ def _only_into_dense(w: Writer, value: int) -> bool:
         key = described.variables["kernel"]
         kernel = w.graph.variables[key]
         traced = (each and each.function for each in (kernel.regularizer, kernel.constraint))
-        if any(traced) or any(each.keywords.get("key") == key for each in function.nodes):
+        if any(traced) or w.graph.is_read(key):
             return False
     return True
 

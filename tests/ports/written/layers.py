@@ -55,7 +55,7 @@ def each_of(names):
 
 
 ROWS = {
-    "dense": lambda: (SERIES, L.Dense(5, "relu"), L.Dense(3, use_bias=False), L.Identity()),
+    "dense": lambda: (SERIES, L.Dense(5, ops.gelu), L.Dense(3, use_bias=False), L.Identity()),
     "einsum_dense": lambda: (
         SERIES,
         L.EinsumDense("abc,cde->abde", (None, 2, 3), "tanh", "de"),

@@ -213,6 +213,24 @@ def with_holes():
     return compiled(keras.Sequential([keras.Input((5,)), *layers, last, L.Dense(2, name="last")]))
 
 
+class Unseen(L.Layer):
+    """Does what a few steps of a check may not show."""
+
+    def build(self, shape):
+        self.dense = L.Dense(3)
+        self.dense.build(shape)
+
+    def call(self, x):
+        self.dense.kernel.assign(ops.clip(self.dense.kernel, -9, 9))
+        rounded = ops.cast(ops.cast(self.dense(x), "float16"), x.dtype)
+        return rounded + keras.random.normal((3,), seed=1)
+
+
+def with_quiet_holes():
+    recurrent = L.Bidirectional(L.GRU(2, activity_regularizer="l2", bias_constraint="max_norm"))
+    return compiled(keras.Sequential([keras.Input((4, 2)), recurrent, Unseen()]))
+
+
 def awkward_names():
     y = x = keras.Input((3,), name="lambda")
     for name in ("class", "train", "forward", "self", "7", "Dense", "dense", "a.b-c", "mask"):

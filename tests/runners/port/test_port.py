@@ -5,6 +5,7 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -25,7 +26,7 @@ def in_port(folder, code):
     "factory",
     [
         *("layers:dropout", "layers:dropout_inside", "layers:pooling3d", "layers:reshaping"),
-        *("models:awkward_names", "graphs:graph_0", "graphs:graph_1", "graphs:graph_2"),
+        *("models:awkward_names", "graphs:graph_0", "graphs:graph_1", "graphs:graph_4"),
     ],
 )
 def test_a_port_passes_its_check(port, factory):
@@ -94,12 +95,38 @@ def test_what_cannot_be_ported_is_named_and_the_rest_is_written(port):
     assert f"NotImplementedError: Not ported: {control_flow}" in done.stderr
 
 
+def test_nothing_is_dropped_that_a_check_could_miss(port):
+    holes = "\n".join(port("models:with_quiet_holes")["not_ported"])
+    for words in ("an assignment to the weight kernel", "a cast to fewer", "fixed_seed=1"):
+        assert words in holes
+    assert "a constraint or regularizer on bidirectional" in holes
+    assert "the operation While" in holes  # The directions' activity regularizers.
+
+
+def test_an_interrupted_port_leaves_the_earlier_one(warm, port, monkeypatch):
+    folder = port("models:with_holes")["folder"]
+    (folder / "model.py").write_text("edited")
+    before = {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+    monkeypatch.setattr(writing, "write_port", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        warm.command("port", "experiment=linear_fit", f"out={folder}", "overwrite=true")
+    assert {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()} == before
+
+
+def test_a_users_own_folder_is_never_overwritten(warm, tmp_path):
+    for name in ("net.py", "train.py"):
+        (tmp_path / name).write_text("mine")
+    with pytest.raises(InputError, match=r"train\.py is in the way"):
+        warm.command("port", f"model.tf={tmp_path}/net.py:f", f"out={tmp_path}", "overwrite=true")
+    assert (tmp_path / "train.py").read_text() == "mine"
+
+
 def test_a_script_is_ported_with_its_data_and_its_callbacks_schedule(port, tmp_path):
     script = tmp_path / "fit it.py"
     script.write_text((PORTS / "written" / "script.py").read_text())
     result = port(f"script.tf='{script}' 0.5")
     assert result["verdict"] == "pass"
-    assert "fit it.py's EarlyStopping was not ported." in result["warnings"]
+    assert "fit it.py's EarlyStopping was not ported to train.py." in result["warnings"]
     assert "boundaries=[11], values=[0.5, 0.05]" in result["source"]
     assert runpy.run_path(result["folder"] / "data.py")["load"]()["x"].shape == (90, 4)
     assert "default=7" in (result["folder"] / "train.py").read_text()
