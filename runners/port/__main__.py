@@ -140,7 +140,9 @@ def _check(experiment: Experiment, folder: Path) -> tuple[CheckResult | None, st
         config.model, torch=f"{folder / 'model.py'}:pretrained", init="own", weights=str(weights)
     )
     experiment = replace(
-        experiment, config=replace(config, model=model), frameworks=("tf", "torch")
+        experiment,
+        config=replace(config, model=model, train=experiment.config.train),
+        frameworks=("tf", "torch"),
     )
     try:
         requirements.fingerprint(experiment.config, experiment.frameworks)

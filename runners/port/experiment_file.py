@@ -40,6 +40,7 @@ def paired(config: Config, folder: Path, graph: Graph, port: Port, *, own_data: 
     return replace(
         config,
         name=folder.name,
+        train=replace(config.train, max_steps=None),  # It was for the check alone.
         model=model,
         loss=replace(config.loss, torch=f"{folder / 'model.py'}:loss"),
         # The port's optimizer has one rate, whatever the number of workers.

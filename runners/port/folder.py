@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,6 +13,7 @@ from runners.port.experiment_file import experiment_yaml, paired
 from runners.port.formatting import formatted
 from runners.port.source import Source
 from twinrun.shared.config.schema import Config, Side
+from twinrun.shared.data.arrays import members
 from twinrun.shared.files import write_text
 from twinrun.shared.model.initializers import Spreads, initializer_warnings, spreads
 from twinrun.shared.port.graph import ARRAYS, CONVERTED, KERAS_WEIGHTS, STATE_DICT, Graph
@@ -45,7 +47,15 @@ def write_folder(source: Source, folder: Path) -> Written:
         graph = _export(experiment, config, "tf", folder, Graph)
     with console.status.status("Writing the port"):
         arrays = run_folder.load_tensors(scratch / ARRAYS)
-        port = write_port(graph, arrays, takes_arguments=bool(config.model.args))
+        write = partial(write_port, arrays=arrays, takes_arguments=bool(config.model.args))
+        port = write(graph)
+        has_fixed_lengths = not graph.input_names and _has_lengths(graph)
+        if graph.of_any_length:
+            general = replace(
+                graph, training=graph.of_any_length[0], evaluation=graph.of_any_length[1]
+            )
+            if (other := write(general)).holes == port.holes:
+                graph, port, has_fixed_lengths = general, other, False
         pair = paired(config, folder, graph, port, own_data=source.made_up)
         train = scripts.train_script(pair, experiment.data, graph, port, made_up=source.made_up)
         texts = {"model.py": port.model, "keras_compat.py": port.keras_compat, "train.py": train}
@@ -67,11 +77,24 @@ def write_folder(source: Source, folder: Path) -> Written:
     # The check starts from the converted weights, so it would not see another initializer.
     drawn = {} if config.model.init == "keras" else built
     warnings = initializer_warnings({"Keras": spreads(port.state), "the port": drawn})
+    if has_fixed_lengths:
+        warnings.append(
+            "The Keras model declares no shapes, and the port is written for the data's lengths. "
+            "For others, wrap the model in one whose Input has None there."
+        )
+    if off := port.dropout_switched_off:
+        warnings.append(f"Keras never switches on {', '.join(off[:3])}, so neither does the port.")
     if config.train.steps_per_epoch:
         notes.append("An epoch of train.py is one pass over the data, whatever steps_per_epoch is.")
     if config.train.backward_passes > 1:
         warnings.append("train.py updates after each batch, whatever train.backward_passes is.")
     return Written(port.holes, warnings, notes)
+
+
+def _has_lengths(graph: Graph) -> bool:
+    """Whether an input is an image or a sequence."""
+    inputs = (graph.training.values[each] for each in members(graph.training.inputs["inputs"]))
+    return any(len(each.shape) > (1 if each.kind == "int" else 2) for each in inputs)
 
 
 def _export(experiment: Experiment, config: Config, side: Side, folder: Path, reply: type[T]) -> T:

@@ -43,7 +43,9 @@ def extract_blocks(model: Module) -> None:
                 places = found[number]
                 if not places or places[-1][0] is not modules or places[-1][1].end <= run.start:
                     places.append((modules, run))
-        best = max(found.values(), key=_worth, default=[])
+        best = max(
+            found.values(), key=lambda x: (_worth(x), x[0][1].end - x[0][1].start), default=[]
+        )
         if not best or not _worth(best)[1]:
             return
         for modules, run in reversed(best):
@@ -144,7 +146,7 @@ def _is_attached(steps: list[Step], at: int, last_use: dict[Local, int]) -> bool
         each.calls.constructor.callee if each.calls else "" for each in (step, before)
     )
     pools = step.layer and "Pool" in str(step.layer.constructor)
-    is_light = not (step.calls or pools) or re.search("Norm|Dropout", callee)
+    is_light = (step.as_module and not pools) or re.search("Norm|Dropout", callee)
     return bool(is_light or "Pad" in earlier or (not before.layer and not _is_merge(before)))
 
 

@@ -147,6 +147,8 @@ class Graph:
     variables: dict[str, Variable]
     training: Function
     evaluation: Function
+    of_any_length: list[Function] = field(default_factory=list)
+    """Those two again with the sequences' lengths free, if the model declares no shapes."""
     loss: Function
     optimizer: Spec
     schedule: Spec | None
@@ -161,6 +163,19 @@ class Graph:
         """Whether traced code uses the variable, apart from any call of its layer."""
         nodes = *self.training.nodes, *self.evaluation.nodes
         return any(node.operation == "read" and node.keywords["key"] == key for node in nodes)
+
+    def is_gathered(self, key: str) -> bool:
+        """Whether its only use is one look-up of rows by traced code, so its gradient is sparse."""
+        nodes = self.training.nodes
+        reads = {x.outputs[0] for x in nodes if x.operation == "read" and x.keywords["key"] == key}
+        users = [node for node in nodes if reads.intersection(node.needs)]
+        variable = self.variables[key]
+        if len(users) != 1 or variable.regularizer or len(variable.value.shape) != 2:
+            return False
+        (user,) = users
+        axis = user.keywords.get("axis", [*user.inputs[2:], 0][0])
+        is_look_up = user.operation in ("take", "GatherV2", "ResourceGather") and axis == 0
+        return is_look_up and variable.trainable and all(x.layer != variable.layer for x in nodes)
 
     @property
     def moves_axes(self) -> bool:

@@ -47,6 +47,7 @@ class Port:
     in_keras_order: list[str]
     """The modules that `check` must be told take their features in Keras's order."""
     has_sparse_gradients: bool
+    dropout_switched_off: list[str]
     has_penalty: bool
     loads_weights: bool
     """Whether the Keras model starts from values that no initializer gives."""
@@ -115,7 +116,11 @@ def write_port(
         in_keras_order=[
             key for key, x in attributes_of(model) if graph.moves_axes and x.takes_features
         ],
-        has_sparse_gradients=any(x.is_sparse for _, x in attributes_of(model)),
+        has_sparse_gradients=any(x.is_sparse for _, x in attributes_of(model))
+        or any(map(graph.is_gathered, graph.variables)),
+        dropout_switched_off=[
+            k for k, x in attributes_of(model) if x.mode == "evaluation" and not x.parameters
+        ],
         has_penalty=bool(penalty),
         loads_weights=any(is_loaded(each) and not each.variable.is_constant for each in every),
         freezes_drawn_weights=any(not each.trainable for each in drawn),

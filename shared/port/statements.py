@@ -13,7 +13,6 @@ from twinrun.shared.port.program import Attribute, Body, Step
 
 _MAX_JOINED = 72
 """The characters that an expression may have, so that its line stays within ruff's 88."""
-_OWN_NAMES = ("mask", "hidden", "cell", "values", "added_loss")
 
 
 def indented(lines: list[str]) -> list[str]:
@@ -61,7 +60,7 @@ def text_of(expression: Expression, names: Mapping[Any, str] = MappingProxyType(
 def _statements(body: Body, parameters: list[str]) -> Iterator[str]:
     ends = [Step([], each) for each in body.ends[::-1]]
     steps = _joined([*body.steps, *ends])
-    names = _Names(steps, dict(zip(body.inputs, parameters, strict=True))).names
+    names = _names(steps, dict(zip(body.inputs, parameters, strict=True)))
     for at, step in enumerate(steps, 1):
         if step.comment:
             yield f"# {step.comment}"
@@ -125,53 +124,49 @@ class _Variable:
     """A name that several steps may assign to, one after the other."""
 
     name: str = ""
+    hint: str = ""
     steps: list[Step] = field(default_factory=list)
+    first: int = 0
+    last: int = 0
+    """It holds a value from the step `first` until the step `last` has used it."""
+
+    def overlaps(self, other: "_Variable") -> bool:
+        return other is not self and self.first < other.last and other.first < self.last
 
 
-class _Names:
-    """The main line of a function is `x`. A branch beside it is named after its last layer."""
-
-    def __init__(self, steps: list[Step], parameters: dict[Local, str]) -> None:
-        last_use = {local: at for at, step in enumerate(steps) for local in step.value.locals}
-        fixed = {x: x.hint for x in last_use if x.fixed} | parameters
-        main = _Variable("x")
-        held = {x: main if name == "x" else _Variable(name) for x, name in fixed.items()}
-        for at, step in enumerate(steps):
-            for target in (each for each in step.targets if each in last_use):
-                live = {held[x] for x in held if last_use.get(x, -1) > at}
-                freed = [
-                    held[x] for x in step.value.locals if held[x] not in live and held[x].steps
-                ]
-                alike = [
-                    each for each in freed if _has_own_name(each.steps[0]) == _has_own_name(step)
-                ]
-                if target.hint in _OWN_NAMES:
-                    held[target] = _Variable()
-                    held[target].steps.append(replace(step, targets=[target]))
-                    continue
-                held[target] = main if main not in live else alike[0] if alike else _Variable()
-                held[target].steps.append(replace(step, targets=[target]))
-        branches = [each for each in dict.fromkeys(held.values()) if not each.name]
-        taken = {"x", "block", *fixed.values()}
-        for branch in branches:
-            branch.name = identifier(self._suggestion(branch, branches, steps), taken)
-            taken.add(branch.name)
-        self.names: dict[Any, str] = {local: variable.name for local, variable in held.items()}
-
-    @staticmethod
-    def _suggestion(branch: _Variable, branches: list[_Variable], steps: list[Step]) -> str:
-        if _has_own_name(branch.steps[0]):
-            return branch.steps[0].targets[0].hint
-        layers = [layer for step in branch.steps for layer in _layers_in(step.value)]
-        heavy = [each for each in layers if not _is_light(each) and each.has_weights]
-        if sum(not _has_own_name(each.steps[0]) for each in branches) > 1:
-            return "branch" if len(heavy) > 1 else (heavy or layers)[-1].name if layers else "y"
-        (result,) = branch.steps[-1].targets
-        made = next(at for at, step in enumerate(steps) if result in step.targets)
-        used = next(at for at, step in enumerate(steps) if result in step.value.locals)
-        is_added = " + " in steps[used].value.parts or " + " in text_of(steps[used].value)
-        return "shortcut" if is_added and used > made + 1 else "out"
+def _names(steps: list[Step], parameters: dict[Local, str]) -> dict[Any, str]:
+    """The main line of a function is `x`. Branches beside it are named after their layers."""
+    last_use = {local: at for at, step in enumerate(steps) for local in step.value.locals}
+    fixed = {x: x.hint for x in last_use if x.fixed} | parameters
+    main = _Variable("x")
+    held = {x: main if name == "x" else _Variable(name) for x, name in fixed.items()}
+    for at, step in enumerate(steps):
+        for target in (each for each in step.targets if each in last_use):
+            live = {held[x] for x in held if last_use.get(x, -1) > at}
+            before, *others = [*dict.fromkeys(held[x] for x in step.value.locals)] or [main]
+            if target.hint:
+                variable = _Variable(hint=target.hint, first=at)
+            elif main not in live:
+                variable = main
+            else:  # A branch keeps its name only while nothing else flows into it.
+                goes_on = not (others or before in live or before.name or before.hint)
+                variable = before if goes_on else _Variable(first=at)
+            variable.steps.append(step)
+            variable.last = last_use[target]
+            held[target] = variable
+    branches = [each for each in dict.fromkeys(held.values()) if not each.name]
+    for branch in branches:
+        beside = list(filter(branch.overlaps, branches))
+        taken = {"x", "block", *fixed.values(), *(each.name for each in beside)}
+        is_alone = all(each.hint for each in beside)
+        branch.name = identifier(branch.hint or _suggestion(branch, steps, is_alone), taken)
+    return {local: variable.name for local, variable in held.items()}
 
 
-def _has_own_name(step: Step) -> bool:
-    return step.targets[0].hint in _OWN_NAMES
+def _suggestion(branch: _Variable, steps: list[Step], is_alone: bool) -> str:
+    if is_alone:
+        waits = steps[branch.last - 1] is not branch.steps[-1]
+        return "shortcut" if waits and " + " in text_of(steps[branch.last].value) else "out"
+    layers = [layer for step in branch.steps for layer in _layers_in(step.value)]
+    heavy = [each for each in layers if not _is_light(each) and each.has_weights]
+    return "branch" if len(heavy) > 1 else (heavy or layers)[-1].name if layers else "y"

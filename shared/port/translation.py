@@ -151,7 +151,9 @@ class Translation:
         for name in (
             declared if len(declared) == len(members(given)) > 1 else ["x"] * len(members(given))
         ):
-            names.append(identifier(re.sub(r"^input_layer(_\d+)?$", "x", name), names))
+            names.append(
+                identifier(re.sub(r"^(input_layer|keras_tensor)(_\d+)?$", "x", name), names)
+            )
         return names
 
     def _whole(

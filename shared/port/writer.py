@@ -195,7 +195,10 @@ class Writer:
         """A tensor at hand: one that the node takes, or else the latest."""
         taken = [self.tensors[each] for each in self.node.needs if each in self.tensors]
         at_hand = (*taken, *reversed(self.tensors.values()))
-        return next((x for x in at_hand if x.expression.locals and kind in (None, x.kind)), None)
+        return next(
+            (x for x in at_hand if list(x.parts) == x.expression.locals and kind in (None, x.kind)),
+            None,
+        )
 
     def step(
         self,

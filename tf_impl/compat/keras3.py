@@ -43,7 +43,6 @@ compute_loss = partial(private, name="_compute_loss")  # Passes `training` if th
 mask_of = private(_module("keras.src.backend.common.masking"), "get_keras_mask")
 WEIGHT_PARAMETERS = "shape", "initializer"  # Those that `add_weight` takes by position.
 CHANGED_ACTIVATIONS: tuple[str, ...] = ()  # Those whose formula is not that of Keras 3.
-call_arguments = layer_arguments
 _backend_ops = private(_module("keras.src.backend"), "ops")
 PORTED_FUNCTIONS = [
     *PORTED_TF_FUNCTIONS,
@@ -128,6 +127,14 @@ def handle_of(variable: Variable | tf.Variable) -> int:
 def attribute(layer: keras.Layer, name: str) -> Any:
     """A layer's attribute, by its name in Keras 3."""
     return getattr(layer, name)
+
+
+def call_arguments(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """What a layer's `call` goes by."""
+    given = layer_arguments(layer, args, kwargs)
+    if isinstance(layer, keras.layers.MultiHeadAttention):  # It ignores a query_mask that is given.
+        given["query_mask"] = mask_of(given["query"])
+    return given
 
 
 def layer_config(layer: keras.Layer) -> dict[str, Any]:

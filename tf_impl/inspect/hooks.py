@@ -100,7 +100,7 @@ class Hooks:
                 recorded = LayerCall(
                     path,
                     layer,
-                    inputs=[value for value in given if tf.is_tensor(value)],
+                    inputs=[_in_graph(value) for value in given if tf.is_tensor(value)],
                     outputs=outputs,
                     before_activation=None
                     if isinstance(layer, keras.layers.TimeDistributed)
@@ -158,6 +158,11 @@ class Hooks:
         else:
             value = argument("minval", 0) + (argument("maxval", 1) - argument("minval", 0)) * noise
         return value if drawn.dtype.is_floating else tf.cast(tf.floor(value), drawn.dtype)
+
+
+def _in_graph(tensor: tf.Tensor) -> tf.Tensor:
+    """A model may give a layer a constant or a variable that it holds."""
+    return tensor if tf.is_symbolic_tensor(tensor) else tf.identity(tensor)
 
 
 def repeats(function: Any, seed: Any) -> bool:

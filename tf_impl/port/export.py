@@ -1,5 +1,6 @@
 """A `port` job on the Keras side: the model's graph, with its values in a file beside it."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -48,17 +49,21 @@ def export(spec: ReplicaSpec, folder: Path) -> Graph:
     builder = RecipeBuilder(spec, model)
     inventory = Inventory(model, monitor)
     specs = _batch_specs(spec, stock)
-    trace_model = partial(_trace_model, spec, model, specs.inputs, inventory)
     with zeros_for_untraceable(model):
         passes, traced = choose_pass(spec, stock, builder, monitor.lines)
     masks_loss = isinstance(passes.loss, UserLoss)
-    training = trace_model(training=True, masks_loss=masks_loss)
+    trace_model = partial(_trace_model, spec, model, inventory, masks_loss=masks_loss)
+    training, evaluation = (trace_model(specs.inputs, training=mode) for mode in (True, False))
+    of_any_length = []
+    free = _with_free_steps(specs.inputs)
+    if not getattr(model, "inputs", None) and free != specs.inputs:
+        with suppress(InputError):  # Then it runs only on the data's length.
+            of_any_length = [trace_model(free, training=mode) for mode in (True, False)]
     if overrides(model, "train_step") and spec.config.model.recipe == "own":
         loss = missing_loss(f"the train_step of {type(model).__name__}", inventory)
     else:
         outputs = mapped(lambda at: tf.TensorSpec(training.values[at].shape), training.outputs)
         loss = traced_loss(spec, passes, traced.description, specs, outputs, inventory)
-    evaluation = trace_model(training=False, masks_loss=masks_loss)
     optimizer = compat.unwrapped(builder.optimizer)
     optimizer.build(model.trainable_variables)
     schedule = schedule_spec(optimizer, inventory)
@@ -79,6 +84,7 @@ def export(spec: ReplicaSpec, folder: Path) -> Graph:
         variables=inventory.variables | weights,
         training=training,
         evaluation=evaluation,
+        of_any_length=of_any_length,
         loss=loss,
         optimizer=optimizer_spec(optimizer),
         schedule=schedule,
@@ -121,11 +127,11 @@ def _batch_specs(spec: ReplicaSpec, stock: StockPass) -> Examples:
 def _trace_model(
     spec: ReplicaSpec,
     model: keras.Model,
-    inputs: Any,
     inventory: Inventory,
+    inputs: Any,
     *,
     training: bool,
-    masks_loss: bool = False,
+    masks_loss: bool,
 ) -> Function:
     def run(recorder: Recorder, inputs: Any) -> Any:
         def with_mask(output: tf.Tensor) -> tf.Tensor:
@@ -133,8 +139,18 @@ def _trace_model(
                 return output
             return recorder.record("with_mask", lambda: output, [output, mask])
 
-        return mapped(with_mask, model(inputs, training=training))
+        hint = inputs_hint(spec.probe().inputs, spec.config.data)
+        with first_use("The Keras model's first call", "float32", hint):
+            return mapped(with_mask, model(inputs, training=training))
 
-    hint = inputs_hint(spec.probe().inputs, spec.config.data)
-    with first_use("The Keras model's first call", "float32", hint):
-        return trace(run, {"inputs": inputs}, inventory, inventory.live)
+    return trace(run, {"inputs": inputs}, inventory, inventory.live)
+
+
+def _with_free_steps(inputs: Any) -> Any:
+    """The specs with the length of each sequence, of vectors or of tokens, left free."""
+
+    def freed(spec: tf.TensorSpec) -> tf.TensorSpec:
+        is_sequence = spec.shape.rank == (2 if spec.dtype.is_integer else 3)
+        return tf.TensorSpec((None, None, *spec.shape[2:]), spec.dtype) if is_sequence else spec
+
+    return mapped(freed, inputs)

@@ -80,7 +80,7 @@ class _Builder:
             parameters={n: self._names(given) for n, given in self._recorder.arguments.items()},
             added_losses=losses,
             with_logits=[
-                self._index(x) for x in map(self._unmasked, members(outputs)) if _has_logits(x)
+                self._index(x) for x in map(self._with_logits, members(outputs)) if x is not None
             ],
         )
 
@@ -92,9 +92,14 @@ class _Builder:
             if tf.is_symbolic_tensor(each) and (source := self._source(each)).ref() in self._indices
         }
 
-    def _unmasked(self, tensor: tf.Tensor) -> tf.Tensor:
-        call = self._recorder.made_by.get(tensor.ref())
-        return call.inputs[0] if call and call.operation == "with_mask" else tensor
+    def _with_logits(self, output: tf.Tensor) -> tf.Tensor | None:
+        """The softmax or sigmoid behind an output, if Keras's cross-entropies would find it."""
+        made_by = self._recorder.made_by
+        while (call := made_by.get(output.ref())) and call.operation in ("with_mask", "same"):
+            output = call.inputs[0]
+        own = output.op.inputs[0] if call else output  # A call's outputs are copies.
+        found = hasattr(output, compat.LOSS_ATTRIBUTES[0]) or own.op.type in ("Softmax", "Sigmoid")
+        return output if found else None
 
     def _assignments(self) -> list[tf.Tensor]:
         """A hole for each weight that traced code changes, which the outputs would not show."""
@@ -192,7 +197,9 @@ class _Builder:
         if tensor.ref() not in self._static:
             count = tensor.shape.num_elements()
             listed = tensor.dtype.is_integer and count is not None and count <= _MAX_LISTED
-            small = (listed or tensor.shape.rank == 0) and tensor.dtype != tf.resource
+            small = listed or (
+                tensor.shape.rank == 0 and (tensor.dtype.is_floating or tensor.dtype.is_bool)
+            )
             evaluated = small and tensor.ref() not in self._recorder.made_by
             self._static[tensor.ref()] = self._evaluate(tensor) if evaluated else None
         return self._static[tensor.ref()]
@@ -201,10 +208,11 @@ class _Builder:
         op = tensor.op
         if op.type == "Const":
             return plain(tf.get_static_value(tensor))
-        if op.type in ("Shape", "Size") and (rank := op.inputs[0].shape.rank) is not None:
-            of = op.inputs[0]
+        if op.type in ("Shape", "ShapeN", "Size"):
+            if (rank := (of := op.inputs[tensor.value_index]).shape.rank) is None:
+                return None
             lengths = [of.shape[at] or self._length(of, at) for at in range(rank)]
-            return lengths if op.type == "Shape" else _product(lengths)
+            return _product(lengths) if op.type == "Size" else lengths
         operands: list[Any] = [self._known(each) for each in op.inputs]
         if op.op_def.is_stateful or not operands or None in operands:
             return None
@@ -220,10 +228,6 @@ class _Builder:
 
 def _as_array(value: Any) -> Any:
     return value if isinstance(value, np.ndarray) else ()
-
-
-def _has_logits(tensor: tf.Tensor) -> bool:
-    return hasattr(tensor, compat.LOSS_ATTRIBUTES[0])
 
 
 def _source_of(op: tf.Operation) -> str:

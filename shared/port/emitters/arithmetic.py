@@ -169,9 +169,12 @@ def _nan_to_num(w: Writer, x: Tensor, nan: float, posinf: Any, neginf: Any) -> T
 
 @operation(Cumsum="cumsum", Cumprod="cumprod")
 def _cumulative(name: str, w: Writer, x: Any, axis: int, exclusive: bool, reverse: bool) -> Tensor:
-    require(not (exclusive or reverse), f"an exclusive or reversed {name}")
+    require(not exclusive or name == "cumsum", "an exclusive cumprod")
     x = w.tensor(x)
-    return w.step(method(x, name, x.dim(axis)), x)
+    dim = x.dim(axis)
+    value = method(method(x, "flip", dim) if reverse else x, name, dim)
+    value = method(value, "flip", dim) if reverse else value
+    return w.step(code("{} - {}", value, x) if exclusive else value, x)
 
 
 @operation("MatMul", "BatchMatMulV2", "BatchMatMulV3")

@@ -212,7 +212,7 @@ def _convolution_function(
     groups = (x.torch_shape[1] or 1) // (inputs or 1)
     if w.node.operation.startswith("Depthwise"):
         weight = code("{}.transpose(0, 1).flatten(0, 1)[:, None]", weight)
-        groups = inputs or 1
+        groups = w.length(x, x.order[1])
     steps = tuple(spatial(strides, data_format))
     dilation = spatial(dilations, data_format)
     if padding == "SAME":

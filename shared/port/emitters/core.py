@@ -13,6 +13,8 @@ from twinrun.shared.port.emitters.registry import Settings, layer, operation
 from twinrun.shared.port.program import Parameter, construct
 from twinrun.shared.port.writer import Tensor, Writer
 
+SPARSE = "Sparse, since Keras's optimizer squares each token's gradient by itself."
+
 
 def bias_of(w: Writer, role: str = "bias", name: str = "bias") -> list[Parameter]:
     if not (key := w.layer.variables.get(role)):
@@ -45,7 +47,7 @@ def _dense(w: Writer, x: Tensor, units: int, activation: str, use_bias: bool) ->
                 units, -1
             ),
         )
-    sizes = {"in_features": x.shape[-1], "out_features": units}
+    sizes = {"in_features": w.graph.variables[weight.keys[0]].value.shape[0], "out_features": units}
     linear = w.attribute(
         construct("nn.Linear", sizes, bias=(use_bias, True)),
         [weight, *bias_of(w)],
@@ -94,7 +96,7 @@ def _embedding(w: Writer, x: Any, input_dim: int, output_dim: int, mask_zero: bo
     made = construct("nn.Embedding", sizes, sparse=(sparse, False))
     if sparse and sum(each.layer == w.node.layer for each in nodes) > 1:
         made = construct("keras_compat.SharedEmbedding", sizes)
-    comment = "Sparse, since Keras's optimizer squares each token's gradient by itself." * sparse
+    comment = SPARSE if sparse else ""
     embedding = w.attribute(made, [Parameter("weight", (key,))], comment=comment, is_sparse=sparse)
     x = w.arranged(w.tensor(x))
     return w.step(call(embedding, x if x.kind == "int" else method(x, "long")), calls=embedding)

@@ -3,7 +3,9 @@
 from typing import Any
 
 from twinrun.shared.port.code import Expression, Slot, Source, call, code, method
-from twinrun.shared.port.emitters.registry import operation, require
+from twinrun.shared.port.emitters.core import SPARSE
+from twinrun.shared.port.emitters.registry import layer, operation, require
+from twinrun.shared.port.program import Read
 from twinrun.shared.port.writer import Tensor, Writer, without
 
 _ALL = Source(":")
@@ -97,6 +99,10 @@ def _take(
     validate_indices: bool = True,
 ) -> Tensor:
     x = w.arranged(w.tensor(x))
+    table = x.parts[0]
+    if isinstance(table, Read) and w.graph.squares_each_row and w.graph.is_gathered(table.key):
+        rows = method(w.arranged(w.tensor(indices)), "long")
+        return w.step(call("F.embedding", rows, x, sparse=True), comment=SPARSE)
     if not isinstance(indices, int | list):
         indices = w.arranged(w.tensor(indices))
         indices = indices if indices.kind == "int" else method(indices, "long")
@@ -148,6 +154,18 @@ def _one_hot(w: Writer, x: Any, num_classes: int, axis: int, dtype: Any) -> Tens
     return w.step(
         code("({}[..., None] == {}).to({})", x, classes, w.dtype(w.output.kind)), order=order
     )
+
+
+@layer("CategoryEncoding")
+def _category_encoding(w: Writer, x: Tensor, num_tokens: int, output_mode: str) -> Tensor:
+    x = w.arranged(x)
+    if output_mode == "one_hot" and x.rank == len(w.output.shape):
+        x = w.step(method(x, "squeeze", -1), x)
+    value = method(call("F.one_hot", method(x, "long"), num_tokens), "to", w.dtype("float"))
+    if output_mode != "one_hot":
+        require(x.rank == 2, "an encoding of anything but a row of tokens for each sample")
+        value = method(value, "amax" if output_mode == "multi_hot" else "sum", 1)
+    return w.step(value)
 
 
 @operation("OneHot")

@@ -50,6 +50,14 @@ class GatedCell(L.Layer):
         return new, [new]
 
 
+class PositionBias(L.Layer):
+    def build(self, shape):
+        self.table = self.add_weight((3, shape[-1]))
+
+    def call(self, x):
+        return x * ops.take(self.table, np.arange(x.shape[1]) % 3, axis=0)
+
+
 def each_of(names):
     return lambda x: L.Concatenate()([L.Dense(2, name)(x * 3) for name in names.split()])
 
@@ -68,7 +76,11 @@ ROWS = {
         TOKENS,
         lambda x: (table := L.ReversibleEmbedding(11, 4))(L.Dense(4)(table(x)), reverse=True),
     ),
-    "category_encoding": lambda: (TOKENS, L.CategoryEncoding(11, "one_hot"), L.Dense(2)),
+    "category_encoding": lambda: (
+        TOKENS,
+        lambda x: L.CategoryEncoding(11, "one_hot")(x) + L.CategoryEncoding(11)(x)[:, None],
+        L.Dense(2),
+    ),
     "conv1d": lambda: (
         SERIES,
         L.Conv1D(4, 3, padding="causal", dilation_rate=2),
@@ -218,6 +230,13 @@ ROWS = {
         attend(L.MultiHeadAttention(3, 2, 1, use_bias=False, output_shape=3)),
     ),
     "masked_attention": lambda: masked(attend(L.MultiHeadAttention(2, 2)), L.GlobalMaxPooling1D()),
+    "given_masks": lambda: (
+        SERIES,
+        lambda x: L.MultiHeadAttention(2, 3)(
+            x, x, query_mask=x[..., 0] > 0, key_mask=x[..., 1] > 0
+        ),
+    ),
+    "gathered": lambda: (SERIES, L.Dense(2), PositionBias()),
     "grouped_attention": lambda: (
         SERIES,
         attend(L.GroupQueryAttention(2, 4, 2), use_causal_mask=True),

@@ -231,6 +231,24 @@ def with_quiet_holes():
     return compiled(keras.Sequential([keras.Input((4, 2)), recurrent, Unseen()]))
 
 
+def saturated():
+    """Keras finds the logits even behind TensorFlow's own sigmoid."""
+    sure = L.Dense(2, bias_initializer=keras.initializers.Constant([30, 0]))
+    model = keras.Sequential([keras.Input((4,)), sure, L.Lambda(tf.sigmoid)])
+    return compiled(model, "binary_crossentropy")
+
+
+class Pooled(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.dense = L.Dense(3)
+        self.prior = tf.ones((1, 4))
+
+    def call(self, x):
+        steps = ops.cast(ops.shape(x)[1], x.dtype)
+        return ops.sum(self.dense(x), 1) / ops.sqrt(steps) + self.dense(self.prior)
+
+
 def awkward_names():
     y = x = keras.Input((3,), name="lambda")
     for name in ("class", "train", "forward", "self", "7", "Dense", "dense", "a.b-c", "mask"):

@@ -1,6 +1,7 @@
 """`twinrun port` as a command: what it writes, what it proves, and what it refuses."""
 
 import ast
+import math
 import runpy
 import subprocess
 import sys
@@ -25,7 +26,7 @@ def in_port(folder, code):
 @pytest.mark.parametrize(
     "factory",
     [
-        *("layers:dropout", "layers:dropout_inside", "layers:pooling3d", "layers:reshaping"),
+        *("layers:dropout", "layers:dropout_inside", "layers:pooling3d", "layers:gathered"),
         *("models:awkward_names", "graphs:graph_0", "graphs:graph_1", "graphs:graph_4"),
     ],
 )
@@ -45,7 +46,7 @@ def test_repeated_blocks_become_one_class_and_a_loop(port, warm, tmp_path):
     assert result["verdict"] == "pass"
     assert "class ResidualBlock(nn.Module):" in result["source"]
     assert "self.stage1 = nn.Sequential(*(ResidualBlock() for _ in range(3)))" in result["source"]
-    assert "x = F.relu(self.bn_a" not in result["source"]
+    assert "return F.relu(x + self.bn_b(self.conv_b(out)))" in result["source"]
     assert "permute" not in result["source"]
     compat = ast.parse((result["folder"] / "keras_compat.py").read_text())
     assert [x.name for x in compat.body if isinstance(x, ast.ClassDef)] == ["BatchNorm", "Softmax"]
@@ -101,6 +102,19 @@ def test_nothing_is_dropped_that_a_check_could_miss(port):
         assert words in holes
     assert "a constraint or regularizer on bidirectional" in holes
     assert "the operation While" in holes  # The directions' activity regularizers.
+
+
+def test_the_loss_gets_the_logits_behind_any_last_sigmoid(port):
+    code = "print(model.loss()(model.pretrained()(torch.zeros(1, 4)), torch.zeros(1, 2)).item())"
+    loss = float(in_port(port("models:saturated")["folder"], code).stdout)
+    assert loss == pytest.approx((30 + math.log(2)) / 2)
+
+
+def test_a_subclassed_model_takes_sequences_of_any_length(port, data):
+    result = port("models:Pooled", data["series"])
+    assert result["verdict"] == "pass"
+    assert "x.shape[1]" in result["source"]
+    assert "max_steps" not in (result["folder"] / "experiment.yaml").read_text()
 
 
 def test_an_interrupted_port_leaves_the_earlier_one(warm, port, monkeypatch):
