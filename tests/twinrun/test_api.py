@@ -55,3 +55,10 @@ def test_a_run_and_its_errors(tmp_path):
     assert accuracy == result_in(tmp_path)["eval"]["accuracy"] > 0.6
     with pytest.raises(twinrun.InputError, match="holds a run"):
         twinrun.run(**settings)
+
+
+def test_a_written_port_is_a_result(tmp_path):
+    result = twinrun.port(experiment="linear_fit", out=tmp_path)
+    result.assert_parity()
+    assert (result.folder / "model.py").is_file()
+    assert result.not_ported == []

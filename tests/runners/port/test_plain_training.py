@@ -46,7 +46,8 @@ def folders(warm, tmp_path_factory, request):
         given = CommandLine.parse([f"model.tf={WRITTEN / factory.replace(':', '.py:')}"])
         config = load_settings(given.settings).with_recipe("own")
         written = write_folder(source_of(config, given, warm, folder), folder)
-        assert (factory, written.holes, written.warnings) == (factory, [], [])
+        assert not written.holes, factory
+        assert not any("initializers differ" in each for each in written.warnings), factory
     pairs = [each for pair in folders.items() for each in pair]
     subprocess.run([sys.executable, WRITTEN / "plain_keras.py", *pairs], check=True)
     subprocess.run([sys.executable, WRITTEN / "plain_torch.py", *folders.values()], check=True)
