@@ -61,6 +61,8 @@ class Parameter:
     """From the variables' values to its own."""
     view: str = "{}"
     """A template for a view of it that has Keras's axes."""
+    index: str = ""
+    """A subscript for the view, if its rows or columns are not in Keras's order."""
     unused: bool = False
     """PyTorch's layer has it and Keras's does not, so it stays zero."""
     in_source: bool = False

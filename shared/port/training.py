@@ -6,6 +6,7 @@ from typing import Any
 from twinrun.shared.port import library
 from twinrun.shared.port.code import Slot, Source, as_words, identifier, literal
 from twinrun.shared.port.graph import Spec
+from twinrun.shared.port.parameter_groups import groups_of
 from twinrun.shared.port.program import Constructor, UnsupportedError
 from twinrun.shared.port.statements import function_lines, indented, text_of
 from twinrun.shared.port.tensors import Held, as_list, reference
@@ -62,7 +63,7 @@ class Training:
         for each in self._trained:
             if spec := each.variable.constraint:
                 view = self._view(each).format(reference("self", each.key))
-                yield f"    {self._constraint(spec, view)}"
+                yield f"    {self._constraint(spec, view, each.parameter.index)}"
 
     def _view(self, held: Held) -> str:
         """A template for the tensor with Keras's axes. A GRU's bias, which is two, has none."""
@@ -82,18 +83,11 @@ class Training:
         yield from indented(lines)
 
     def _optimizer_body(self) -> Iterator[str]:
-        groups = list(
-            {
-                literal(list(x.variable.group.items())): x.variable.group
-                for x in self._trained
-                if x.variable.group
-            }.values()
-        )
+        groups = groups_of(self._graph.optimizer, self._trained)
         parameters = "model.parameters()"
         if groups:
             yield "groups = ["
-            for group in groups:
-                chosen = [each for each in self._trained if each.variable.group == group]
+            for group, chosen in groups:
                 listed = as_list("model", self._every, chosen)
                 settings = "".join(f", {key!a}: {literal(value)}" for key, value in group.items())
                 yield f'    {{"params": {listed}{settings}}},'
@@ -159,11 +153,14 @@ class Training:
     def _regularizer(self, held: Held, spec: Spec) -> list[tuple[float | None, str]]:
         """Its terms, each a factor and a template."""
         if spec.function:
-            return [(None, f"{self._traced(spec)}({self._view(held)})")]
+            return [(None, f"{self._traced(spec)}({self._view(held)}{held.parameter.index})")]
         sums = {"l1": "{}.abs().sum()", "l2": "{}.square().sum()"}
         return [(float(spec.settings[k]), sums[k]) for k in sums if spec.settings.get(k)]
 
-    def _constraint(self, spec: Spec, view: str) -> str:
+    def _constraint(self, spec: Spec, view: str, index: str) -> str:
+        """Keras's own constraints need no `index`, since they ignore the order along an axis."""
+        if spec.function and index:
+            return f"{view}{index} = {self._traced(spec)}({view}{index})"
         if spec.function:
             return f"{view}.copy_({self._traced(spec)}({view}))"
         if spec.name == "NonNeg":

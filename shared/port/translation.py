@@ -356,7 +356,8 @@ class _Scope:
                     return self.translation.not_ported(
                         f"a use of {attribute.name}'s {variable.name}"
                     )
-                return code(parameter.view, code("{}.{}", attribute, Source(parameter.name)))
+                tensor = code("{}.{}", attribute, Source(parameter.name))
+                return code(parameter.view + parameter.index, tensor)
         kind = variable.value.kind
         dtype = None if kind == "float" else Source(f"torch.{'long' if kind == 'int' else kind}")
         sizes = [Slot("features", size) for size in variable.value.shape] or [Slot("shape", ())]

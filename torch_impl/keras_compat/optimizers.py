@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from torch_impl.compat import foreach
 from torch_impl.optimizers.base import Group, KerasOptimizer, Slots, Tensors, as_keras_rounds
 from torch_impl.sparse import add_squares, to_dense
+
+State = dict[str, Tensor]
 
 
 class Gradient(NamedTuple):
@@ -21,15 +24,32 @@ class Gradient(NamedTuple):
 class PerTensorOptimizer(KerasOptimizer):
     """An optimizer whose formula updates one tensor at a time."""
 
-    def update(self, group: Group, weight: Tensor, gradient: Gradient, step: int) -> None:
+    def update(
+        self, group: Group, state: State, weight: Tensor, gradient: Gradient, step: int
+    ) -> None:
         raise NotImplementedError
 
     def _update(self, group: Group, parameters: Tensors, gradients: Tensors, slots: Slots) -> None:
         step = self.count_update(parameters)
+        if group.get("stacked"):
+            self._update_stacked(group, parameters, torch.stack(gradients), slots, step)
+            return
         for weight, gradient in zip(parameters, gradients, strict=True):
             squares = torch.zeros_like(weight)
             add_squares([squares], [gradient])
-            self.update(group, weight, Gradient(to_dense(gradient, weight), squares), step)
+            dense = Gradient(to_dense(gradient, weight), squares)
+            self.update(group, self.state[weight], weight, dense, step)
+
+    def _update_stacked(
+        self, group: Group, rows: Tensors, gradient: Tensor, slots: Slots, step: int
+    ) -> None:
+        weight = torch.stack(rows)
+        state = self.state[rows[0]] | {name: torch.stack(each) for name, each in slots.items()}
+        self.update(group, state, weight, Gradient(gradient, gradient.square()), step)
+        foreach.copy_(rows, list(weight))
+        for name, each in slots.items():
+            foreach.copy_(each, list(state.pop(name)))
+        self.state[rows[0]].update(state)
 
 
 class Lion(PerTensorOptimizer):
@@ -46,15 +66,17 @@ class Lion(PerTensorOptimizer):
     def _initial_slots(self, group: Group) -> dict[str, float]:
         return {"momentum": 0.0}
 
-    def update(self, group: Group, weight: Tensor, gradient: Gradient, step: int) -> None:
-        momentum = self.state[weight]["momentum"]
+    def update(
+        self, group: Group, state: State, weight: Tensor, gradient: Gradient, step: int
+    ) -> None:
+        momentum = state["momentum"]
         ahead = gradient.values.lerp(momentum, as_keras_rounds(group["beta_1"]))
         weight.sub_(ahead.sign(), alpha=group["lr"])
         momentum.lerp_(gradient.values, 1 - as_keras_rounds(group["beta_2"]))
 
 
 def _adam_direction(
-    state: dict[str, Tensor], gradient: Gradient, betas: tuple[float, float], step: int
+    state: State, gradient: Gradient, betas: tuple[float, float], step: int
 ) -> tuple[Tensor, Tensor, float]:
     """Updates both averages. Gives the corrected momentum, the velocity and its correction."""
     state["momentum"].lerp_(gradient.values, 1 - betas[0])
@@ -79,9 +101,11 @@ class Lamb(PerTensorOptimizer):
     def _initial_slots(self, group: Group) -> dict[str, float]:
         return {"momentum": 0.0, "velocity": 0.0}
 
-    def update(self, group: Group, weight: Tensor, gradient: Gradient, step: int) -> None:
+    def update(
+        self, group: Group, state: State, weight: Tensor, gradient: Gradient, step: int
+    ) -> None:
         betas = group["beta_1"], group["beta_2"]
-        momentum, velocity, correction = _adam_direction(self.state[weight], gradient, betas, step)
+        momentum, velocity, correction = _adam_direction(state, gradient, betas, step)
         change = momentum / ((velocity / correction).sqrt() + group["epsilon"])
         ratio = (weight.norm() / change.norm()).nan_to_num(0, 0)
         weight.sub_(torch.where(ratio > 0, ratio, 1) * change, alpha=group["lr"])
@@ -114,8 +138,9 @@ class Ftrl(PerTensorOptimizer):
     def _initial_slots(self, group: Group) -> dict[str, float]:
         return {"accumulator": as_keras_rounds(group["initial_accumulator_value"]), "linear": 0.0}
 
-    def update(self, group: Group, weight: Tensor, gradient: Gradient, step: int) -> None:
-        state = self.state[weight]
+    def update(
+        self, group: Group, state: State, weight: Tensor, gradient: Gradient, step: int
+    ) -> None:
         before = state["accumulator"] ** group["power"]
         after = state["accumulator"].add_(gradient.squares) ** group["power"]
         state["linear"] += (
@@ -127,7 +152,10 @@ class Ftrl(PerTensorOptimizer):
 
 
 class Adafactor(PerTensorOptimizer):
-    """It factors a kernel's squares by its inputs and outputs, which are its first two axes."""
+    """It factors a kernel's squares by its inputs and outputs, which are its first two axes.
+
+    A group may give the `shape` in which to view its tensors, and the two `factored` axes.
+    """
 
     def __init__(
         self,
@@ -146,17 +174,21 @@ class Adafactor(PerTensorOptimizer):
     def _initial_slots(self, group: Group) -> dict[str, float]:
         return {}
 
-    def update(self, group: Group, weight: Tensor, gradient: Gradient, step: int) -> None:
+    def update(
+        self, group: Group, state: State, weight: Tensor, gradient: Gradient, step: int
+    ) -> None:
         def average(name: str, value: Tensor) -> Tensor:
-            held: Tensor = self.state[weight].setdefault(name, torch.zeros_like(value))
+            held = state.setdefault(name, torch.zeros_like(value))
             return held.lerp_(value, step ** group["beta_2_decay"])
 
-        squares = gradient.squares + group["epsilons"][0]
-        if weight.ndim < 2:
+        squares = gradient.squares.reshape(group.get("shape", weight.shape)) + group["epsilons"][0]
+        if squares.ndim < 2:
             velocity = average("velocity", squares)
         else:
-            rows = average("rows", squares.mean(0, True))
-            velocity = rows / rows.mean(1, True) * average("columns", squares.mean(1, True))
+            one, other = group.get("factored", (0, 1))
+            rows = average("rows", squares.mean(one, True))
+            velocity = rows / rows.mean(other, True) * average("columns", squares.mean(other, True))
+        velocity = velocity.reshape_as(weight)
         change = gradient.values / velocity.sqrt()
         change /= ((gradient.squares / velocity).mean().sqrt() / group["clip_threshold"]).clamp(
             min=1
@@ -166,7 +198,10 @@ class Adafactor(PerTensorOptimizer):
 
 
 class Muon(PerTensorOptimizer):
-    """Orthogonalizes each matrix's momentum. Other tensors, and a `use_adam` group, get AdamW."""
+    """Orthogonalizes each matrix's momentum. Other tensors, and a `use_adam` group, get AdamW.
+
+    A group may give the `shape` of the matrices that its tensors are in Keras.
+    """
 
     def __init__(
         self,
@@ -205,27 +240,32 @@ class Muon(PerTensorOptimizer):
     def _initial_slots(self, group: Group) -> dict[str, float]:
         return {"momentum": 0.0, "velocity": 0.0}
 
+    def _uses_adam(self, group: Group, weight: Tensor) -> bool:
+        is_matrix = weight.ndim == 2 or "shape" in group or "stacked" in group
+        return group["use_adam"] or not is_matrix
+
     def shrink(self, group: Group, parameters: Tensors) -> None:
         for weight in parameters:
-            name = "adam_weight_decay" if group["use_adam"] or weight.ndim != 2 else "weight_decay"
+            name = "adam_weight_decay" if self._uses_adam(group, weight) else "weight_decay"
             weight.mul_(1 - group["lr"] * as_keras_rounds(group[name] or 0))
 
-    def update(self, group: Group, weight: Tensor, gradient: Gradient, step: int) -> None:
-        state = self.state[weight]
-        if group["use_adam"] or weight.ndim != 2:
+    def update(
+        self, group: Group, state: State, weight: Tensor, gradient: Gradient, step: int
+    ) -> None:
+        if self._uses_adam(group, weight):
             mean, velocity, correction = _adam_direction(state, gradient, group["adam_betas"], step)
             rate = group["lr"] * group["adam_lr_ratio"] * math.sqrt(correction)
             weight.addcdiv_(mean, velocity.sqrt() + group["epsilon"], value=-rate)
             return
         momentum = state["momentum"].mul_(group["momentum"]).add_(gradient.values)
         x = gradient.values + group["momentum"] * momentum if group["nesterov"] else momentum
-        x = x / (x.norm() + 1e-7)
+        x = x.reshape(group.get("shape", x.shape)) / (x.norm() + 1e-7)
         a, b, c = group["polynomial"]
         for _ in range(group["ns_steps"]):
             gram = x.T @ x
             x = a * x + x @ (b * gram + c * gram @ gram)
         scale = 1 if group["rms_rate"] is None else group["rms_rate"] * math.sqrt(max(x.shape))
-        weight.sub_(x, alpha=group["lr"] * scale)
+        weight.sub_(x.reshape_as(weight), alpha=group["lr"] * scale)
 
 
 class ScheduleFreeAdamW(PerTensorOptimizer):
@@ -251,12 +291,14 @@ class ScheduleFreeAdamW(PerTensorOptimizer):
                 self.state[weight]["iterate"] = weight.clone()
         super().shrink(group, parameters)
 
-    def update(self, group: Group, weight: Tensor, gradient: Gradient, step: int) -> None:
-        iterate = self.state[weight]["iterate"]
+    def update(
+        self, group: Group, state: State, weight: Tensor, gradient: Gradient, step: int
+    ) -> None:
+        iterate = state["iterate"]
         beta_1 = as_keras_rounds(group["beta_1"])
         beta_2 = as_keras_rounds(group["beta_2"])
         rate = group["lr"] * min(step / max(group["warmup_steps"], 1), 1)
-        velocity = self.state[weight]["velocity"].lerp_(gradient.squares, 1 - beta_2)
+        velocity = state["velocity"].lerp_(gradient.squares, 1 - beta_2)
         iterate -= (
             rate * gradient.values / ((velocity / (1 - beta_2**step)).sqrt() + group["epsilon"])
         )

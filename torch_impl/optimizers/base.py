@@ -27,7 +27,8 @@ class KerasOptimizer(Optimizer):
     """Applies Keras's common arguments around the formula in a subclass's `_update`.
 
     Each group counts the calls of `step` under "iterations", so that `state_dict` holds the count.
-    An older `state_dict` lacks the keys for averaging and accumulation.
+    An older `state_dict` lacks the keys for averaging and accumulation. The parameters of a group
+    that is "stacked" are the rows of one tensor in Keras, as a GRU's two biases are.
     """
 
     has_keras_formulas = True
@@ -156,7 +157,8 @@ class KerasOptimizer(Optimizer):
 
     def _step_group(self, group: Group, parameters: Tensors, slots: Slots) -> None:
         gradients = _gradients(parameters)
-        for together in self.clipped_together(parameters) if group["clipnorm"] else ():
+        tensors = [gradients] if group.get("stacked") else self.clipped_together(parameters)
+        for together in tensors if group["clipnorm"] else ():
             _limit_norm(together, group["clipnorm"])
         for gradient in gradients if group["clipvalue"] else ():
             values_to_clip(gradient).clamp_(-group["clipvalue"], group["clipvalue"])

@@ -8,12 +8,11 @@ from twinrun.shared.port.code import call, code, method
 from twinrun.shared.port.emitters.core import bias_of, matrix_of
 from twinrun.shared.port.emitters.registry import Settings, layer, operation, require
 from twinrun.shared.port.emitters.regularization import mode_of
+from twinrun.shared.port.parameter_groups import sees_whole_tensors
 from twinrun.shared.port.program import Attribute, Parameter, construct
 from twinrun.shared.port.writer import Tensor, Writer
 
 _INPUTS = ("query", "key", "value")
-_PER_TENSOR = ("Lamb", "Adafactor", "Muon")
-"""Optimizers whose update of one value depends on the rest of its tensor."""
 
 
 def _is_unusual(settings: Settings) -> bool:
@@ -112,8 +111,7 @@ def _joint_mask(
 
 def _can_be_joined(w: Writer) -> bool:
     """Whether it changes nothing that PyTorch's layer holds query, key and value in one tensor."""
-    optimizer = w.graph.optimizer
-    if optimizer.name in _PER_TENSOR or optimizer.settings.get("clipnorm"):
+    if sees_whole_tensors(w.graph.optimizer):
         return False
     held = {role: w.graph.variables[key] for role, key in w.layer.variables.items()}
     if any(x.regularizer or x.constraint for x in held.values()):

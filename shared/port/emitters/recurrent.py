@@ -51,8 +51,10 @@ def _parameters(cell: Layer, suffix: str) -> list[Parameter]:
         return np.concatenate([r, z, h])
 
     keys = cell.variables
+    swapped = f"[..., torch.arange({3 * cell.settings['units']}).view(3, -1)[[1, 0, 2]].flatten()]"
+    index = swapped if cell.class_name == "GRUCell" else ""
     parameters = [
-        Parameter(f"weight_{name}{suffix}", (keys[role],), in_gate_order, "{}.T")
+        Parameter(f"weight_{name}{suffix}", (keys[role],), in_gate_order, "{}.T", index)
         for name, role in (("ih", "kernel"), ("hh", "recurrent_kernel"))
     ]
     if not (bias := keys.get("bias")):
@@ -65,7 +67,7 @@ def _parameters(cell: Layer, suffix: str) -> list[Parameter]:
             *(Parameter(x, (bias,), row, view="") for x, row in zip(names, rows, strict=True)),
         ]
     unused = Parameter(f"bias_hh{suffix}", (bias,), np.zeros_like, unused=True)
-    return [*parameters, Parameter(f"bias_ih{suffix}", (bias,), in_gate_order), unused]
+    return [*parameters, Parameter(f"bias_ih{suffix}", (bias,), in_gate_order, index=index), unused]
 
 
 def _module(

@@ -190,7 +190,50 @@ def with_optimizer(optimizer):
     return compiled(model, optimizer=optimizer)
 
 
+WHOLE_TENSORS = {
+    "reshaped_clipnorm": lambda: optimizers.SGD(0.5, clipnorm=0.01),
+    "reshaped_lamb": lambda: optimizers.Lamb(0.05),
+    "reshaped_adafactor": lambda: optimizers.Adafactor(0.1),
+    "reshaped_muon": lambda: optimizers.Muon(0.05, weight_decay=0.5),
+}
+
+
+def with_reshaped_weights(optimizer):
+    """Its tensors have other axes in PyTorch, or are split in two."""
+    random = {"bias_initializer": keras.initializers.RandomNormal(stddev=0.5)}
+    x = keras.Input((5, 5, 3))
+    y = L.LayerNormalization((1, 2, 3))(L.DepthwiseConv2D(2, depth_multiplier=2)(x))
+    y = L.PReLU("ones", shared_axes=[1])(L.Reshape((4, 24))(y))
+    y = L.Bidirectional(L.GRU(3, return_sequences=True, **random))(y)
+    y = L.EinsumDense("abc,cde->abde", (4, 2, 3), bias_axes="de", **random)(y)
+    y = L.Reshape((4, 6))(y)
+    # A key's bias has no gradient but rounding, which these optimizers would scale up.
+    y = L.MultiHeadAttention(2, 3, use_bias=False)(y, y)
+    return compiled(keras.Model(x, L.Dense(2)(L.Flatten()(y))), optimizer=optimizer)
+
+
+def reordered():
+    """Its regularizers and constraints tell a kernel's rows and columns apart."""
+
+    def ramp(weight):
+        return np.linspace(0, 1, np.prod(weight.shape), dtype="float32").reshape(weight.shape)
+
+    def penalty(weight):
+        return ops.sum(ops.square(weight * ramp(weight)))
+
+    def limit(weight):
+        return ops.minimum(weight, 0.3 * ramp(weight))
+
+    both = {"kernel_regularizer": penalty, "kernel_constraint": limit}
+    x = keras.Input((4, 5, 3))
+    y = L.Reshape((2, 3))(L.Dense(6, **both)(L.Flatten()(L.Conv2D(2, 2)(x))))
+    y = L.GRU(2, reset_after=False, bias_constraint=lambda b: b + ramp(b) / 9, **both)(y)
+    return compiled(keras.Model(x, y))
+
+
 def __getattr__(name):
+    if name in WHOLE_TENSORS:
+        return lambda: with_reshaped_weights(WHOLE_TENSORS[name]())
     if name not in OPTIMIZERS:
         raise AttributeError(name)
     return lambda: with_optimizer(OPTIMIZERS[name]())

@@ -32,6 +32,8 @@ SEEDS = range(int(os.environ.get("RANDOM_GRAPHS", "10")))
 FACTORIES = [
     *keys_of("layers", "ROWS"),
     *keys_of("models", "OPTIMIZERS"),
+    *keys_of("models", "WHOLE_TENSORS"),
+    "models:reordered",
     *(f"models:{name}" for name in MODELS.split()),
     *(f"graphs:graph_{seed}" for seed in SEEDS),
 ]
