@@ -46,8 +46,6 @@ def _dense(w: Writer, x: Tensor, units: int, activation: str, use_bias: bool) ->
             convert=lambda k: np.moveaxis(k.reshape(*shape, -1), (-1, -2), (0, 1)).reshape(
                 units, -1
             ),
-            index=f"[torch.arange({math.prod(shape)}).view{(shape[-1], *shape[:-1])}"
-            ".movedim(0, -1).flatten()]",
         )
     sizes = {"in_features": w.graph.variables[weight.keys[0]].value.shape[0], "out_features": units}
     linear = w.attribute(

@@ -227,7 +227,7 @@ def reordered():
     both = {"kernel_regularizer": penalty, "kernel_constraint": limit}
     x = keras.Input((4, 5, 3))
     y = L.Reshape((2, 3))(L.Dense(6, **both)(L.Flatten()(L.Conv2D(2, 2)(x))))
-    y = L.GRU(2, reset_after=False, bias_constraint=lambda b: b + ramp(b) / 9, **both)(y)
+    y = L.GRU(2, reset_after=False, bias_constraint=limit, **both)(y)
     return compiled(keras.Model(x, y))
 
 
