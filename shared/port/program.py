@@ -1,7 +1,7 @@
 """The PyTorch program between the emitters and its text: modules, their attributes and steps."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -240,3 +240,22 @@ def _text(expression: Expression) -> str:
 
 def _is_plain_call(step: Step) -> bool:
     return _text(step.value).replace("(", "").replace(")", "") == "{}{}"
+
+
+def pruned(body: Body) -> Body:
+    """Without the steps whose results nothing needs, such as a state that is not returned."""
+    needed = {local for end in body.ends for local in end.locals}
+    kept: list[Step] = []
+    for step in reversed(body.steps):
+        if needed.intersection(step.targets):
+            needed.update(step.value.locals)
+            kept.append(step)
+
+    def masks_an_input(step: Step) -> bool:
+        given = step.value.locals
+        return step.targets[0].hint == "mask" and bool(given) and all(x.fixed for x in given)
+
+    # With its mask made first, an input's name is free for what follows.
+    kept.reverse()
+    kept.sort(key=lambda step: step.draws or not masks_an_input(step))
+    return replace(body, steps=kept)

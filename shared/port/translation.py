@@ -1,7 +1,6 @@
 """Runs the emitters over a graph, and groups their steps into modules as Keras's layers nest."""
 
 import re
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,7 +8,8 @@ import numpy as np
 
 from twinrun.shared.data.arrays import members, named
 from twinrun.shared.port import emitters
-from twinrun.shared.port.code import Expression, Local, Slot, Source, call, code, identifier
+from twinrun.shared.port.calls import Call, branch_by_branch, nested
+from twinrun.shared.port.code import Expression, Local, call, code, identifier
 from twinrun.shared.port.graph import Function, Graph, Node, Ref
 from twinrun.shared.port.program import (
     Attribute,
@@ -17,34 +17,14 @@ from twinrun.shared.port.program import (
     Constructor,
     Mode,
     Module,
-    Parameter,
-    Read,
-    Step,
     UnsupportedError,
-    construct,
+    pruned,
 )
+from twinrun.shared.port.scope import Scope
 from twinrun.shared.port.writer import Order, Tensor, Writer, channels_first, keras_order
 
 _UNNAMED = ("sequential", "functional", "model")
 _IMAGE_CHANNELS = (1, 2, 3, 4)
-
-
-@dataclass
-class _Call:
-    """The nodes and inner calls of one call of a layer that gets a class."""
-
-    layer: int
-    number: int
-    items: list["Node | _Call"] = field(default_factory=list)
-
-    @property
-    def outputs(self) -> list[int]:
-        return [value for item in self.items for value in item.outputs]
-
-    @property
-    def needs(self) -> list[int]:
-        made = set(self.outputs)
-        return list(dict.fromkeys(v for item in self.items for v in item.needs if v not in made))
 
 
 class _CannotNestError(Exception):
@@ -63,7 +43,7 @@ class Translation:
     holes: list[str] = field(default_factory=list)
     _inline: set[int] = field(default_factory=set)
     _holders: dict[Any, tuple[int, ...]] = field(default_factory=dict)
-    _scopes: dict[int, "_Scope"] = field(default_factory=dict)
+    _scopes: dict[int, Scope] = field(default_factory=dict)
 
     def model(self) -> Module:
         self._inline = {0, *(at for at, layer in enumerate(self.graph.layers) if layer.inline)}
@@ -78,7 +58,7 @@ class Translation:
 
     def free_function(self, function: Function, orders: dict[int, Order] | None = None) -> Body:
         """A function outside the model. `orders` are those of its inputs that are not Keras's."""
-        scope = _Scope(self, function, Module(""), (), is_module=False)
+        scope = Scope(self, function, Module(""), (), is_module=False)
         inputs = {
             value: Local(
                 f"{name}[{key!a}]"
@@ -126,7 +106,7 @@ class Translation:
         first = self.graph.layers[0]
         name = re.sub(r"(_[\d.]+)+$", "", first.name) if first.functional else first.class_name
         module = Module("Model" if name in _UNNAMED else name, functional=first.functional)
-        scope = _Scope(self, self.graph.training, module, ())
+        scope = Scope(self, self.graph.training, module, ())
         for mode in ("training", "evaluation"):
             scope.function = function = getattr(self.graph, mode)
             given = function.inputs["inputs"]
@@ -158,7 +138,7 @@ class Translation:
 
     def _whole(
         self,
-        scope: "_Scope",
+        scope: Scope,
         inputs: dict[int, Local],
         orders: dict[int, Order],
         mode: Mode = "training",
@@ -166,7 +146,7 @@ class Translation:
         function = scope.function
         writer = _writer(scope, inputs, orders)
         ends = [*members(function.outputs), *function.added_losses]
-        self._emit(writer, scope, self._nested(function), ends, mode)
+        self._emit(writer, scope, nested(function, self._inline), ends, mode)
         writer.node = Node(operation="return", outputs=[])
         outputs = [writer.tensor(writer.resolve(Ref(each))) for each in members(function.outputs)]
         if scope.is_module:
@@ -181,30 +161,18 @@ class Translation:
         losses = [writer.resolve(Ref(each)) for each in function.added_losses]
         terms = [code("{}.sum()", each) if each.rank else each for each in losses]
         added = code(" + ".join(["{}"] * len(terms)), *terms) if terms else None
-        return _pruned(Body(list(inputs.values()), writer.steps, result, added))
-
-    def _nested(self, function: Function) -> list[Node | _Call]:
-        top = _Call(0, 0)
-        for node in (each for each in function.nodes if each.operation != "read"):
-            inside = top
-            for layer, number in (each for each in node.scope if each[0] not in self._inline):
-                last = inside.items[-1] if inside.items else None
-                if not (isinstance(last, _Call) and last.number == number):
-                    inside.items.append(last := _Call(layer, number))
-                inside = last
-            inside.items.append(node)
-        return top.items
+        return pruned(Body(list(inputs.values()), writer.steps, result, added))
 
     def _emit(
         self,
         writer: Writer,
-        scope: "_Scope",
-        items: list[Node | _Call],
+        scope: Scope,
+        items: list[Node | Call],
         ends: list[int],
         mode: Mode,
     ) -> None:
         if scope.module.functional:
-            items = list(_branch_by_branch(items, ends))
+            items = list(branch_by_branch(items, ends))
         needs = [item.needs for item in items]
         for at, item in enumerate(items):
             if isinstance(item, Node):
@@ -244,7 +212,7 @@ class Translation:
         return writer.unpack(value, writer.outputs_like(), draws=True)
 
     def _call(
-        self, writer: Writer, parent: "_Scope", item: _Call, outputs: list[int], mode: Mode
+        self, writer: Writer, parent: Scope, item: Call, outputs: list[int], mode: Mode
     ) -> None:
         layer = self.graph.layers[item.layer]
         function = parent.function
@@ -253,7 +221,7 @@ class Translation:
             name = re.sub(r"_\d+$", "", layer.name) if layer.functional else layer.class_name
             name = "Stack" if name in _UNNAMED else name
             module = Module(name, numbers=layer.settings, functional=layer.functional)
-            self._scopes[item.layer] = _Scope(self, function, module, (*parent.path, item.layer))
+            self._scopes[item.layer] = Scope(self, function, module, (*parent.path, item.layer))
         scope = self._scopes[item.layer]
         scope.function = function
         names = function.parameters.get(item.number, {})
@@ -279,7 +247,7 @@ class Translation:
         image = [each.order for each in arguments[:1] if each.order == channels_first(4)]
         results = [inner.arranged(x, image[0]) if image and x.rank == 4 else x for x in results]
         returned = code("{}", tuple(results) if len(results) > 1 else results[0])
-        body = _pruned(Body(list(inputs.values()), inner.steps, returned))
+        body = pruned(Body(list(inputs.values()), inner.steps, returned))
         scope.results = scope.results or [each.order for each in results]
         earlier = scope.module.bodies.setdefault(mode, body)
         if not earlier.is_same_as(body) or scope.results != [each.order for each in results]:
@@ -298,118 +266,10 @@ class Translation:
                 local.hint = "added_loss" if value in function.added_losses else local.hint
 
 
-@dataclass
-class _Scope:
-    """A module while it is being written: the `Owner` of its functions."""
-
-    translation: Translation
-    function: Function
-    module: Module
-    path: tuple[int, ...]
-    is_module: bool = True
-    orders: list[Order] = field(default_factory=list)
-    results: list[Order] = field(default_factory=list)
-    """This and `orders` are those of its outputs and inputs, which all its calls must have."""
-    _attributes: dict[Any, Attribute] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self.graph = self.translation.graph
-        self.arrays = self.translation.arrays
-
-    def attribute(self, key: Any, made: Attribute) -> Attribute:
-        if not (made.parameters or made.module):  # Its padding may differ from call to call.
-            key = key, str(made.constructor)
-        for variable in (each for parameter in made.parameters for each in parameter.keys):
-            if not self.graph.variables[variable].is_constant:
-                self.translation.claim(variable, self.path)
-        held = self._attributes.setdefault(key, made)
-        if str(held.constructor) != str(made.constructor):
-            raise UnsupportedError("a shared layer whose calls need different padding")
-        return held
-
-    def order_at_the_end(self, value: int) -> Order | None:
-        returned = self.is_module and value in self.function.with_logits
-        return self.translation.order_of(self.function, value) if returned else None
-
-    def finish(self) -> None:
-        """Settles where each weight is held, and lists the attributes in the order of their use."""
-        module = self.module
-        bodies = list(module.bodies.values())
-        reads = [part for body in bodies for part in body.parts() if isinstance(part, Read)]
-        replacements = {read: self._holder(read.key) for read in dict.fromkeys(reads)}
-        for body in bodies:
-            body.result = body.result.replaced(replacements)
-            body.added_losses = body.added_losses and body.added_losses.replaced(replacements)
-            for step in body.steps:
-                step.value = step.value.replaced(replacements)
-        if len(bodies) > 1 and bodies[0].is_same_as(bodies[1]):
-            del module.bodies["evaluation"]
-        module.list_attributes()
-
-    def _holder(self, key: str) -> Expression:
-        variable = self.graph.variables[key]
-        if not variable.is_constant:
-            self.translation.claim(key, self.path)
-        for attribute in self._attributes.values():
-            for parameter in (each for each in attribute.parameters if key in each.keys):
-                if len(parameter.keys) > 1 or not parameter.view:
-                    return self.translation.not_ported(
-                        f"a use of {attribute.name}'s {variable.name}"
-                    )
-                tensor = code("{}.{}", attribute, Source(parameter.name))
-                return code(parameter.view + parameter.index, tensor)
-        kind = variable.value.kind
-        dtype = None if kind == "float" else Source(f"torch.{'long' if kind == 'int' else kind}")
-        sizes = [Slot("features", size) for size in variable.value.shape] or [Slot("shape", ())]
-        made = replace(construct("torch.empty", dtype=(dtype, None)), positional=sizes)
-        owner = None if variable.layer in (None, *self.path[-1:], 0) else variable.layer
-        name = (
-            variable.name if owner is None else f"{self.graph.layers[owner].name}_{variable.name}"
-        )
-        form = "parameter" if variable.trainable else "buffer"
-        return Expression((Attribute(name, made, [Parameter("", (key,))], form=form),))  # type: ignore[arg-type]
-
-
-def _writer(scope: _Scope, inputs: dict[int, Local], orders: dict[int, Order]) -> Writer:
+def _writer(scope: Scope, inputs: dict[int, Local], orders: dict[int, Order]) -> Writer:
     writer = Writer(scope)
     for index, local in inputs.items():
         value = scope.function.values[index]
         order = orders.get(index, keras_order(len(value.shape)))
         writer.tensors[index] = Tensor(Expression((local,)), value.shape, value.kind, order)
     return writer
-
-
-def _branch_by_branch(items: Sequence[Node | _Call], ends: list[int]) -> Iterator[Node | _Call]:
-    """Keras runs a graph level by level. People write one branch to its end, then the next."""
-    makers = {value: at for at, item in enumerate(items) for value in item.outputs}
-    done = set()
-    waiting = [(makers[value], False) for value in reversed(ends) if value in makers]
-    while waiting:
-        at, is_ready = waiting.pop()
-        if at in done:
-            continue
-        if is_ready:
-            done.add(at)
-            yield items[at]
-        else:
-            before = [(makers[v], False) for v in reversed(items[at].needs) if v in makers]
-            waiting += [(at, True), *before]
-
-
-def _pruned(body: Body) -> Body:
-    """Without the steps whose results nothing needs, such as a state that is not returned."""
-    needed = {local for end in body.ends for local in end.locals}
-    kept: list[Step] = []
-    for step in reversed(body.steps):
-        if needed.intersection(step.targets):
-            needed.update(step.value.locals)
-            kept.append(step)
-
-    def masks_an_input(step: Step) -> bool:
-        given = step.value.locals
-        return step.targets[0].hint == "mask" and bool(given) and all(x.fixed for x in given)
-
-    # With its mask made first, an input's name is free for what follows.
-    kept.reverse()
-    kept.sort(key=lambda step: step.draws or not masks_an_input(step))
-    return replace(body, steps=kept)
