@@ -19,7 +19,8 @@ from twinrun.shared.train.plan import Plan
 from twinrun.shared.train.results import RunResult
 
 _MAY_CHANGE = (
-    *("train.max_steps", "train.epochs", "eval.max_samples", "compile", "data.path", "data.load"),
+    *("train.max_steps", "train.epochs", "eval.max_samples", "data.path", "data.load"),
+    *("compile", "capture"),
     *("layout.workers", "layout.servers", "layout.device", "layout.threads", "layout.share_gpus"),
     *("layout.gpu_memory_mb", "train.batch_size", "train.backward_passes"),
 )

@@ -26,7 +26,7 @@ from twinrun.shared.model.info import ModelInfo, collecting_warnings
 from twinrun.shared.model.state import TrainingState
 from twinrun.shared.train.divisor import Divisor
 from twinrun.shared.train.plan import HostBatch
-from twinrun.shared.train.replica import EvalMetrics, ReplicaSpec
+from twinrun.shared.train.replica import EvalMetrics, Execution, ReplicaSpec
 
 
 class KerasReplica:
@@ -72,6 +72,7 @@ class KerasReplica:
         self.objective = Objective(spec, passes, self.description, self.updater)
         self._evaluate = compiled(self.objective.evaluate)
         self._rates = np.empty(0)
+        self.execution = _execution_of(spec, self.model)
         self.statistics = [v for n, (v, _) in traced.weights.items() if n.endswith(STATISTICS)]
         known = {id(variable) for variable in (*self.seeds, *variables)}
         # State that is in no neutral layer, such as a `Normalization` layer's mean.
@@ -154,3 +155,17 @@ class KerasReplica:
     def peak_device_bytes(self) -> int | None:
         device = f"GPU:{self.observer.device_index}"
         return tf.config.experimental.get_memory_info(device)["peak"] if self.spec.on_gpu else None
+
+
+def _execution_of(spec: ReplicaSpec, model: keras.Model) -> Execution:
+    """Call this after the first pass: an LSTM or GRU only then knows that it runs on cuDNN."""
+    config = spec.config
+    if not (config.compile or config.capture):
+        return Execution("tf.function")
+    if not (config.compile or spec.on_gpu):
+        return Execution("tf.function", "The step is not under XLA: it does not run on a GPU.")
+    for layer in (model, *compat.sublayers(model, recursive=True)):
+        if not getattr(layer, "supports_jit", True):
+            note = f"The step is not under XLA, which the layer {layer.name} does not support."
+            return Execution("tf.function", note)
+    return Execution("xla")

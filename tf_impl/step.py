@@ -59,8 +59,9 @@ class TrainStep:
         builtin_optimizer = replica.recipe.sources["optimizer"] == "config"
         large = builtin_optimizer and replica.description.weight_count > _XLA_UPDATE_THRESHOLD
         # Horovod's ops cannot sit inside XLA, so the parts on either side are compiled apart.
-        self._accumulate = with_xla(replica.objective.accumulate, self._config.compile)
-        self._apply = with_xla(replica.updater.apply, self._config.compile or large)
+        xla = replica.execution.mode == "xla"
+        self._accumulate = with_xla(replica.objective.accumulate, xla)
+        self._apply = with_xla(replica.updater.apply, xla or large)
         self._run_pass = compiled(self._pass)
         self._run_last_pass = compiled(self._last_pass)
         self._run_update = compiled(self._update)

@@ -120,3 +120,18 @@ def as_wrapped_by_scheduler(step: Any) -> Any:
     """Marks a replacement of `Optimizer.step`, or a scheduler would warn of it or wrap it."""
     step._wrapped_by_lr_sched = True
     return step
+
+
+def observed_operators(on_call: Callable[..., None]) -> AbstractContextManager[Any]:
+    """Gives `on_call` each ATen operator that runs, with its arguments, keywords and result."""
+    base = _require(torch, "utils._python_dispatch.TorchDispatchMode")
+
+    class Observer(base):  # type: ignore[misc,valid-type]
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            result = func(*args, **kwargs or {})
+            on_call(func, args, kwargs or {}, result)
+            return result
+
+    return Observer()

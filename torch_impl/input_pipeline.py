@@ -1,7 +1,7 @@
 """Turns a batch into tensors on the model's device."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -35,6 +35,16 @@ def from_host(batch: HostBatch, device: torch.device) -> DeviceBatch:
     return DeviceBatch(tensors(batch.examples, device), [to_device(each, device) for each in masks])
 
 
+class HostDataset:
+    """Makes each batch and its masks on the host, and sends them whole."""
+
+    def send(self, batch: Batch, device: torch.device) -> Any:
+        return from_host(batch.arrays, device)
+
+    def assemble(self, sent: DeviceBatch) -> DeviceBatch:
+        return sent
+
+
 class DeviceDataset:
     """Holds the training set and the dropout masks on the device, so that only indices travel."""
 
@@ -54,8 +64,11 @@ class DeviceDataset:
             for site in (sites if spec.config.dropout == "shared" else ())
         ]
 
-    def __call__(self, batch: Batch, device: torch.device) -> DeviceBatch:
-        rows, *starts = to_device(batch.indices, device)
+    def send(self, batch: Batch, device: torch.device) -> Any:
+        return to_device(batch.indices, device)
+
+    def assemble(self, sent: Tensor) -> DeviceBatch:
+        rows, *starts = sent
         pairs = zip(self._arrays, self._dtypes, strict=True)
         examples = self._data.train.nested(array[rows].to(dtype) for array, dtype in pairs)
         if self._data.is_scaled:

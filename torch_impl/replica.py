@@ -36,7 +36,7 @@ from twinrun.shared.model.optimizer import runs_train_step
 from twinrun.shared.model.state import TrainingState
 from twinrun.shared.train.divisor import Divisor
 from twinrun.shared.train.plan import HostBatch
-from twinrun.shared.train.replica import EvalMetrics, ReplicaSpec
+from twinrun.shared.train.replica import EvalMetrics, Execution, ReplicaSpec
 
 _NATIVE = "torch/model/"
 """Starts the checkpoint name of a tensor that is saved under its name in PyTorch."""
@@ -82,6 +82,7 @@ class TorchReplica:
         self.recipe = self._builder.recipe
         self.updater = self._builder.updater
         self._hooks = self._builder.hooks
+        self.execution = Execution("eager")
         self._sparse_tables: set[Tensor] = set()
         if self._step_advice:
             self._builder.skip_training_step(self._step_advice)
@@ -122,11 +123,13 @@ class TorchReplica:
             run_notes=self._notes + self._divisor_notes,
         )
 
-    def update(self, step: int, planned_rate: float) -> float:
+    def update(
+        self, step: int, planned_rate: float, apply: Callable[[], None] | None = None
+    ) -> float:
         """Applies the gradients, and returns the learning rate that it used."""
         for group in self.updater.optimizer.param_groups if self.recipe.follows_plan else ():
             group["lr"] = planned_rate
-        return self.updater.update(step)
+        return self.updater.update(step, apply)
 
     def before_backward(self, step: int) -> None:
         self._hooks.before_backward(self.updater.optimizer, step)

@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -60,16 +60,25 @@ class Updater:
         """Remembers a step's learning rates, which the scheduler changes after it."""
         self._last_rates = self.rates()
 
-    def update(self, step: int) -> float:
+    def set_rates(self, rates: Sequence[float | Tensor]) -> None:
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
+
+    def apply(self) -> None:
+        """Clips the gradients, and steps the optimizer."""
+        if self.hooks and not self.hooks.deferred:
+            self.hooks.before_update(self.optimizer)
+        if self.hooks:
+            self.hooks.step(self.optimizer)
+        else:
+            self.optimizer.step()
+
+    def update(self, step: int, apply: Callable[[], None] | None = None) -> float:
+        """Returns the first group's learning rate. `apply` stands in for the method."""
         rate = self.rates()[0]
         if self._accumulator.add(step):
             self.record_rates()
-            if self.hooks and not self.hooks.deferred:
-                self.hooks.before_update(self.optimizer)
-            if self.hooks:
-                self.hooks.step(self.optimizer)
-            else:
-                self.optimizer.step()
+            (apply or self.apply)()
         self._advance_schedule(step)
         if self.hooks:
             self.hooks.after_batch(self.optimizer, step)

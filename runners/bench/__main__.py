@@ -59,7 +59,8 @@ def command(command_line: CommandLine, launcher: Launcher) -> ExitStatus:
         if measurements:
             passes = config.train.backward_passes
             rows = list(summary.rows_of(measurements, parity, frameworks[0], passes))
-            _report(experiment, folder, rows, findings, failures)
+            warnings = summary.unequal_settings(rows) + summary.execution_notes(measurements)
+            _report(experiment, folder, rows, warnings, findings, failures)
     if failures:
         raise RunError("\n".join(failures))
     return ExitStatus.PARITY_FAILED if "fail" in parity.values() else ExitStatus.OK
@@ -128,11 +129,15 @@ def _measure(
 
 
 def _report(
-    experiment: Experiment, folder: Path, rows: list[Row], findings: list[str], failures: list[str]
+    experiment: Experiment,
+    folder: Path,
+    rows: list[Row],
+    warnings: list[str],
+    findings: list[str],
+    failures: list[str],
 ) -> None:
     from runners.report.pages import write_bench_report  # Slow to import.
 
-    unequal = summary.unequal_settings(rows)
     result = summary.BenchResult(
         command="bench",
         experiment=experiment.config.name,
@@ -140,7 +145,7 @@ def _report(
         rows=rows,
         findings=findings,
         failures=failures,
-        warnings=experiment.warnings + unequal,
+        warnings=experiment.warnings + warnings,
         environments={name: experiment.provenance(name) for name in experiment.frameworks},
     )
     run_folder.write_result(folder, result)
@@ -148,7 +153,7 @@ def _report(
     write_bench_report(folder, experiment.config, result)
     console.print_table(summary.table(result))
     console.print_notes("parity", findings)
-    console.print_notes("warning", unequal)
+    console.print_notes("warning", warnings)
     console.out.print(f"Report: {folder / run_folder.REPORT}")
 
 

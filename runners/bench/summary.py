@@ -49,6 +49,7 @@ class Row:
     device: str
     transport: str
     batches_made_on: str
+    execution: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +110,7 @@ def rows_of(
             device=jobs[0].layout.device,
             transport=replies[0].transport,
             batches_made_on=replies[0].batches_made_on,
+            execution=replies[0].execution,
         )
 
 
@@ -123,6 +125,7 @@ def table(result: BenchResult) -> list[list[str]]:
         return {
             "framework": row.framework,
             "layout": case_label(row),
+            "step": row.execution or "-",
             "parity": "FAILED" if row.parity == "fail" else row.parity,
             "samples/s": f"{row.samples_per_second_median:,.0f} ({low:,.0f}-{high:,.0f})",
             f"against {result.frameworks[0]}": ratio + (row.comparison or "-"),
@@ -150,6 +153,12 @@ def unequal_settings(rows: list[Row]) -> list[str]:
                 each = ", ".join(f"{value} for {framework}" for framework, value in values.items())
                 warnings.append(f"At {label}, {name} differs: {each}.")
     return warnings
+
+
+def execution_notes(measurements: Measurements) -> list[str]:
+    """Says which frameworks did not run as `capture` or `compile` asked."""
+    notes = ((name, jobs[0].reply.execution_note) for (_, name), jobs in measurements.items())
+    return [f"{name}: {note}" for name, note in dict.fromkeys(notes) if note]
 
 
 def as_csv(rows: list[Row]) -> str:

@@ -91,4 +91,5 @@ def _facts(side: Provenance) -> dict[str, object]:
         facts["gpu"] = side.gpu.name + (", shared" if side.gpu.shared else "")
     if isinstance(side, Performance):
         facts["batches and masks made on"] = side.batches_made_on
+        facts["step"] = side.execution or "not recorded"
     return facts | side.versions | {"data": side.data_sha256[:16]}

@@ -305,6 +305,8 @@ class Config:
     """Use TF32 on a GPU, for matrix products and convolutions on both sides."""
     compile: bool = False
     """Compile with XLA or `torch.compile`."""
+    capture: bool = False
+    """On a GPU, run each step as CUDA graphs in PyTorch and under XLA in Keras, where it can be."""
     semantics: Literal["keras", "native"] = "keras"
     """`native` gives PyTorch its own optimizers, BatchNorm and initial weights."""
     dropout: Literal["shared", "native"] = "shared"

@@ -191,7 +191,7 @@ class Recorder:
             eval=self._evaluation,
             train_seconds=self.clock.train_seconds,
             initializers=self._initializers,
-            notes=info.notes + averaging,
+            notes=info.notes + averaging + [*filter(None, [self._replica.execution.note])],
         )
 
     def performance(self, steps: int) -> results.Performance:
@@ -214,6 +214,8 @@ class Recorder:
             batches_made_on="device" if self._replica.data_on_device else "host",
             code_sha256=self._spec.factories.hashes(),
             steps=steps,
+            execution=self._replica.execution.mode,
+            execution_note=self._replica.execution.note,
         )
 
     def _throughput(self, window: Window) -> float:

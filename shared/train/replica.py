@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -97,6 +97,15 @@ class EvalMetrics(NamedTuple):
     """A regression's mean squared error, whatever its loss; otherwise 0."""
 
 
+class Execution(NamedTuple):
+    """How the steps run, and why that is not as `capture` or `compile` asked."""
+
+    mode: Literal[
+        "eager", "torch.compile", "cuda graph", "cuda graph, eager update", "tf.function", "xla"
+    ]
+    note: str | None = None
+
+
 class Trainable(Protocol):
     """A replica as the training loop sees it."""
 
@@ -110,6 +119,9 @@ class Trainable(Protocol):
     @property
     def data_on_device(self) -> bool:
         """Whether it holds the training set on its device, and cuts batches and masks there."""
+
+    @property
+    def execution(self) -> Execution: ...
 
     def info(self, *, with_spec: bool = False) -> ModelInfo:
         """Describes the model. `with_spec` adds `Recipe.optimizer_spec`, which is slow to make."""

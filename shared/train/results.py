@@ -74,6 +74,9 @@ class Performance:
     batches_made_on: str
     code_sha256: dict[str, str]
     steps: int
+    execution: str | None = None
+    """Rank 0's `Execution.mode`. An older result has none."""
+    execution_note: Omittable[str] = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,6 +29,7 @@ class StepMetrics:
 
 PendingMetrics = Callable[[], StepMetrics]
 """Returns a step's metrics. On a GPU, the call blocks until the step has finished."""
+Step = Callable[[Batch, Intercept | None], PendingMetrics]
 
 
 class StepLoop(Protocol):
@@ -49,7 +50,7 @@ class StepLoop(Protocol):
         """Returns the worker's reply to the command."""
 
 
-def take_steps(loop: StepLoop, step: Callable[[Batch, Intercept | None], PendingMetrics]) -> None:
+def take_steps(loop: StepLoop, step: Step) -> None:
     for number in loop.steps:
         batch = loop.begin(number)
         if not loop.end(batch, step(batch, loop.intercept)):

@@ -269,3 +269,19 @@ def fed_from_the_device():
 
     ReplicaSpec.data_on_device = True
     return tiny()
+
+
+class NoXla(layers.Layer):
+    """Says so only once it is called, as an LSTM does when it finds cuDNN."""
+
+    def call(self, x):
+        self.supports_jit = False
+        with tf.control_dependencies([tf.strings.length(tf.strings.as_string(tf.timestamp()))]):
+            return tf.identity(x)
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+def without_xla():
+    return _small(layers.Dense(16), NoXla(name="no_xla"))

@@ -74,7 +74,7 @@ class _MirroredStepper:
         compat.disable_gradient_allreduce(compat.unwrapped(replica.updater.optimizer))
         dataset = self._strategy.distribute_datasets_from_function(lambda _: self._dataset(loops))
         self.elements = iter(dataset)
-        self._run_passes = with_xla(self._passes, self._config.compile)
+        self._run_passes = with_xla(self._passes, replica.execution.mode == "xla")
         self.run_gradients = compiled(self._gradients)
         self.run_update = compiled(self._update)
         self.run_both = compiled(lambda batch, *rest: self._update(*self._gradients(batch), *rest))

@@ -46,6 +46,23 @@ def _average(averages: Tensors, gradients: Tensors, rho: float) -> None:
     foreach.add_(averages, gradients, alpha=1 - rho)
 
 
+def _subtract(targets: Tensors, changes: Tensors, rate: float | Tensor) -> None:
+    """Subtracts `rate` times the changes. In a CUDA graph the rate is a tensor."""
+    if isinstance(rate, Tensor):
+        foreach.sub_(targets, foreach.mul(changes, rate.to(targets[0].dtype)))
+    else:
+        foreach.sub_(targets, changes, alpha=rate)
+
+
+def _subtract_quotients(
+    targets: Tensors, numerators: Tensors, denominators: Tensors, rate: float | Tensor
+) -> None:
+    if isinstance(rate, Tensor):
+        numerators = foreach.mul(numerators, rate.to(targets[0].dtype))
+        rate = 1.0
+    foreach.addcdiv_(targets, numerators, denominators, -rate)
+
+
 class SGD(KerasOptimizer):
     """Keras's SGD. The rate is inside the velocity, so a new rate affects new gradients only."""
 
@@ -68,10 +85,10 @@ class SGD(KerasOptimizer):
         if momentum:
             velocities = slots["momentum"]
             foreach.mul_(velocities, momentum)
-            foreach.sub_(velocities, gradients, alpha=rate)
+            _subtract(velocities, gradients, rate)
             foreach.add_(parameters, velocities, alpha=momentum if group["nesterov"] else 1)
         if group["nesterov"] or not momentum:
-            foreach.sub_(parameters, gradients, alpha=rate)
+            _subtract(parameters, gradients, rate)
 
 
 class Adam(KerasOptimizer):
@@ -98,29 +115,31 @@ class Adam(KerasOptimizer):
 
     def _update(self, group: Group, parameters: Tensors, gradients: Tensors, slots: Slots) -> None:
         step = self.count_update(parameters)
-        correction = math.sqrt(1 - as_keras_rounds(group["beta_2"]) ** step)
+        unbiased: Any = 1 - as_keras_rounds(group["beta_2"]) ** step
+        correction = unbiased.sqrt() if isinstance(unbiased, Tensor) else math.sqrt(unbiased)
         correction /= 1 - as_keras_rounds(group["beta_1"]) ** step
         for lists in split_by_sparsity(parameters, gradients, *slots.values()):
             _adam(group, group["lr"] * correction, *lists)
 
 
-def _adam(group: Group, rate: float, *lists: Tensors) -> None:
+def _adam(group: Group, rate: float | Tensor, *lists: Tensors) -> None:
     weights, gradients, momenta, velocities, *amsgrad = lists
     max_velocities = amsgrad[0] if amsgrad else []
-    if gradients[0].is_sparse:  # The fused kernel could only square a token's summed gradient.
+    # The fused kernel could only square a token's summed gradient, and reads a tensor as float32.
+    if gradients[0].is_sparse or (isinstance(rate, Tensor) and weights[0].dtype == torch.float64):
         _average(momenta, gradients, group["beta_1"])
         average_squares(velocities, gradients, group["beta_2"])
         if amsgrad:
             foreach.maximum_(max_velocities, velocities)
         roots = foreach.sqrt(max_velocities or velocities)
         foreach.add_(roots, group["epsilon"])
-        foreach.addcdiv_(weights, momenta, roots, -rate)
+        _subtract_quotients(weights, momenta, roots, rate)
         return
     # At a huge step count the kernel's bias correction is 1. Keras's is in `rate` already.
     steps = [torch.full((), 1e30, dtype=torch.float32, device=weights[0].device)] * len(weights)
     fused_adam_(
         *(weights, gradients, momenta, velocities, max_velocities, steps),
-        lr=rate,
+        lr=rate.float() if isinstance(rate, Tensor) else rate,
         beta1=group["beta_1"],
         beta2=group["beta_2"],
         weight_decay=0.0,
@@ -164,7 +183,7 @@ class Adamax(KerasOptimizer):
             _average(momenta, grads, group["beta_1"])
             foreach.mul_(norms, group["beta_2"])
             foreach.maximum_(norms, magnitudes(grads, weights))
-            foreach.addcdiv_(weights, momenta, foreach.add(norms, group["epsilon"]), -rate)
+            _subtract_quotients(weights, momenta, foreach.add(norms, group["epsilon"]), rate)
 
 
 class Nadam(KerasOptimizer):
@@ -226,7 +245,7 @@ class Adagrad(KerasOptimizer):
             add_squares(squares, grads)
             factors = list(foreach.add(squares, group["epsilon"]))
             foreach.rsqrt_(factors)
-            foreach.sub_(weights, products(factors, grads), alpha=group["lr"])
+            _subtract(weights, products(factors, grads), group["lr"])
 
 
 class Adadelta(KerasOptimizer):
@@ -255,7 +274,7 @@ class Adadelta(KerasOptimizer):
             foreach.sqrt_(factors)
             changes = products(factors, grads)
             average_squares(deltas, changes, rho)
-            foreach.sub_(weights, changes, alpha=group["lr"])
+            _subtract(weights, changes, group["lr"])
 
 
 class RMSprop(KerasOptimizer):

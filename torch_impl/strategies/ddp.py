@@ -7,6 +7,7 @@ from torch import Tensor, distributed
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
+from torch_impl.capture.step import captured_if_asked
 from torch_impl.gradients import gathered
 from torch_impl.replica import TorchReplica
 from torch_impl.step import TrainStep
@@ -55,6 +56,8 @@ class TorchGroup:
 class DdpStep(TrainStep):
     """Has DDP sum each bucket of gradients during the backward pass."""
 
+    reduces_in_backward = True
+
     def __init__(self, replica: TorchReplica, ddp: DistributedDataParallel, group: Group) -> None:
         super().__init__(replica)
         self._group = group
@@ -96,4 +99,4 @@ def fit(replica: TorchReplica, group: Group, loop: StepLoop) -> None:
         step.objective = ddp
     else:
         step = TrainStep(replica)
-    take_steps(loop, step)
+    take_steps(loop, captured_if_asked(step))

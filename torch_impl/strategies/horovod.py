@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torch_impl.capture.step import captured_if_asked
 from torch_impl.compat import foreach
 from torch_impl.gradients import gathered, gradient_of
 from torch_impl.optimizers import flat_view
@@ -39,6 +40,10 @@ class HorovodStep(TrainStep):
 
     def last_backward(self, total: Tensor, extras: Tensor) -> None:
         self.backward(total)
+        for parameter in self.replica.parameters:
+            gradient_of(parameter)  # Zeros for a weight that only other workers may reach.
+
+    def allreduce(self, extras: Tensor) -> None:
         self.wait_began = self.now()
         gradients = []
         for parameter in self.replica.parameters:
@@ -67,6 +72,7 @@ def build(spec: ReplicaSpec, group: Group) -> TorchReplica:
 
 def fit(replica: TorchReplica, group: Group, loop: StepLoop) -> None:
     if isinstance(group, TorchHorovodGroup):
-        take_steps(loop, HorovodStep(replica, group))
+        step: TrainStep = HorovodStep(replica, group)
     else:
-        take_steps(loop, TrainStep(replica))
+        step = TrainStep(replica)
+    take_steps(loop, captured_if_asked(step))

@@ -6,6 +6,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from torch.optim import Optimizer
 
+from torch_impl.capture.step import captured_if_asked
 from torch_impl.replica import TorchReplica
 from torch_impl.step import TrainStep
 from torch_impl.strategies.ddp import DDP_OPTIONS, DdpStep, build, join
@@ -55,10 +56,11 @@ class _Module(LightningModule):
     def on_train_start(self) -> None:
         wrapped = self.trainer.strategy.model
         if isinstance(wrapped, torch.nn.parallel.DistributedDataParallel):
-            self._train_step: TrainStep = DdpStep(self._replica, wrapped, self._group)
+            step: TrainStep = DdpStep(self._replica, wrapped, self._group)
         else:
-            self._train_step = TrainStep(self._replica)
-        self._train_step.backward = self.manual_backward
+            step = TrainStep(self._replica)
+        step.backward = self.manual_backward
+        self._train_step = captured_if_asked(step)
 
     def training_step(self, step: int) -> None:
         batch = self._loop.begin(step)

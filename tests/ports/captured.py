@@ -1,0 +1,75 @@
+"""Models for `capture=true`. Loading this file gives the worker CUDA graphs on the CPU."""
+
+import random
+
+import cpu_graph
+import numpy as np
+import torch
+from torch import nn
+
+from torch_impl import layers, models
+from torch_impl.capture import cuda
+from twinrun.shared.train.replica import ReplicaSpec
+
+cpu_graph.install()
+
+
+def built_in(name):
+    ReplicaSpec.data_on_device = True
+    return getattr(models, name)()
+
+
+def small(on_device=True):
+    ReplicaSpec.data_on_device = on_device
+    return nn.Sequential(
+        *(nn.Conv2d(1, 4, 5, stride=3, bias=False), layers.BatchNorm(4), nn.ReLU()),
+        *(nn.Dropout(0.25), layers.Flatten(), nn.Linear(256, 10)),
+    )
+
+
+def torch_adam(model):
+    optimizer = torch.optim.Adam(model.parameters())
+    return optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 8)
+
+
+def _counts(module, outputs):
+    module.calls += 1
+    return outputs * (1 if module.calls < 14 else 2)
+
+
+def _anneals(module, outputs, calls=[]):  # noqa: B006
+    calls.append(None)
+    return outputs / len(calls)
+
+
+def _carries(module, outputs):
+    module.level = 0.5 * module.level + outputs.detach().mean()
+    return outputs + module.level * torch.arange(10)
+
+
+HABITS = {
+    "counts": _counts,
+    "anneals": _anneals,
+    "carries": _carries,
+    "branches": lambda _, outputs: outputs if outputs.sum() > 0 else -outputs,
+    "selects": lambda _, outputs: outputs * outputs[outputs > 0].mean(),
+    "draws": lambda _, outputs: outputs * (2 if random.random() < 0.1 else 1),
+    "converts": lambda _, outputs: outputs * torch.from_numpy(np.arange(10.0)),
+}
+
+
+def unrepeatable(habit):
+    model = small()
+    model.calls = 0
+    model.level = torch.zeros(())
+    model.register_forward_hook(lambda module, _, outputs: HABITS[habit](module, outputs))
+    return model
+
+
+def refused_by_cuda():
+    def refuse(function):
+        cpu_graph.capture(function)
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    cuda.capture = refuse
+    return small()
