@@ -4,15 +4,17 @@ import os
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from rich import box, progress
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from runners.events import Events
+from runners.launch.launcher import Launcher
 from twinrun.shared.train.plan import Plan
 from twinrun.shared.train.results import StepRow
 from twinrun.shared.train.run_folder import MetricsTail, parse_row
@@ -41,6 +43,21 @@ def print_verdict(summary: str, warnings: list[str], notes: list[str], report: P
     print_notes("warning", warnings)
     print_notes("note", notes)
     out.print(f"Report: {report}")
+
+
+class _Stages:
+    """The progress line of a launcher's jobs. Rich renders it anew at each refresh."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+
+    def __rich__(self) -> Text:
+        jobs = self._launcher.running
+        return Text("; ".join(f"{each.job.config.framework}: {each.stage}" for each in jobs))
+
+
+def showing_stages(launcher: Launcher) -> AbstractContextManager[object]:
+    return status.status(_Stages(launcher), refresh_per_second=5)
 
 
 def progress_bar(*, transient: bool = False) -> progress.Progress:

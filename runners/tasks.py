@@ -88,6 +88,8 @@ def _in_group(job: Job, strategy: Strategy[Any, Any], group: Group, rank: int) -
 def _execute(job: Job, strategy: Strategy[Any, Any], group: Group) -> object:
     if job.task == "allreduce":
         return AllreduceReply(group.sum(group.rank + 1.0), group.transport)
+    if job.task == "replay":
+        job = _guided_by_reference(job, group.rank)
     spec = _spec(job, group.rank)
     if job.task in ("inputs", "signature"):
         return _module(job, "input_spec").read_signature(spec, with_targets=job.task == "signature")
@@ -97,6 +99,7 @@ def _execute(job: Job, strategy: Strategy[Any, Any], group: Group) -> object:
         return _module(job, "port.export").export(spec, job.reference)
     if job.task == "fit":
         return _module(job, "script.up_to_fit").read_fit(spec, job.reference)
+    job.report("building the model", group.rank)
     replica = _build(job, strategy, spec, group)
     if job.task == "describe":
         if job.start_from:
@@ -115,6 +118,17 @@ def _execute(job: Job, strategy: Strategy[Any, Any], group: Group) -> object:
     if loop.steps:
         strategy.fit(replica, group, loop)
     return loop.finish()
+
+
+def _guided_by_reference(job: Job, rank: int) -> Job:
+    """A PyTorch candidate goes by a Keras reference's layers, optimizer and loss."""
+    from twinrun.shared.parity.tracing.stream import TraceStream
+
+    importlib.import_module("twinrun.shared.parity.tracing.replay")  # Rather than sit idle.
+    start = TraceStream(job, rank).start()
+    if (side_of(start.framework), side_of(job.config.framework)) != ("tf", "torch"):
+        return job
+    return replace(job, guide=start.info.description, keras_recipe=start.info.recipe)
 
 
 def _module(job: Job, name: str) -> ModuleType:

@@ -54,6 +54,7 @@ def work(scratch: Path, rank_info: RankInfo) -> Outcome:
             watchdog.allow_set_up()
             if cores := job.place(rank).cores:
                 os.sched_setaffinity(0, cores)
+            job.report("importing", rank)
             reply = run_task(job, rank_info, load_strategy(job, rank), watchdog)
             outcome = Outcome(rank, to_json(reply))
         except Exception as error:

@@ -67,6 +67,9 @@ class ForkingLauncher(Launcher):
         super().__init__(RankInfo())
         self._agents[0].local_agent = _ForkingAgent(forking)
 
+    def can_run_together(self, config):
+        return False
+
     def command(self, name, *arguments):
         module = importlib.import_module(f"runners.{name}")
         if hasattr(module, "__path__"):

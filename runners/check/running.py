@@ -1,4 +1,4 @@
-"""Runs a check: the reference records its steps, and then each other framework replays them."""
+"""Runs a check: the reference records its steps, and each other framework replays them."""
 
 import shutil
 from collections.abc import Callable
@@ -9,9 +9,10 @@ from typing import TypeVar
 from runners import console, output
 from runners.check.result import CheckedPort, CheckedSide, CheckResult, summary_lines
 from runners.experiment import Experiment
+from runners.launch.launcher import JobResult
 from runners.verdicts import overall
 from twinrun.shared.config.schema import Framework, Precision, side_of
-from twinrun.shared.distributed.job import Task
+from twinrun.shared.distributed.job import Job, Task
 from twinrun.shared.errors import Float64UnavailableError
 from twinrun.shared.parity.scope import scope_of
 from twinrun.shared.parity.tolerances import Rounding
@@ -46,40 +47,54 @@ def float32_warning() -> str:
     )
 
 
+def _run_sides(experiment: Experiment, folder: Path) -> dict[Framework, JobResult[CheckReply]]:
+    """Where it can, the first candidate runs beside the reference. Others follow one by one."""
+    launcher = experiment.launcher
+    first = experiment.frameworks[0]
+
+    def job(framework: Framework) -> Job:
+        config = replace(experiment.config, framework=framework)
+        subfolder = folder / framework
+        start = experiment.start_from(config, subfolder) if framework == first else None
+        if side_of(first) == side_of(framework) == "torch":  # Else the trace has that recipe.
+            experiment.read_keras_recipe(subfolder)
+        task: Task = "record" if framework == first else "replay"
+        traces = folder / output.REFERENCE
+        return experiment.job(task, config, subfolder, start_from=start, reference=traces)
+
+    recording, *replays = map(job, experiment.frameworks)
+    with console.showing_stages(launcher):
+        if launcher.can_run_together(recording.config):
+            done = launcher.run_together(recording, replays.pop(0), CheckReply)
+        else:
+            done = [launcher.run(recording, CheckReply)]
+        experiment.infos[side_of(first)] = done[0].reply.info
+        done += [launcher.run(each, CheckReply) for each in replays]
+    return dict(zip(experiment.frameworks, done, strict=True))
+
+
 def _check_in(
     precision: Precision, experiment: Experiment, folder: Path, warnings: list[str]
 ) -> CheckResult:
-    traces = folder / output.REFERENCE
-
-    def run(task: Task, framework: Framework) -> tuple[CheckReply, CheckedSide]:
-        config = replace(experiment.config, framework=framework, precision=precision)
-        subfolder = folder / framework
-        start = experiment.start_from(config, subfolder) if task == "record" else None
-        if side_of(framework) == "torch":
-            experiment.read_keras_recipe(subfolder)
-        job = experiment.job(task, config, subfolder, start_from=start, reference=traces)
-        with console.status.status(f"Stepping {framework}"):
-            done = experiment.launcher.run(job, CheckReply)
-        return done.reply, CheckedSide(
-            code_sha256=done.reply.code_sha256,
-            transport=done.reply.transport,
-            lost=done.lost,
-            **vars(done.layout),
-            **vars(experiment.provenance(framework)),
-        )
-
+    config = replace(experiment.config, precision=precision)
     first, *others = experiment.frameworks
-    ports: dict[Framework, CheckedPort] = {}
     try:
-        recorded, reference = run("record", first)
-        experiment.infos[side_of(first)] = recorded.info
-        infos = {side_of(first): recorded.info}
-        for name in others:
-            replayed, side = run("replay", name)
-            infos[side_of(name)] = replayed.info
-            ports[name] = CheckedPort(**vars(replayed.verdict), **vars(side))
+        done = _run_sides(replace(experiment, config=config), folder)
     finally:
-        shutil.rmtree(traces, ignore_errors=True)
+        shutil.rmtree(folder / output.REFERENCE, ignore_errors=True)
+    sides = {
+        name: CheckedSide(
+            code_sha256=each.reply.code_sha256,
+            transport=each.reply.transport,
+            lost=each.lost,
+            **vars(each.layout),
+            **vars(experiment.provenance(name)),
+        )
+        for name, each in done.items()
+    }
+    recorded = done[first].reply
+    infos = {side_of(name): each.reply.info for name, each in done.items()}
+    ports = {n: CheckedPort(**vars(done[n].reply.verdict), **vars(sides[n])) for n in others}
     if precision == "float32":
         warnings.append(float32_warning())
     samples = recorded.samples, len(experiment.data.train)
@@ -99,7 +114,7 @@ def _check_in(
         accepted=list(dict.fromkeys(each for port in every for each in port.accepted)),
         warnings=[*warnings, *dict.fromkeys(each for port in every for each in port.warnings)],
         notes=[*experiment.data.notes, *dict.fromkeys(n for port in every for n in port.notes)],
-        reference=reference,
+        reference=sides[first],
         ports=ports,
     )
     return replace(result, summary="\n".join(summary_lines(result)))

@@ -37,6 +37,8 @@ class PollResult:
     outcomes: list[Outcome]
     training: list[int]
     agent_time: float
+    stage: str = ""
+    """What rank 0 is doing, if it runs here and has said."""
 
 
 @dataclass(frozen=True)
@@ -156,7 +158,9 @@ class Agent:
             self._sampled_at = now
             used = {uuid for rank in self._ranks for uuid in job.place(rank).gpus}
             self._gpu_samples += [gpu for gpu in visible_gpus() if gpu.uuid in used]
-        return PollResult(list(outcomes.values()), training, now)
+        marker = job.marker("stage", 0)
+        stage = marker.read_text() if marker.exists() else ""
+        return PollResult(list(outcomes.values()), training, now, stage)
 
     def request_stop(self) -> None:
         """Sends SIGTERM to the ranks that are training, which then checkpoint and exit."""

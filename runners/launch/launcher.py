@@ -4,10 +4,11 @@ Under an external launcher (horovodrun, mpirun, srun, torchrun), only rank 0 run
 Every other rank serves it as an agent.
 """
 
+import copy
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
@@ -18,7 +19,7 @@ from runners.launch.agent import Agent
 from runners.launch.host_info import LOOPBACK, Gpu, HostInfo, is_this_host
 from runners.launch.placement import busy_gpu_warnings, place, place_manual_task
 from runners.launch.rpc import AgentClient
-from runners.launch.supervision import RanksByAgent, supervise
+from runners.launch.supervision import RanksByAgent, RunningJob, supervise
 from twinrun.shared.config.hosts import slots_by_host
 from twinrun.shared.config.schema import Config, Framework, uses_horovod
 from twinrun.shared.data.made_up import Signature
@@ -53,6 +54,8 @@ class Launcher:
         self._agents = [AgentClient(), *other_ranks]
         self._hosts: list[HostInfo] = []
         """One for each agent, in the same order."""
+        self.running: list[RunningJob] = []
+        """The jobs that run now, or that ran last."""
         self._signals: list[int] = []
         self._verified: tuple[Config, list[Framework], dict[str, str]] | None = None
         self._signature: Signature | None = None
@@ -125,22 +128,55 @@ class Launcher:
 
         A command's `only_job` may use the MPI session of mpirun, which serves Horovod only once.
         """
-        if self._signals:  # The signal came too late to stop the previous job.
-            raise KeyboardInterrupt
-        self._reconnect()
         try:
-            job, ranks = self._assign_ranks(job)
-            self._start(job, ranks, in_process=only_job and self._can_use_mpi(job.config))
-            reply, lost = supervise(job, ranks, self._signals)
+            running = self._launch(job, in_process=only_job and self._can_use_mpi(job.config))
+            self.running = [running]
+            supervise(self.running, self._signals, on_end=lambda _: None)
         finally:
             samples = self._stop(job)
-        validated = from_json(reply_type, reply, f"The reply to a {job.task} job")
-        return JobResult(validated, self._layout(job, samples), lost)
+        return self._result(running, reply_type, samples)
+
+    def can_run_together(self, config: Config) -> bool:
+        """An agent runs one job at a time, and only this host can be given a second agent.
+
+        On a GPU, the two might not fit, or the card may admit only one process.
+        """
+        return len(self._agents) == 1 and config.layout.device == "cpu"
+
+    def run_together(self, first: Job, second: Job, kind: type[Reply]) -> list[JobResult[Reply]]:
+        """Runs two jobs at once. `second` may wait for files of `first` until that has ended."""
+        other = copy.copy(self)
+        other._agents = [AgentClient(self._agents[0].name, self._agents[0].slots)]
+        with ExitStack() as stack:
+            stack.callback(self._stop, first)
+            stack.callback(other.shutdown)
+            self.running = [leading := self._launch(first)]
+            started = self._agents[0].local_agent.job
+            assert started
+            self.running.append(other._launch(replace(second, runs_beside=started.scratch)))
+
+            def on_end(ended: RunningJob) -> None:
+                (self if ended is leading else other)._stop(ended.job)
+
+            supervise(self.running, self._signals, on_end)
+        return [self._result(each, kind, []) for each in self.running]
 
     def shutdown(self, last_message: object = None) -> None:
         """Closes every agent. `rpc.serve` returns `last_message` in the remote ones."""
         for agent in self._agents:
             agent.close(last_message)
+
+    def _launch(self, job: Job, *, in_process: bool = False) -> RunningJob:
+        if self._signals:  # The signal came too late to stop the previous job.
+            raise KeyboardInterrupt
+        self._reconnect()
+        job, ranks = self._assign_ranks(job)
+        self._start(job, ranks, in_process)
+        return RunningJob(job, ranks)
+
+    def _result(self, ended: RunningJob, kind: type[Reply], samples: list[Gpu]) -> JobResult[Reply]:
+        reply = from_json(kind, ended.reply, f"The reply to a {ended.job.task} job")
+        return JobResult(reply, self._layout(ended.job, samples), ended.lost)
 
     def _compare_hosts(self) -> None:
         assert self._verified

@@ -68,6 +68,8 @@ class Job:
     """The checkpoint to resume from."""
     reference: Path | None = None
     """The folder that `record` fills and `replay` reads, or that `convert`'s two sides share."""
+    runs_beside: Path | None = None
+    """For `replay`: the `scratch` of a `record` job, which exists for as long as that runs."""
     keras_recipe: Recipe | None = None
     """The Keras model's optimizer and loss, for a PyTorch model that declares none."""
     guide: Description | None = None
@@ -98,9 +100,14 @@ class Job:
     def log(self, rank: int) -> Path:
         return self.folder / "logs" / f"rank-{rank}.log"
 
-    def marker(self, what: Literal["pid", "training", "status"], rank: int | str) -> Path:
-        """The file that holds a rank's pid or exit status, or exists once it is training."""
+    def marker(self, what: Literal["pid", "training", "status", "stage"], rank: int | str) -> Path:
+        """The file that holds a rank's pid, exit status or stage, or exists once it is training."""
         return self.scratch / f"{what}-{rank}"
+
+    def report(self, stage: str, rank: int) -> None:
+        """Says what the job is doing, for the command's progress line."""
+        if rank == 0:
+            self.marker("stage", rank).write_text(stage)
 
     def who(self, rank: int) -> str:
         server = rank - self.config.layout.workers

@@ -7,8 +7,9 @@ can widen its own tolerance.
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import GetPydanticSchema
@@ -18,6 +19,12 @@ from twinrun.shared.model.gradients import SparseRows
 from twinrun.shared.model.info import ModelInfo
 from twinrun.shared.model.optimizer import OptimizerSettings
 from twinrun.shared.parity.measures import Measure
+
+
+@lru_cache(maxsize=16)
+def _opened(path: Path, *_version: int) -> Any:
+    """A deep model's header takes longer to parse than most of its tensors take to read."""
+    return safe_open(path, "numpy", backend="pread")
 
 
 @dataclass(frozen=True)
@@ -31,13 +38,18 @@ class TensorFile(Mapping[str, np.ndarray]):
     def open(cls, path: Path) -> "TensorFile":
         return cls(path, tuple(safe_open(path, "numpy").keys()))
 
+    @cached_property
+    def _known(self) -> frozenset[str]:
+        return frozenset(self.names)
+
     def __getitem__(self, name: str) -> np.ndarray:
-        if name not in self.names:
+        if name not in self:
             raise KeyError(name)
-        return np.asarray(safe_open(self.path, "numpy").get_tensor(name))
+        status = self.path.stat()
+        return np.asarray(_opened(self.path, status.st_ino, status.st_mtime_ns).get_tensor(name))
 
     def __contains__(self, name: object) -> bool:
-        return name in self.names
+        return name in self._known
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.names)

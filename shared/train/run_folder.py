@@ -32,17 +32,29 @@ EVENTS = "tensorboard"
 
 
 def save_tensors(path: Path, tensors: Tensors, **metadata: object) -> None:
-    # safetensors writes an array's memory as it lies, whatever its strides.
-    dense = {name: np.require(value, requirements="C") for name, value in tensors.items()}
     header = {key: str(v) for key, v in {"format_version": FORMAT_VERSION, **metadata}.items()}
     with replacing(path) as scratch:
         scratch.touch()
         default_mode = scratch.stat().st_mode
-        try:
-            safetensors.numpy.save_file(dense, scratch, header)
-        except safetensors.SafetensorError as error:
-            raise RunError(f"Cannot write {path}: {error}. Make room on that disk.") from None
+        _write_tensors(scratch, tensors, header, shown_as=path)
         scratch.chmod(default_mode)  # safetensors leaves a file that only its owner can read.
+
+
+def save_scratch_tensors(path: Path, tensors: Tensors) -> None:
+    """For a file that ends with the command, and so need not wait for the disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _write_tensors(path, tensors, None, shown_as=path)
+
+
+def _write_tensors(
+    path: Path, tensors: Tensors, header: dict[str, str] | None, shown_as: Path
+) -> None:
+    # safetensors writes an array's memory as it lies, whatever its strides.
+    dense = {name: np.require(value, requirements="C") for name, value in tensors.items()}
+    try:
+        safetensors.numpy.save_file(dense, path, header)
+    except safetensors.SafetensorError as error:
+        raise RunError(f"Cannot write {shown_as}: {error}. Make room on that disk.") from None
 
 
 def load_tensors(path: Path) -> Tensors:

@@ -11,6 +11,9 @@ def configure(job: Job, rank: int, replicas: int = 1) -> None:
     tf.config.threading.set_intra_op_parallelism_threads(place.threads * replicas)
     tf.config.threading.set_inter_op_parallelism_threads(min(place.threads, 2) * replicas)
     tf.debugging.set_log_device_placement(job.config.layout.log_placement)
+    # A check runs each graph a few times, and optimizing it takes longer than those do.
+    once = job.task in ("record", "replay", "describe")
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": once})
     if not place.gpus:
         return
     gpus = tf.config.list_physical_devices("GPU")

@@ -17,8 +17,8 @@ from twinrun.shared.parity.stages.statistics import bessel_terms
 from twinrun.shared.parity.tolerances import Rounding, perturbed
 from twinrun.shared.parity.trace import ForwardPass, Probes, TensorMap, Update
 from twinrun.shared.parity.tracing import constraints, probing
+from twinrun.shared.parity.tracing.stream import TraceStart
 from twinrun.shared.parity.tracing.tracer import CheckReply, Tracer
-from twinrun.shared.records import save_record
 from twinrun.shared.train.plan import Batch
 from twinrun.shared.train.replica import ReplicaSpec
 from twinrun.shared.train.step import Intercept, PendingMetrics
@@ -37,8 +37,13 @@ class Recording(Tracer):
         self._rounding = Rounding.of(spec.config.precision)
         self._initial = self.files.shared("initial", initial)
         self._before: TensorMap = self.files.shared("0-weights", self.observer.weights())
+        info = replica.info(with_spec=True)
+        group.gather(None)  # Now the weights are written.
+        start = TraceStart(spec.config.framework, info, len(self.steps), self._before)
+        self.stream.save_start(start)
 
     def begin(self, step: int) -> Batch:
+        self.report_step(step, "forward pass")
         self._batch = batch = self.batch(step)
         weights = self.observer.weights()
         # A single pass's gradients are those of the step itself, which saves a backward pass.
@@ -61,8 +66,10 @@ class Recording(Tracer):
         self._local_gradients = seen.gradients
         self._perturbed_gradients = seen_moved.gradients
         if step == 1:
+            self.report_step(step, "probes")
             self.probes = self._probe(weights, seen.outputs, several_passes)
             self.observer.set_weights(weights)
+        self.report_step(step, "gradients")
         return batch
 
     def end(self, batch: Batch, metrics: PendingMetrics) -> bool:
@@ -81,6 +88,7 @@ class Recording(Tracer):
             bessel_terms=self.files.shared(f"{batch.step}-bessel", summed),
         )
         self.traced.append(step)
+        self.stream.save_step(step, self.probes if step.number == 1 else None)
         self._before = step.update.weights
         return batch.step < self.steps[-1]
 
@@ -88,7 +96,7 @@ class Recording(Tracer):
         if not self.traced[-1].workers_agree:
             raise RunError("The reference's workers ended with different weights.")
         info = self.replica.info(with_spec=True)
-        save_record(self.reference_path, self.trace(info, self._initial))
+        self.stream.save_whole(self.trace(info, self._initial))
         return self.reply(info)
 
     def _observe(self, weights: Tensors, gradients: bool) -> tuple[Observation, Tensors]:
@@ -151,6 +159,7 @@ class Recording(Tracer):
 
     def _on_gradients(self, found: StepGradients) -> StepGradients:
         step = self._batch.step
+        self.report_step(step, "update")
         local = self._local_gradients
         noise = self._rounding.noise(local or found.dense, self._perturbed_gradients)
         self._local_gradients = self._perturbed_gradients = {}  # To free their memory.

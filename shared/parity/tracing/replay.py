@@ -34,7 +34,6 @@ from twinrun.shared.parity.tracing import constraints, probing
 from twinrun.shared.parity.tracing.soak import soak
 from twinrun.shared.parity.tracing.tracer import CheckReply, Tracer
 from twinrun.shared.parity.verdict import judge
-from twinrun.shared.records import load_record
 from twinrun.shared.train.plan import Batch
 from twinrun.shared.train.replica import ReplicaSpec
 from twinrun.shared.train.step import Intercept, PendingMetrics
@@ -46,8 +45,8 @@ class Replay(Tracer):
     def __init__(self, job: Job, spec: ReplicaSpec, replica: Checkable, group: Group) -> None:
         super().__init__(job, spec, replica, group, "candidate")
         self.intercept: Intercept | None = self._on_gradients
-        self._reference = reference = self.load_reference()
-        self.choose_steps(len(reference.steps))
+        reference = self.stream.start()
+        self.choose_steps(reference.steps)
         self._clipping: HasTrainerHooks | None = None
         """The replica, once its clipping is found to stand for that of a `train_step`."""
         name = spec.config.framework
@@ -58,7 +57,7 @@ class Replay(Tracer):
         else:
             require_paired(models)
             self._initial, _ = self.files.replicated("initial", self.observer.weights())
-            self.observer.set_weights(dict(reference.steps[0].before))
+            self.observer.set_weights(dict(reference.weights))
         info = replica.info()
         names = Pair(reference.framework, name)
         self._sides = sides = Sides(names, Pair(reference.info, info), spec.config)
@@ -68,10 +67,12 @@ class Replay(Tracer):
                 self.observer.set_epsilon(layer, sides.setting(layer, "epsilon").reference)
 
     def load_reference(self) -> Trace:
-        return load_record(Trace, self.reference_path)
+        return self.stream.whole()
 
     def begin(self, step: int) -> Batch:
-        self._expected = expected = self._reference.steps[step - 1]
+        expected, expected_probes = self.stream.step(step, self.description.weight_count)
+        self._expected = expected
+        self.report_step(step, "forward pass")
         batch = self.batch(step)
         weights = dict(expected.before)
         self.observer.set_weights(weights)
@@ -99,8 +100,10 @@ class Replay(Tracer):
             self.observer.set_weights(weights)
             saved = self.files.local(f"{step}-from-reference", followed.tensors)
             self._forward = replace(self._forward, from_reference=saved)
-        if step == 1 and not forward_differs:
-            self.probes = self._probe(batch, seen.outputs, passes)
+        if expected_probes and not forward_differs:
+            self.report_step(step, "probes")
+            self.probes = self._probe(batch, seen.outputs, passes, expected_probes)
+        self.report_step(step, "gradients")
         return batch
 
     def end(self, batch: Batch, metrics: PendingMetrics) -> bool:
@@ -129,15 +132,19 @@ class Replay(Tracer):
             evidence = Evidence(sides.accepted)
             settings.compare_sharing(sides, evidence)
             return self.reply(sides.infos.candidate, judge(sides, [evidence]))
+        reference = self.load_reference()
+        self.report("comparing")
+        sides = self._sides = replace(sides, infos=sides.infos._replace(reference=reference.info))
         candidate = self.trace(sides.infos.candidate, self._initial)
         candidate = replace(
             candidate,
             clips_in_backward=self._clipping is not None,
-            constraints=self._probe_constraints(candidate),
+            constraints=self._probe_constraints(reference.probes, candidate),
         )
-        evidence, matched = compare(self._reference, candidate, sides.config, self._any_worker)
+        evidence, matched = compare(reference, candidate, sides.config, self._any_worker)
         if matched and isinstance(self.replica, Restartable):
             self.extend_timeout()
+            self.report("soak test of the optimizer")
             soak(sides, evidence, matched, self.replica, self.hooked)
         verdict = judge(sides, self.group.gather(evidence))
         if self.files.is_writer:
@@ -148,10 +155,8 @@ class Replay(Tracer):
         self.extend_timeout()  # The comparator calls this at each step.
         return any(self.group.gather(bool(condition)))
 
-    def _probe(self, batch: Batch, outputs: Tensors, passes: Forward) -> Probes:
+    def _probe(self, batch: Batch, outputs: Tensors, passes: Forward, expected: Probes) -> Probes:
         weights = dict(self._expected.before)
-        expected = self._reference.probes
-        assert expected
         probed = {}
         names = self._sides.outputs
         if "dropout" in expected.outputs and "output" in names:
@@ -213,8 +218,7 @@ class Replay(Tracer):
         self.replica.defer_clipping()
         return clipped
 
-    def _probe_constraints(self, candidate: Trace) -> Constraints:
-        probes = self._reference.probes
+    def _probe_constraints(self, probes: Probes | None, candidate: Trace) -> Constraints:
         expected = probes.constrained if probes else None
         replica = self.replica
         if expected is None or not (candidate.updates_by_user and isinstance(replica, Restartable)):
@@ -229,6 +233,7 @@ class Replay(Tracer):
 
     def _on_gradients(self, found: StepGradients) -> StepGradients:
         step = self._expected.number
+        self.report_step(step, "update")
         self._optimizer = self.optimizer_settings(step)
         if self._clipping:
             found = replace(found, dense=self._clipping.clipped(found.dense))

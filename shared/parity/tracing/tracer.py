@@ -1,6 +1,7 @@
 """The loop that both sides of a check run: it chooses the batches and writes a `Trace`."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,11 @@ from twinrun.shared.model.recipe import MIN_SCHEDULE_STEPS
 from twinrun.shared.parity.observer import Checkable, HasGradientHooks, HasTrainerHooks
 from twinrun.shared.parity.trace import BackwardPass, Probes, TensorFile, Trace, TraceStep, Update
 from twinrun.shared.parity.tracing.batches import samples_of_steps
+from twinrun.shared.parity.tracing.stream import TraceStream
 from twinrun.shared.parity.verdict import Verdict
 from twinrun.shared.train.plan import Batch, evaluation_batch
 from twinrun.shared.train.replica import ReplicaSpec
-from twinrun.shared.train.run_folder import save_tensors
+from twinrun.shared.train.run_folder import save_scratch_tensors
 from twinrun.shared.train.step import PendingMetrics
 
 DEFAULT_STEPS = 5
@@ -73,7 +75,7 @@ class TraceFiles:
     def _save(self, name: str, tensors: Tensors, write: bool) -> TensorFile:
         file = TensorFile(self.folder / f"{name}.safetensors", tuple(tensors))
         if write and tensors:
-            save_tensors(file.path, tensors)
+            save_scratch_tensors(file.path, tensors)
         return file
 
 
@@ -89,7 +91,8 @@ class Tracer:
         self.observer = replica.observer
         self.group = group
         self.description = self.observer.description
-        self.reference_path = job.reference / f"trace-rank-{group.rank}.json"
+        self.stream = TraceStream(job, group.rank)
+        self.report = partial(job.report, rank=group.rank)
         is_writer = job.place(group.rank).writes_files and job.is_process(group.rank)
         self.files = TraceFiles(job.reference / subfolder, group, is_writer)
         self.plan = spec.plan
@@ -121,6 +124,9 @@ class Tracer:
         return self.plan.batch(
             step, self.group.rank, self.spec.data, sites, self.replica.divisor, samples
         )
+
+    def report_step(self, step: int, stage: str) -> None:
+        self.report(f"step {step} of {len(self.steps)}, {stage}")
 
     def extend_timeout(self) -> None:
         Watchdog(self.spec.config.layout.timeout_seconds).allow_set_up()
