@@ -7,12 +7,15 @@ import tensorflow as tf
 
 from benchmarks.stock import Stock
 from tf_impl import models
+from tf_impl.cusolver import load_cusolver
 
 
 def main() -> None:
     stock = Stock()
     config = stock.config
     rank = 0
+    if stock.on_gpu:
+        load_cusolver()
     tf.config.threading.set_intra_op_parallelism_threads(stock.threads)
     optimizer = keras.optimizers.get(config.optimizer.name)
     optimizer.learning_rate = config.optimizer.lr

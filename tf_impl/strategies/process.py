@@ -2,6 +2,7 @@
 
 import tensorflow as tf
 
+from tf_impl.cusolver import load_cusolver
 from twinrun.shared.distributed.job import Job
 from twinrun.shared.errors import InputError
 
@@ -16,6 +17,7 @@ def configure(job: Job, rank: int, replicas: int = 1) -> None:
     tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": once})
     if not place.gpus:
         return
+    load_cusolver()
     gpus = tf.config.list_physical_devices("GPU")
     if len(gpus) != len(place.gpus):
         raise InputError(
