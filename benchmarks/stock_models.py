@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from benchmarks.stock import Stock
 from torch_impl import layers, models
+from torch_impl.tf32 import set_tf32
 
 _OPTIMIZERS = {"adam": torch.optim.Adam, "sgd": torch.optim.SGD, "adadelta": torch.optim.Adadelta}
 
@@ -13,7 +14,7 @@ def model_for(stock: Stock) -> nn.Module:
     torch.set_num_threads(stock.threads)
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = stock.config.tf32
+    set_tf32(stock.config.tf32)
     modules = []
     flat = False
     for module in getattr(models, stock.config.name)():

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -23,6 +22,7 @@ from torch_impl.inspect.precision import HalfPrecisionOverride
 from torch_impl.losses import DeclaredDivisors
 from torch_impl.objective import Objective
 from torch_impl.recipe import RecipeBuilder
+from torch_impl.tf32 import set_tf32, tf32_in_use
 from torch_impl.updater import assign, to_array
 from twinrun.shared.data.arrays import members
 from twinrun.shared.data.dataset import Examples
@@ -40,8 +40,6 @@ from twinrun.shared.train.replica import EvalMetrics, Execution, ReplicaSpec
 
 _NATIVE = "torch/model/"
 """Starts the checkpoint name of a tensor that is saved under its name in PyTorch."""
-_BACKENDS: Any = torch.backends
-_TF32_OPS = {"matrix products": _BACKENDS.cuda.matmul, "convolutions": _BACKENDS.cudnn.conv}
 
 
 class TorchReplica:
@@ -65,7 +63,7 @@ class TorchReplica:
         if spec.unround_constants and spec.guide and spec.guide.constants:
             self._notes = unround(self._unnamed(), spec.guide.constants)
         self.data_on_device = spec.data_on_device
-        self._user_tf32 = {name: op.fp32_precision == "tf32" for name, op in _TF32_OPS.items()}
+        self._user_tf32 = tf32_in_use()
         # A GPU gains from channels-last only with its tensor cores, and else pays for transposes.
         gains = not spec.on_gpu or config.tf32 or config.precision == "bfloat16"
         ranks = {members(sample.inputs)[i].ndim for i in self._hooked.layout.channels_first}
@@ -323,8 +321,7 @@ class TorchReplica:
             buffer.data = buffer.data.to(self.device)
         self.model.to(self.device)
         self._traced = self._traced.on(self.device)
-        for op in (*_TF32_OPS.values(), _BACKENDS.cudnn.rnn):
-            op.fp32_precision = "tf32" if self.spec.config.tf32 else "ieee"
+        set_tf32(self.spec.config.tf32)
 
 
 def _call_train(model: nn.Module) -> list[str]:
