@@ -4,6 +4,7 @@ Horovod's `DistributedOptimizer` is no use here: under Keras 3 it silently reduc
 """
 
 from contextlib import nullcontext
+from typing import Any
 
 import tensorflow as tf
 
@@ -36,6 +37,11 @@ class TensorFlowGroup(HorovodGroup):
         values = self.hvd.allgather(rows.values, name="values")
         indices = self.hvd.allgather(not_constant, name="indices")
         return tf.IndexedSlices(values, indices, rows.dense_shape)
+
+    def gather(self, value: Any) -> list[Any]:
+        # Left to TensorFlow, the bytes would go through NCCL, which refuses two ranks on one GPU.
+        with tf.device("/CPU:0"):
+            return super().gather(value)
 
     def sum(self, value: float) -> float:
         return float(self.allreduce([tf.constant(value)])[0])
