@@ -31,6 +31,12 @@ def from_host(batch: Batch) -> DeviceBatch:
     return DeviceBatch(tuple(examples.arrays), tuple(masks), *shares(batch))
 
 
+def _on_device(array: np.ndarray) -> tf.Variable:
+    # TensorFlow has no int32 variables on a GPU, and would keep this one on the host.
+    widened = array.astype(np.int64) if array.dtype == np.int32 else array
+    return tf.Variable(widened, trainable=False)
+
+
 class DeviceDataset:
     """The training set and the pools of dropout masks on the device, so only indices are copied."""
 
@@ -38,9 +44,9 @@ class DeviceDataset:
         self._data = spec.data
         self._dtype = spec.config.dtype
         self._sites = sites if spec.config.dropout == "shared" else []
-        self._arrays = [tf.Variable(each, trainable=False) for each in spec.data.train.arrays]
+        self._arrays = [_on_device(each) for each in spec.data.train.arrays]
         pools = (rng.mask_pool(spec.config.seed, site) for site in self._sites)
-        self._pools = [tf.Variable(pool, trainable=False) for pool in pools]
+        self._pools = [_on_device(pool) for pool in pools]
 
     def gather(self, indices: tf.Tensor, *shares: tf.Tensor) -> DeviceBatch:
         """Makes `Batch.arrays` in the graph, from `Batch.indices`."""
