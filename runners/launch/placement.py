@@ -4,6 +4,7 @@ import os
 import re
 import socket
 from dataclasses import dataclass, replace
+from ipaddress import ip_address
 
 from runners.launch.host_info import LOOPBACK, HostInfo, find_interface
 from twinrun.shared.config.hosts import host_and_port
@@ -76,7 +77,7 @@ def place_manual_task(config: Config, local: HostInfo) -> tuple[int, list[Place]
     interface, _ = find_interface(local, config.layout.interface or places[rank].address)
     threads = _threads(config, local, [local])
     on_gpu = config.layout.device == "gpu" and config.job_name == "worker"
-    gpus = _assign_gpus(config, [local]) if on_gpu else []
+    gpus = [_manual_gpu(config, local, places, rank)] if on_gpu else []
     return rank, [replace(each, interface=interface, threads=threads, gpus=gpus) for each in places]
 
 
@@ -100,6 +101,19 @@ def _threads(config: Config, host: HostInfo, workers: list[HostInfo]) -> int:
     neighbours = [each for each in workers if each.network_id == host.network_id]
     cores = {core for each in neighbours for core in each.cores}
     return max(1, min(len(host.cores), len(cores) // len(neighbours)))
+
+
+def _manual_gpu(config: Config, local: HostInfo, places: list[Place], rank: int) -> str:
+    """The GPU of a worker started by hand. A host's workers take its GPUs in the order of rank."""
+    if len(local.gpus) == 1 and os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return local.gpus[0].uuid  # The user chose it, and may have given the others their own.
+    here = {places[rank].address, *(address for _, address in local.addresses)}
+    neighbours = [
+        index
+        for index, each in enumerate(places[: config.layout.workers])
+        if each.address in here or ip_address(each.address).is_loopback
+    ]
+    return _assign_gpus(config, [local] * len(neighbours))[neighbours.index(rank)]
 
 
 def _assign_gpus(config: Config, workers: list[HostInfo]) -> list[str]:

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runners.launch.host_info import HostInfo, local_host_info, visible_gpus
-from runners.launch.placement import busy_gpu_warnings, place
+from runners.launch.placement import busy_gpu_warnings, place, place_manual_task
 from runners.launch.rendezvous import first_node
 from runners.timelines import closed
 from tests.support import TINY, twinrun
@@ -52,6 +52,40 @@ def test_ranks_that_slurm_gave_a_gpu_each_keep_theirs(cards):
     hosts = [replace(here, gpus=[gpu]) for gpu in reversed(here.gpus)]
     found = on_gpus("layout.workers=3", hosts=hosts)
     assert [each.gpus[0] for each in found.places] == ["GPU-cc", "GPU-bb", "GPU-aa"]
+
+
+def test_ranks_that_see_all_their_nodes_gpus_take_one_each(cards):
+    here = local_host_info()
+    other = replace(here, gpus=[replace(gpu, uuid=f"{gpu.uuid}2") for gpu in here.gpus])
+    found = on_gpus("layout.workers=4", hosts=[here, other, here, other])
+    assert [each.gpus[0] for each in found.places] == ["GPU-aa", "GPU-aa2", "GPU-bb", "GPU-bb2"]
+    assert not found.gpus_shared
+
+
+def gpus_by_hand(addresses, index, *keys, job_name="worker"):
+    """Of one task on a host with two interfaces. No address is contacted."""
+    workers = ",".join(f"{address}:{2223 + n}" for n, address in enumerate(addresses))
+    cluster = "framework=torch_ps", "ps_hosts=192.0.2.1:2222", f"worker_hosts={workers}"
+    task = f"job_name={job_name}", f"task_index={index}", "layout.device=gpu"
+    host = replace(local_host_info(), addresses=[("a", "192.0.2.1"), ("b", "192.0.2.2")])
+    rank, places = place_manual_task(load([*cluster, *task, *keys]), host)
+    return places[rank].gpus
+
+
+def test_workers_started_by_hand_take_their_hosts_gpus_in_turn(cards):
+    addresses = "192.0.2.9", "192.0.2.1", "192.0.2.9", "192.0.2.2", "192.0.2.1"
+    found = [gpus_by_hand(addresses, index) for index in (1, 3, 4)]
+    assert found == [["GPU-aa"], ["GPU-bb"], ["GPU-cc"]]
+    assert gpus_by_hand(addresses, 0, job_name="ps") == []
+
+
+def test_workers_started_by_hand_share_a_card_only_if_asked(cards, monkeypatch):
+    addresses = ["192.0.2.1"] * 4
+    with pytest.raises(InputError, match=r"more workers than its 3 GPU.*share_gpus=true"):
+        gpus_by_hand(addresses, 0)
+    assert gpus_by_hand(addresses, 3, "layout.share_gpus=true") == ["GPU-aa"]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2")
+    assert gpus_by_hand(addresses, 3) == ["GPU-cc"]
 
 
 def test_a_card_is_shared_only_if_asked(cards):
