@@ -1,0 +1,1 @@
+"""`twinrun doctor`: reports on the environment, and tests it with real workers."""

@@ -1,0 +1,69 @@
+"""The tests that train the quickstart experiment: its losses against the CPU's, and its speed."""
+
+from dataclasses import replace
+
+from runners.doctor.result import LossFigures, SpeedFigures
+from runners.doctor.subject import Measurement, Subject
+from runners.experiment import Experiment
+from twinrun.shared.config.loading import load
+from twinrun.shared.train import run_folder
+from twinrun.shared.train.results import Performance, StepRow, TrainReply
+
+_EXACT = "precision=float64", "train.max_steps=5", "train.batch_size=16", "eval.max_samples=64"
+_TOLERANCE = 1e-9
+
+
+def against_the_cpu(subject: Subject) -> Measurement:
+    """Takes the same float64 steps on the subject's device and on the CPU, in one layout."""
+    experiment = _quickstart(subject, *_EXACT)
+    losses = _losses(experiment, subject, "device")
+    expected = _losses(replace(experiment, device="cpu"), subject, "cpu")
+    pairs = zip(losses, expected, strict=True)
+    difference = max(abs(loss - reference) / reference for loss, reference in pairs)
+    passed = difference <= _TOLERANCE
+    summary = f"float64 losses over {len(losses)} steps differ from the CPU's by {difference:.1e}"
+    return Measurement(
+        passed=passed,
+        summary=summary if passed else f"{summary}, where {_TOLERANCE:.0e} is allowed",
+        figures=LossFigures(
+            losses=losses, cpu_losses=expected, relative_difference=difference, tolerance=_TOLERANCE
+        ),
+    )
+
+
+def benchmark(subject: Subject) -> Measurement:
+    """Times float32 steps once, as `bench` does. Any speed passes."""
+    experiment = _quickstart(subject)
+    job = experiment.job("time", experiment.config, subject.folder)
+    done = subject.launcher.run(job, Performance)
+    speed = f"{done.reply.samples_per_second:,.0f} samples/s"
+    return Measurement(
+        passed=True,
+        summary=f"{speed} on {done.reply.workers} {done.layout.device.upper()} worker(s)",
+        figures=SpeedFigures(
+            performance=replace(done.reply, code_sha256={}),  # Its keys are the user's paths.
+            layout=done.layout,
+            warnings=experiment.warnings,
+        ),
+    )
+
+
+def _quickstart(subject: Subject, *keys: str) -> Experiment:
+    """The experiment whose data ships with twinrun, in the subject's layout and interpreters."""
+    given = subject.config
+    config = replace(
+        load(["experiment=quickstart", *keys]),
+        framework=given.framework,
+        layout=replace(given.layout, compression="none"),
+        python=given.python,
+        bench=given.bench,
+    )
+    return Experiment.ready(config, [config.framework], subject.launcher)
+
+
+def _losses(experiment: Experiment, subject: Subject, name: str) -> list[float]:
+    folder = subject.folder / name
+    folder.mkdir()
+    subject.launcher.run(experiment.job("train", experiment.config, folder), TrainReply)
+    rows = run_folder.read_rows(folder / run_folder.METRICS)
+    return [row.loss for row in rows if isinstance(row, StepRow)]
