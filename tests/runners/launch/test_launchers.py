@@ -23,8 +23,11 @@ from tests.support import (
     twinrun,
     wait_until,
 )
+from twinrun.shared.train import checkpoints
+from twinrun.shared.train.checkpoints import Checkpoint
 
 AWKWARD = """a b's "c" $d"""
+SUBMIT = "sbatch", "--parsable", "--output=log", EXAMPLES / "slurm" / "compare.sbatch"
 
 
 def launcher_named(name, request):
@@ -102,24 +105,44 @@ def test_check(under, launcher):
     assert (result["verdict"], result["workers"]) == ("pass", 2)
 
 
-@pytest.mark.parametrize("launcher", ["srun", "mpirun"])
-def test_the_sbatch_example(slurm, assert_as_usual, tmp_path, launcher):
-    needs(shutil.which(launcher), launcher)
-    out = tmp_path / AWKWARD
+@pytest.fixture(params=["srun", "mpirun"])
+def ask(request, slurm, tmp_path):
+    """Runs one of Slurm's commands, in which the sbatch example takes each launcher in turn."""
+    needs(shutil.which(request.param), request.param)
     path = f"{SCRIPTS}:{os.environ['PATH']}"
-    arguments = *ALIKE, "frameworks=[torch,lightning]", f"out={out}"
-    variables = os.environ | slurm | AS_ROOT | {"PATH": path, "LAUNCHER": launcher}
+    variables = os.environ | slurm | AS_ROOT | {"PATH": path, "LAUNCHER": request.param}
 
-    def ask(*command):
+    def run(*command):
         return subprocess.check_output(command, env=variables, cwd=tmp_path, text=True).strip()
 
-    script = EXAMPLES / "slurm" / "compare.sbatch"
-    job = ask("sbatch", "--parsable", "--output=log", script, *arguments)
+    yield run
+    run("scancel", "--name=twinrun")
+
+
+def test_the_sbatch_example(ask, assert_as_usual, tmp_path):
+    out = tmp_path / AWKWARD
+    job = ask(*SUBMIT, *ALIKE, "frameworks=[torch,lightning]", f"out={out}")
     wait_until(lambda: not ask("squeue", "--noheader"))
     log = (tmp_path / "log").read_text()
     assert "JobState=COMPLETED" in ask("scontrol", "show", "job", job), log
     for framework in ("torch", "lightning"):
         assert_as_usual(out / framework, framework)
+
+
+def test_the_sbatch_example_saves_and_stops_before_its_time_is_up(ask, tmp_path):
+    run = tmp_path / "out" / "torch_ddp"
+    endless = "train.epochs=9999", "train.checkpoint_every=1000000"
+    job = ask(*SUBMIT, *TINY, *endless, "frameworks=[torch_ddp,lightning]", f"out={run.parent}")
+    metrics = run / "metrics.jsonl"
+    wait_until(lambda: metrics.exists() and metrics.stat().st_size)
+    ask("scontrol", "update", f"JobId={job}", "EndTime=now+80")  # Slurm looks every 30 seconds.
+    wait_until(lambda: not ask("squeue", "--noheader"))
+    log = (tmp_path / "log").read_text()
+    state = ask("scontrol", "show", "job", job)
+    assert "JobState=FAILED" in state and "ExitCode=3:0" in state, state + log
+    step = len(losses_in(run))
+    assert Checkpoint.open(checkpoints.in_folder(run)[-1]).state.step == step
+    assert f"after step {step}," in log
 
 
 def test_horovods_python_launcher_gives_every_rank_the_result(assert_as_usual, tmp_path):
