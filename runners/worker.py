@@ -82,10 +82,16 @@ def _set_environment(job: Job, rank: int) -> None:
         os.environ["HOROVOD_TIMELINE"] = "DYNAMIC"
     # In ms. Horovod's polling shares the worker's core.
     os.environ.setdefault("HOROVOD_CYCLE_TIME", "0.2" if place.gpus else "5")
+    checks = job.task in ("record", "replay")
+    if checks:
+        # An idle thread would spin on the core that the other side needs.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        # Else TensorFlow keeps a pool of its own, from which NumPy gets nothing back.
+        os.environ.setdefault("TF_ONEDNN_USE_SYSTEM_ALLOCATOR", "1")
     if job.config.compile:
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder("inductor")))
     if not place.gpus:
-        allocator.retain_freed_memory()
+        allocator.retain_freed_memory(release_large=checks)
         # TensorFlow turns oneDNN on only for CPUs with VNNI or AMX, but it wins with AVX2 too.
         if platform.machine() == "x86_64":
             os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")

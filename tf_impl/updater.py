@@ -72,7 +72,7 @@ class Updater:
         result = StepGradients({})
         for name, gradient in zip(self.trained, gradients, strict=True):
             _, shape = self.weights[name]
-            result.dense[name] = tf.convert_to_tensor(gradient).numpy().reshape(shape)
+            result.dense[name] = view_of(gradient).reshape(shape)
             if isinstance(gradient, tf.IndexedSlices):
                 indices = gradient.indices.numpy().astype(np.int64)
                 result.sparse[name] = SparseRows(indices, gradient.values.numpy())
@@ -126,6 +126,11 @@ class Updater:
             optimizer_kind=kind,
             native=derived | state.native,
         )
+
+
+def view_of(value: Gradient | tf.Variable) -> np.ndarray:
+    """A read-only array on the tensor's own memory. TensorFlow copies before it writes to that."""
+    return np.asarray(tf.convert_to_tensor(value))
 
 
 def assign(pairs: Iterable[tuple[compat.Variable, Any]]) -> None:

@@ -15,7 +15,7 @@ from twinrun.shared.errors import StoppedError, WorkerLostError
 
 RanksByAgent = dict[AgentClient, list[int]]
 _POLL_SECONDS = 0.1
-_CHECK_POLL_SECONDS = 0.02
+_CHECK_POLL_SECONDS = 0.04
 """A user waits for a check, and its steps are not timed."""
 _GRACE_SECONDS = 1.0
 """How long to keep polling after a failure, in case its cause is yet to be reported."""

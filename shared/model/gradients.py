@@ -29,6 +29,8 @@ class StepGradients:
     sparse: dict[str, SparseRows] = field(default_factory=dict)
 
     def scaled(self, factor: float) -> "StepGradients":
+        if factor == 1:
+            return self
         return StepGradients(
             {name: value * factor for name, value in self.dense.items()},
             {n: SparseRows(rows.indices, rows.values * factor) for n, rows in self.sparse.items()},

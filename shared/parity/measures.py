@@ -28,6 +28,8 @@ Stage = Literal[
 STAGES: tuple[Stage, ...] = get_args(Stage)
 """The stages of a check, in the order in which a step goes through them. Only scripts have the
 first three."""
+_CHUNK = 2**16
+"""So many differences stay in the cache, and those of a whole large tensor would not."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,9 @@ def magnitude(value: Any) -> float:
 
 def distance(value: Any, other: Any) -> float:
     """The largest difference of any element, so that one wrong value cannot hide among many."""
-    return magnitude(np.ravel(value) - np.ravel(other))
+    value, other = np.broadcast_arrays(np.ravel(value), np.ravel(other))
+    chunks = (slice(start, start + _CHUNK) for start in range(0, value.size, _CHUNK))
+    return magnitude([magnitude(value[each] - other[each]) for each in chunks])
 
 
 def best_factor(value: np.ndarray, basis: np.ndarray, tolerance: float) -> float | None:

@@ -67,8 +67,11 @@ def perturbed(weights: Tensors, amount: float, *purpose: object) -> Tensors:
     for name, value in weights.items():
         if name.endswith(STATISTICS):
             continue  # Both sides are handed the very same ones, and no constant rounds them.
-        factor = rng.uniform(rng.stream(0, "nudge", name, *purpose), value.shape)
-        moved[name] = (value + value * (factor * amount)).astype(value.dtype, copy=False)
+        change = rng.uniform(rng.stream(0, "nudge", name, *purpose), value.shape)
+        change *= amount
+        change *= value
+        change += value
+        moved[name] = change.astype(value.dtype, copy=False)
     return moved
 
 

@@ -76,6 +76,8 @@ class ForwardPass:
     penalty: float = 0.0
     terms: list[tuple[float, float]] = field(default_factory=list)
     """The weight and the value of each term of a compiled Keras loss."""
+    agreed_layers: list[Measure] | None = None
+    """The candidate's measures, if all agreed as the step was taken. `values` then has no layer."""
     from_reference: TensorMap = _NONE
     """The candidate's values if each layer goes on from the reference's. Only if they differ."""
     noise: dict[str, float] = field(default_factory=dict)

@@ -7,9 +7,12 @@ from statistics import NormalDist
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import DTypeLike
 
 from twinrun.shared.model.description import STATISTICS, Description, DropoutSite, Tensors
 
+_CHUNK = 2**15
+"""So many values stay in the cache while they are made."""
 _MASK_LEVELS = 2**16
 _MASK_WINDOWS = 2**21
 
@@ -19,10 +22,14 @@ def stream(seed: int, *purpose: object) -> np.random.PCG64:
     return np.random.PCG64(int.from_bytes(digest[:16]))
 
 
-def uniform(bits: np.random.PCG64, shape: tuple[int, ...]) -> np.ndarray:
-    """Uniform in -1..1. Made from raw bits, which NumPy keeps the same in every release."""
-    values = (bits.random_raw(math.prod(shape)) >> 11) * 2.0**-52
-    values -= 1
+def uniform(
+    bits: np.random.PCG64, shape: tuple[int, ...], limit: float = 1.0, dtype: DTypeLike = np.float64
+) -> np.ndarray:
+    """Uniform within `limit` of 0. Made from raw bits, which are the same in every NumPy."""
+    values = np.empty(math.prod(shape), dtype)
+    for start in range(0, len(values), _CHUNK):
+        raw = bits.random_raw(min(_CHUNK, len(values) - start))
+        values[start : start + _CHUNK] = ((raw >> 11).view(np.int64) * 2.0**-52 - 1) * limit
     return values.reshape(shape)
 
 
@@ -107,7 +114,7 @@ def initial_weights(seed: int, description: Description, native: Tensors) -> Ten
             bits = stream(seed, "weights", name)
             if role.endswith("kernel"):
                 fans = math.prod(shape[:-2]) * (shape[-2] + shape[-1])
-                value = uniform(bits, shape) * math.sqrt(6 / fans)
+                value = uniform(bits, shape, math.sqrt(6 / fans), native[name].dtype)
             elif role == "embeddings" or (role == "value" and np.ptp(native[name]) > 0):
                 value = uniform(bits, shape) * 0.05
             elif role == "value":

@@ -17,7 +17,7 @@ from tf_impl.inspect.describe import TracedModel, output_tensors, trace
 from tf_impl.inspect.hooks import Hooks
 from tf_impl.losses import UserLoss
 from tf_impl.passes import Loss, StockPass, TrainStepPass
-from tf_impl.updater import Updater, assign, to_neutral
+from tf_impl.updater import Updater, assign, to_neutral, view_of
 from twinrun.shared.data.arrays import mapped, members, packed_like
 from twinrun.shared.data.dataset import Examples
 from twinrun.shared.model.description import Tensors
@@ -69,7 +69,7 @@ class KerasObserver(HasAlternatives):
         self._compile()
 
     def read(self, variables: list[compat.Variable]) -> list[np.ndarray]:
-        return [compat.device_copies(each)[self.device_index].numpy() for each in variables]
+        return [view_of(compat.device_copies(each)[self.device_index]) for each in variables]
 
     def weights(self) -> Tensors:
         return to_neutral(self.updater.weights, self.read)
@@ -91,7 +91,7 @@ class KerasObserver(HasAlternatives):
     def observe(self, batch: HostBatch, *, gradients: bool) -> Observation:
         activations, outputs, (loss, penalty, terms), found = self._observe(*batch, gradients)
         return Observation(
-            values={name: value.numpy().ravel() for name, value in activations.items()},
+            values={name: view_of(value).ravel() for name, value in activations.items()},
             outputs=_rows(outputs, batch),
             loss=float(loss),
             penalty=float(penalty),

@@ -42,7 +42,7 @@ class Forward:
         self._masks_padding = any(x.settings.get("masks zero") for x in sides.reference.layers)
         self.not_compared: list[str] = []
         self.outputs = [self._model_output("forward", name, name) for name in sides.outputs]
-        self.layers = list(self._layers())
+        self.layers = passes.candidate.agreed_layers or list(self._layers())
         self.measures = [*self.layers, *self.outputs]
         self._diagnosis = ForwardDiagnosis(
             sides,

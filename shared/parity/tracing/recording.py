@@ -52,22 +52,13 @@ class Recording(Tracer):
             self._rounding = self._rounding.suited_to(
                 lambda each: self._observe(each, gradients=several_passes)[1], weights
             )
-        seen, values = self._observe(weights, gradients=several_passes)
-        moved = perturbed(weights, self._rounding.perturbation, step)
-        seen_moved, values_moved = self._observe(moved, gradients=True)
-        self.observer.set_weights(weights)  # Mirrored replicas share them, and take turns below.
-        noise = self._rounding.noise(values, values_moved)
-        noise |= self.max_over_workers({n: noise[n] for n in noise if n.endswith(STATISTICS)})
-        saved = self.files.local(f"{step}-forward", values)
-        self._forward = ForwardPass(
-            values=saved, loss=seen.loss, penalty=seen.penalty, terms=seen.terms, noise=noise
-        )
+        # A pass without gradients is a graph of its own, not worth tracing for one short batch.
+        is_short = step > 1 and batch.global_size < self.plan.global_batch
+        outputs = self._trace_forward(step, weights, several_passes or is_short)
         self._optimizer = self.optimizer_settings(step)
-        self._local_gradients = seen.gradients
-        self._perturbed_gradients = seen_moved.gradients
         if step == 1:
             self.report_step(step, "probes")
-            self.probes = self._probe(weights, seen.outputs, several_passes)
+            self.probes = self._probe(weights, outputs, several_passes)
             self.observer.set_weights(weights)
         self.report_step(step, "gradients")
         return batch
@@ -99,6 +90,22 @@ class Recording(Tracer):
         self.stream.save_whole(self.trace(info, self._initial))
         return self.reply(info)
 
+    def _trace_forward(self, step: int, weights: Tensors, gradients: bool) -> Tensors:
+        """Saves the pass and measures its noise. Returns the model's outputs."""
+        seen, values = self._observe(weights, gradients)
+        amount = self._rounding.perturbation
+        seen_moved, values_moved = self._observe(perturbed(weights, amount, step), gradients=True)
+        self.observer.set_weights(weights)  # Mirrored replicas share them, and take turns below.
+        noise = self._rounding.noise(values, values_moved)
+        noise |= self.max_over_workers({n: noise[n] for n in noise if n.endswith(STATISTICS)})
+        saved = self.files.local(f"{step}-forward", values)
+        self._forward = ForwardPass(
+            values=saved, loss=seen.loss, penalty=seen.penalty, terms=seen.terms, noise=noise
+        )
+        self._local_gradients = seen.gradients
+        self._perturbed_gradients = seen_moved.gradients
+        return seen.outputs
+
     def _observe(self, weights: Tensors, gradients: bool) -> tuple[Observation, Tensors]:
         """A pass from these weights, and all its tensors whose noise is measured."""
         self.observer.set_weights(weights)
@@ -120,6 +127,8 @@ class Recording(Tracer):
             values = values_at(large)
             moved = values_at(perturbed(large, self._rounding.perturbation))
             noise = self._rounding.noise(values, moved)
+        amplified = ForwardPass(values=self.files.local("amplified", values), noise=noise)
+        del values, moved  # Before the next passes make as many again.
         if runs_train_step(self.replica.recipe):
             self.observer.set_weights(large)
             seen = self.observer.observe(batch.arrays, gradients=True)
@@ -137,7 +146,7 @@ class Recording(Tracer):
         if self.description.fused_dropout and outputs:
             probed["dropout"] = probing.dropout_passes(self.observer, self.description, batch)
         return Probes(
-            amplified=ForwardPass(values=self.files.local("amplified", values), noise=noise),
+            amplified=amplified,
             outputs=self.files.local("probes", probed),
             fitted_loss=fitted_loss if np.isfinite(fitted_loss) else None,
             confident=confident,

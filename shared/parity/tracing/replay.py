@@ -79,7 +79,7 @@ class Replay(Tracer):
         evaluation = self.observer.predict(self.eval_batch)
         seen = self.observer.observe(batch.arrays, gradients=False)
         self.observer.set_weights(weights)
-        values = self.files.local(f"{step}-forward", seen.tensors | evaluation.tensors)
+        values = seen.tensors | evaluation.tensors
         overflows = sorted({name for each in self.group.gather(seen.overflows) for name in each})
         self._forward = ForwardPass(
             values=values,
@@ -95,6 +95,10 @@ class Replay(Tracer):
         forward_differs = self._any_worker(first_differing(passes.measures))
         loss_differs = loss.measure(self._sides, expected, both).differs
         self._pass_agrees = not (self._any_worker(loss_differs) or forward_differs)
+        if not (forward_differs or passes.not_compared):  # No diagnosis will ask for the layers.
+            values = seen.outputs | evaluation.tensors
+            self._forward = replace(self._forward, agreed_layers=passes.layers)
+        self._forward = replace(self._forward, values=self.files.local(f"{step}-forward", values))
         if forward_differs and isinstance(self.observer, CanFollowReference):
             followed = self.observer.observe_from(batch.arrays, expected.forward.values)
             self.observer.set_weights(weights)

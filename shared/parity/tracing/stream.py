@@ -81,8 +81,13 @@ class TraceStream:
     def _wait(self, file: Path | None) -> None:
         running = self._job.runs_beside
         watchdog = Watchdog(self._job.config.layout.timeout_seconds)
-        while running and running.exists() and not (file and file.exists()):
+
+        def must_wait() -> bool:
+            return bool(running and running.exists() and not (file and file.exists()))
+
+        if must_wait():
             self._job.report("waiting", self._rank)
             watchdog.rest()  # The reference has its own.
-            time.sleep(_POLL_SECONDS)
-        watchdog.allow_set_up()
+            while must_wait():
+                time.sleep(_POLL_SECONDS)
+            watchdog.allow_set_up()
