@@ -23,8 +23,9 @@ test: setup-one
 test-quick: $(VENV)/installed
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile -m "not launcher"
 
+# All the parts of benchmarks/targets.py, or those in PARTS.
 bench: setup-one
-	$(BIN)/python -m benchmarks.targets $(KEYS)
+	$(BIN)/python -m benchmarks.targets $(PARTS) $(KEYS)
 
 # Ports each family of keras.applications, or those in NAMES, and times a written port.
 ports: $(VENV)/installed

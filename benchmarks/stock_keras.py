@@ -16,6 +16,7 @@ def main() -> None:
     rank = 0
     if stock.on_gpu:
         load_cusolver()
+        tf.config.experimental.enable_tensor_float_32_execution(config.tf32)
     tf.config.threading.set_intra_op_parallelism_threads(stock.threads)
     optimizer = keras.optimizers.get(config.optimizer.name)
     optimizer.learning_rate = config.optimizer.lr

@@ -27,7 +27,7 @@ def on_gpu(gpus, tmp_path):
         if not gpus or library not in installed_here().with_cuda:
             pytest.skip(f"needs a GPU, and {library} with CUDA")
         named = [f"framework={framework}"] if command == "run" else []
-        variables = {"CUDA_VISIBLE_DEVICES": gpus[0]["uuid"]}
+        variables = {"CUDA_VISIBLE_DEVICES": gpus[0].uuid}
         said = twinrun(
             command, *named, *keys, f"out={tmp_path / out}", env=variables, status=status
         )
@@ -51,6 +51,22 @@ def test_two_workers_share_a_card(on_gpu, trained, framework):
     keys = "experiment=alexnet_small", *EXACT, "train.max_steps=3"
     out = on_gpu("run", framework, *keys, *SHARED, "layout.gpu_memory_mb=2048")
     assert_same_losses(out, trained("torch_ddp", *keys))
+
+
+@pytest.mark.parametrize("framework", ["tf", "torch", "lightning"])
+@pytest.mark.parametrize("experiment", ["mnist_cnn", "alexnet_small"])
+def test_a_captured_step_gives_the_eager_losses(on_gpu, framework, experiment):
+    keys = f"experiment={experiment}", *EXACT, "train.max_steps=10"
+    captured = on_gpu("run", framework, *keys, "capture=true", out="captured")
+    assert result_in(captured)["execution"] == ("xla" if framework == "tf" else "cuda graph")
+    assert_same_losses(captured, on_gpu("run", framework, *keys))
+
+
+def test_horovod_sums_between_two_graphs(on_gpu):
+    keys = *SMALL, *SHARED, "train.max_steps=10"
+    captured = on_gpu("run", "torch", *keys, "capture=true", out="captured")
+    assert result_in(captured)["execution"] == "cuda graph"
+    assert_same_losses(captured, on_gpu("run", "torch", *keys))
 
 
 def test_more_workers_than_gpus_are_refused(on_gpu):

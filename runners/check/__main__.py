@@ -1,7 +1,9 @@
 """`twinrun check`: compare training step by step; locate and explain a difference."""
 
+import importlib
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from runners import console, output
@@ -68,11 +70,11 @@ def _check(experiment: Experiment, float32_asked: bool) -> ExitStatus:
     folder = output.folder_for(config, "check")
     with output.claim(folder, config):
         experiment.announce("Checking")
-        result = run_check(experiment, folder, float32_asked=float32_asked)
+        with ThreadPoolExecutor(1) as thread:  # The charts' library loads while the workers run.
+            pages = thread.submit(importlib.import_module, "runners.report.pages")
+            result = run_check(experiment, folder, float32_asked=float32_asked)
         run_folder.write_result(folder, result)
-        from runners.report.pages import write_check_report
-
-        write_check_report(folder, config, result)
+        pages.result().write_check_report(folder, config, result)
     notes = [note for note in result.notes if note not in experiment.data.notes]
     console.print_verdict(result.summary, result.warnings, notes, folder / run_folder.REPORT)
     return STATUS[result.verdict]

@@ -25,8 +25,8 @@ Reports versions, devices and transports, and has two real workers of each synch
 add two numbers by allreduce. Exit status 0 if all of that works, else 2.
 
 With layout.device=gpu it tests each installed framework on all the GPUs: an allreduce over NCCL,
-float64 losses against the CPU's, and a short benchmark. It trains the quickstart experiment,
-whatever other you name, and writes all that it found to twinrun-doctor.json, or to out.
+float64 losses against the CPU's, a short benchmark, and capture=true. It trains the quickstart
+experiment, whatever other you name, and writes all that it found to twinrun-doctor.json, or to out.
 
 Examples:
   twinrun doctor

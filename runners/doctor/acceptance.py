@@ -21,6 +21,7 @@ TESTS: dict[str, Callable[[Subject], Measurement]] = {
     "allreduce": allreduce.over_nccl,
     "losses": training.against_the_cpu,
     "benchmark": training.benchmark,
+    "capture": training.captured,
 }
 _SHARED_REPLICA_MB = 1024
 _WITHOUT_NCCL = (

@@ -43,10 +43,10 @@ class AllreduceFigures:
 
 @dataclass(frozen=True, kw_only=True)
 class LossFigures:
-    """Each step's loss on the device and on the CPU, and the largest difference."""
+    """Each step's loss and that of the run that it is held to, and the largest difference."""
 
     losses: list[float]
-    cpu_losses: list[float]
+    expected_losses: list[float]
     relative_difference: float
     tolerance: float
 

@@ -1,4 +1,4 @@
-"""The tests that train the quickstart experiment: its losses against the CPU's, and its speed."""
+"""The tests that train the quickstart experiment: its losses, and its speed."""
 
 from dataclasses import replace
 
@@ -16,19 +16,20 @@ _TOLERANCE = 1e-9
 def against_the_cpu(subject: Subject) -> Measurement:
     """Takes the same float64 steps on the subject's device and on the CPU, in one layout."""
     experiment = _quickstart(subject, *_EXACT)
-    losses = _losses(experiment, subject, "device")
-    expected = _losses(replace(experiment, device="cpu"), subject, "cpu")
-    pairs = zip(losses, expected, strict=True)
-    difference = max(abs(loss - reference) / reference for loss, reference in pairs)
-    passed = difference <= _TOLERANCE
-    summary = f"float64 losses over {len(losses)} steps differ from the CPU's by {difference:.1e}"
-    return Measurement(
-        passed=passed,
-        summary=summary if passed else f"{summary}, where {_TOLERANCE:.0e} is allowed",
-        figures=LossFigures(
-            losses=losses, cpu_losses=expected, relative_difference=difference, tolerance=_TOLERANCE
-        ),
-    )
+    losses, _ = _train(experiment, subject, "device")
+    expected, _ = _train(replace(experiment, device="cpu"), subject, "cpu")
+    return _compared(losses, expected, "the CPU's")
+
+
+def captured(subject: Subject) -> Measurement:
+    """Takes the same float64 steps with and without `capture`, and says how the former ran."""
+    keys = *_EXACT, "train.max_steps=12"
+    losses, reply = _train(_quickstart(subject, *keys, "capture=true"), subject, "captured")
+    if reply.execution_note:
+        return Measurement(passed=True, summary=f"not tested. {reply.execution_note}", figures=None)
+    expected, plain = _train(_quickstart(subject, *keys), subject, "plain")
+    found = _compared(losses, expected, f"{plain.execution} ones")
+    return replace(found, summary=f"{reply.execution}: {found.summary}")
 
 
 def benchmark(subject: Subject) -> Measurement:
@@ -61,9 +62,26 @@ def _quickstart(subject: Subject, *keys: str) -> Experiment:
     return Experiment.ready(config, [config.framework], subject.launcher)
 
 
-def _losses(experiment: Experiment, subject: Subject, name: str) -> list[float]:
+def _train(experiment: Experiment, subject: Subject, name: str) -> tuple[list[float], TrainReply]:
     folder = subject.folder / name
     folder.mkdir()
-    subject.launcher.run(experiment.job("train", experiment.config, folder), TrainReply)
+    done = subject.launcher.run(experiment.job("train", experiment.config, folder), TrainReply)
     rows = run_folder.read_rows(folder / run_folder.METRICS)
-    return [row.loss for row in rows if isinstance(row, StepRow)]
+    return [row.loss for row in rows if isinstance(row, StepRow)], done.reply
+
+
+def _compared(losses: list[float], expected: list[float], whose: str) -> Measurement:
+    pairs = zip(losses, expected, strict=True)
+    difference = max(abs(loss - reference) / reference for loss, reference in pairs)
+    passed = difference <= _TOLERANCE
+    summary = f"float64 losses over {len(losses)} steps differ from {whose} by {difference:.1e}"
+    return Measurement(
+        passed=passed,
+        summary=summary if passed else f"{summary}, where {_TOLERANCE:.0e} is allowed",
+        figures=LossFigures(
+            losses=losses,
+            expected_losses=expected,
+            relative_difference=difference,
+            tolerance=_TOLERANCE,
+        ),
+    )

@@ -2,17 +2,28 @@
 
 import math
 
+import numpy as np
+
 from twinrun.shared.model.description import RECURRENT_KINDS, Layer, Tensors
 
 Spreads = dict[str, list[float]]
 """Each tensor's mean, standard deviation and size: enough to tell one initializer from another."""
 _GROSS_SCALE = 10
+_CHUNK = 2**16
 _MIN_SAMPLE_SIZE = 16
 """Fewer values than this say little about their distribution."""
 
 
 def spreads(weights: Tensors) -> Spreads:
-    return {name: [float(w.mean()), float(w.std()), w.size] for name, w in weights.items()}
+    return {name: _spread(value.ravel()) for name, value in weights.items()}
+
+
+def _spread(values: np.ndarray) -> list[float]:
+    """`std` would make a copy of the whole tensor."""
+    mean = values.mean()
+    chunks = np.array_split(values, 1 + values.size // _CHUNK)
+    squares = sum(float(np.square(chunk - mean).sum()) for chunk in chunks)
+    return [float(mean), math.sqrt(squares / max(values.size, 1)), values.size]
 
 
 def initializer_warnings(models: dict[str, Spreads]) -> list[str]:

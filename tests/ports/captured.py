@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from torch_impl import layers, models
-from torch_impl.capture import cuda
+from torch_impl.capture import cuda, update
 from twinrun.shared.train.replica import ReplicaSpec
 
 cpu_graph.install()
@@ -72,4 +72,11 @@ def refused_by_cuda():
         raise RuntimeError("operation not permitted when stream is capturing")
 
     cuda.capture = refuse
+    return small()
+
+
+def with_a_stale_step():
+    """Its replays all get the bias correction of the first step."""
+    call = update.CapturedUpdate.__call__
+    update.CapturedUpdate.__call__ = lambda self, step: call(self, 1)
     return small()

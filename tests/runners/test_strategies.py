@@ -133,6 +133,7 @@ def test_a_device_cuts_the_same_batches_and_masks(trained, side):
 @pytest.mark.parametrize(("framework", "workers"), [("tf", 2), ("torch", 1)])
 def test_a_compiled_step_gives_the_same_losses(trained, framework, workers):
     compiled = trained(framework, *PLAIN, "train.batch_size=32", "compile=true", workers=workers)
+    assert result_in(compiled)["execution"] == ("xla" if framework == "tf" else "torch.compile")
     assert_same_losses(compiled, trained("torch", *PLAIN, "train.batch_size=32", workers=workers))
 
 

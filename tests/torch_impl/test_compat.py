@@ -75,6 +75,14 @@ def test_a_mode_sees_no_grad_and_nothing_while_it_is_disabled():
     assert set(calls.names) == {compat.SET_GRAD_ENABLED}
 
 
+def test_the_operators_of_both_passes_are_observed():
+    names = []
+    value = torch.ones((), requires_grad=True)
+    with compat.observed_operators(lambda operator, *_: names.append(str(operator))):
+        value.sin().backward()
+    assert {"aten.sin.default", "aten.cos.default"} <= set(names)
+
+
 def test_step_pre_hooks_are_seen():
     optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
     assert not compat.has_step_pre_hooks(optimizer)

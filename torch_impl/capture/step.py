@@ -73,8 +73,10 @@ class CapturedStep:
         for parameter, gradient in zip(self._replica.parameters, gradients, strict=True):
             parameter.grad = gradient  # An eager step in between has put others there.
         metrics = step.combine(extras).clone()  # The next replay comes before they are read.
-        update = self._update if self._passes.is_captured else None
-        pending = step.update(batch, metrics, input_seconds, update and partial(update, batch.step))
+        apply = None
+        if self._update and self._passes.is_captured:
+            apply = partial(self._update, batch.step)
+        pending = step.update(batch, metrics, input_seconds, apply)
         self._report()
         return pending
 

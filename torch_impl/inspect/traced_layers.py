@@ -41,7 +41,7 @@ class Layers:
         self.described[name] = Layer(
             own_name=name,
             kind=part.kind,
-            shapes={role: weight.read().shape for role, weight in part.weights.items()},
+            shapes={role: weight.neutral_shape for role, weight in part.weights.items()},
             frozen=tuple(role for role in frozen if frozen_statistics or role not in STATISTICS),
             constrained=bool(part.settings.get("max_norm")),
             settings=part.settings,

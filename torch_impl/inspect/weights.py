@@ -30,6 +30,16 @@ class Weight:
     def trained(self) -> list[Tensor]:
         return [tensor for tensor in self.tensors if tensor.requires_grad]
 
+    @property
+    def neutral_shape(self) -> tuple[int, ...]:
+        """The shape of what `read` gives. Most weights need not be copied to learn it."""
+        if self.join != "sum" or self.shape:
+            return self.read().shape
+        shape = list(self.view(self.tensors[0].detach()).shape)
+        for axis, order in self.orders.items():
+            shape[axis] = shape[axis] if order is None else len(order)
+        return tuple(shape)
+
     def read(self, select: Selector | None = None) -> np.ndarray:
         """Copies the weight, or what `select` maps it to. A sum's terms share one gradient."""
         if self.join == "stack":

@@ -162,18 +162,20 @@ class Updates:
         reference, candidate = self._steps
         actual = candidate.update.weights[name] - before
         slots = (slot for slot in candidate.update.state if split_name(slot)[0] == name)
-        state = {n: candidate.update.state[n] for n in slots if n in reference.update.state}
+        slots_of_both = [slot for slot in slots if slot in reference.update.state]
         shifts = self._accepted_shifts(name, given) if given else {}
 
         def against(option: Update) -> list[Measure]:
             expected = option.weights[name] - before + shifts.get(name, 0)
-            measures = [self._measure("update", name, Pair(expected, actual), before)]
-            for slot, value in state.items():
-                values = Pair(option.state[slot] + shifts.get(slot, 0), value)
-                if split_name(slot)[1] == AVERAGE:  # The weight's size would swamp what it moved.
-                    values = Pair(values.reference - before, value - before)
-                measures.append(self._measure("state", slot, values, before))
-            return measures
+            update = self._measure("update", name, Pair(expected, actual), before)
+            del expected  # One tensor may be most of a large model.
+            return [update, *(of_slot(option, slot) for slot in slots_of_both)]
+
+        def of_slot(option: Update, slot: str) -> Measure:
+            values = Pair(option.state[slot] + shifts.get(slot, 0), candidate.update.state[slot])
+            if split_name(slot)[1] == AVERAGE:  # The weight's size would swamp what it moved.
+                values = values.map(lambda value: value - before)
+            return self._measure("state", slot, values, before)
 
         # A port may sum a sparse gradient first, or lack the constraints.
         options = [reference.update, *reference.alternatives]

@@ -49,7 +49,7 @@ class Replay(Tracer):
         self.choose_steps(reference.steps)
         self._clipping: HasTrainerHooks | None = None
         """The replica, once its clipping is found to stand for that of a `train_step`."""
-        name = spec.config.framework
+        name: str = spec.config.framework
         models = {reference.framework: reference.info.description, name: self.description}
         self._shares_otherwise = bool(sharing_difference(models))
         if self._shares_otherwise:  # No step could start from the same weights.
@@ -70,7 +70,7 @@ class Replay(Tracer):
         return self.stream.whole()
 
     def begin(self, step: int) -> Batch:
-        expected, expected_probes = self.stream.step(step, self.description.weight_count)
+        expected, expected_probes = self.stream.step(step)
         self._expected = expected
         self.report_step(step, "forward pass")
         batch = self.batch(step)

@@ -17,7 +17,7 @@ from twinrun.shared.records import load_record, save_record
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.02
-_MAX_WEIGHTS_TOGETHER = 2**24
+_MAX_WEIGHTS_TOGETHER = 2**25
 _MEMORY_MARGIN = 2
 
 
@@ -56,14 +56,17 @@ class TraceStream:
         save_record(self._path("trace"), trace)
 
     def start(self) -> TraceStart:
-        return self._read(TraceStart, "start")
+        """For a large model, waits for the reference to end: its weights are held many times."""
+        start = self._read(TraceStart, "start")
+        if start.info.description.weight_count > _MAX_WEIGHTS_TOGETHER:
+            self._wait(None)
+        return start
 
-    def step(self, number: int, weight_count: int) -> tuple[TraceStep, Probes | None]:
-        """A large model waits for the reference to end, so that only one side trains at a time."""
+    def step(self, number: int) -> tuple[TraceStep, Probes | None]:
+        """Waits for the reference to end if its first step shows that both might not fit."""
         saved = self._read(_SavedStep, f"step-{number}")
         needed = saved.peak_memory_bytes * len(self._job.places) * _MEMORY_MARGIN
-        lacks_memory = number == 1 and needed > psutil.virtual_memory().available
-        if lacks_memory or weight_count > _MAX_WEIGHTS_TOGETHER:
+        if number == 1 and needed > psutil.virtual_memory().available:
             self._wait(None)
         return saved.step, saved.probes
 

@@ -9,7 +9,7 @@ from runners.doctor import acceptance
 from runners.doctor.result import DoctorResult
 from runners.horovod_build.installed import installed_here
 from runners.launch import requirements
-from tests.support import twinrun
+from tests.support import PORTS, twinrun
 from tests.warm import ForkingLauncher
 from twinrun.shared.config.loading import load
 from twinrun.shared.errors import InputError, StoppedError
@@ -110,6 +110,7 @@ def test_each_card_gets_a_worker_and_what_is_lacking_is_named(machine, doctor, l
     result = doctor(frameworks="[tf,torch_ddp,lightning,torch_ps]")
     cards = [["GPU-1"], ["GPU-2"], ["GPU-3"]]
     jobs = [("allreduce", cards), ("train", cards), ("train", [[]] * 3), ("time", cards)]
+    jobs.append(("train", cards))
     assert launcher.placed == [("torch_ddp", *job) for job in jobs]
     assert list(result.not_tested) == ["tf", "lightning", "torch_ps"]
     assert result.not_tested["tf"] == "tensorflow came without CUDA."
@@ -117,7 +118,8 @@ def test_each_card_gets_a_worker_and_what_is_lacking_is_named(machine, doctor, l
     assert result.machine.driver == "580.1"
     assert [each.compute_capability for each in result.machine.gpus] == ["9.0"] * 3
     assert "nvidia-nccl-cu13" in result.machine.versions["torch"]
-    added, losses, speed = (each.figures for each in result.tests)
+    added, losses, speed, _ = (each.figures for each in result.tests)
+    assert result.tests[-1].summary.startswith("not tested. The step was not captured")
     assert (added.sum, len(losses.losses), speed.performance.workers) == (6, 5, 3)
     assert result.nccl_passed == []  # These workers said that they used Gloo.
 
@@ -166,9 +168,24 @@ def test_losses_that_differ_a_little_fail_and_the_benchmark_still_runs(machine, 
     machine(cards=1)
     launcher.change = with_another_rate
     result = doctor(status=2)
-    assert outcomes(result) == [("allreduce", True), ("losses", False), ("benchmark", True)]
+    assert outcomes(result)[:3] == [("allreduce", True), ("losses", False), ("benchmark", True)]
     assert 1e-9 < result.tests[1].figures.relative_difference < 1e-6
     assert result.verdict == "fail"
+
+
+@pytest.mark.parametrize(("name", "passed"), [("small", True), ("with_a_stale_step", False)])
+def test_capture_passes_only_with_the_eager_losses(
+    machine, doctor, launcher, monkeypatch, name, passed
+):
+    def with_graphs(job):
+        model = replace(job.config.model, torch=f"{PORTS}/captured.py:{name}")
+        return replace(job, config=replace(job.config, model=model))
+
+    machine(cards=1)
+    monkeypatch.setattr(acceptance, "TESTS", {"capture": acceptance.TESTS["capture"]})
+    launcher.change = with_graphs
+    (outcome,) = doctor(status=0 if passed else 2).tests
+    assert outcome.summary.startswith("cuda graph: float64 losses over 12 steps differ from eager")
 
 
 def test_a_failure_brings_its_log_and_no_secret(machine, doctor, launcher, monkeypatch, tmp_path):
@@ -187,7 +204,7 @@ def test_a_failure_brings_its_log_and_no_secret(machine, doctor, launcher, monke
     monkeypatch.setenv("SOME_API_TOKEN", "made-up-value")
     launcher.change = broken
     result = doctor(status=2)
-    assert outcomes(result) == [("allreduce", True), ("losses", False), ("benchmark", True)]
+    assert outcomes(result)[:3] == [("allreduce", True), ("losses", False), ("benchmark", True)]
     (log,) = result.tests[1].logs.values()
     assert len(log) == 4000
     assert "ValueError: refused [removed]" in log and "https://[removed]@localhost" in log
