@@ -104,7 +104,7 @@ class UserLoss:
         sample: Examples,
     ) -> None:
         """`prepare` lays out the inputs, which stand in for the targets of data that has none."""
-        self._function = function
+        self.function = function
         self._prepare = prepare
         self._applies_weights = True
         self._parameters = _positional_parameters(function)
@@ -142,8 +142,8 @@ class UserLoss:
         if len(self._parameters) != 1:
             arguments.append(self._prepare(examples.inputs) if targets is None else targets)
         if weights is not None and self._takes_weights:
-            return torch.mean(self._function(*arguments, weights))
-        values = self._function(*arguments)
+            return torch.mean(self.function(*arguments, weights))
+        values = self.function(*arguments)
         if self._applies_weights and isinstance(weights, Tensor) and values.ndim:
             weights = weights.reshape(len(weights), -1, 1)
             values = values.reshape(*weights.shape[:2], -1) * weights

@@ -25,8 +25,11 @@ def captured(subject: Subject) -> Measurement:
     """Takes the same float64 steps with and without `capture`, and says how the former ran."""
     keys = *_EXACT, "train.max_steps=12"
     losses, reply = _train(_quickstart(subject, *keys, "capture=true"), subject, "captured")
-    if reply.execution_note:
-        return Measurement(passed=True, summary=f"not tested. {reply.execution_note}", figures=None)
+    if note := reply.execution_note:
+        # On a GPU, only DDP keeps this experiment from being captured.
+        is_due = reply.peak_device_bytes is not None and not reply.transport.startswith("ddp")
+        summary = note if is_due else f"not tested. {note}"
+        return Measurement(passed=not is_due, summary=summary, figures=None)
     expected, plain = _train(_quickstart(subject, *keys), subject, "plain")
     found = _compared(losses, expected, f"{plain.execution} ones")
     return replace(found, summary=f"{reply.execution}: {found.summary}")

@@ -153,7 +153,7 @@ class Launcher:
             self.running = [leading := self._launch(first)]
             started = self._agents[0].local_agent.job
             assert started
-            self.running.append(other._launch(replace(second, runs_beside=started.scratch)))
+            self.running.append(other._launch(replace(second, reference_scratch=started.scratch)))
 
             def on_end(ended: RunningJob) -> None:
                 (self if ended is leading else other)._stop(ended.job)

@@ -68,8 +68,8 @@ class Job:
     """The checkpoint to resume from."""
     reference: Path | None = None
     """The folder that `record` fills and `replay` reads, or that `convert`'s two sides share."""
-    runs_beside: Path | None = None
-    """For `replay`: the `scratch` of a `record` job, which exists for as long as that runs."""
+    reference_scratch: Path | None = None
+    """For `replay`: the `scratch` of a `record` job beside it, which exists while that runs."""
     keras_recipe: Recipe | None = None
     """The Keras model's optimizer and loss, for a PyTorch model that declares none."""
     guide: Description | None = None

@@ -9,6 +9,7 @@ from torch import nn
 
 from torch_impl import layers, models
 from torch_impl.capture import cuda, update
+from torch_impl.replica import TorchReplica
 from twinrun.shared.train.replica import ReplicaSpec
 
 cpu_graph.install()
@@ -47,7 +48,28 @@ def _carries(module, outputs):
     return outputs + module.level * torch.arange(10)
 
 
+def _carries_twice(module, outputs):
+    module.level = 0.5 * module.level
+    module.level = module.level + 1
+    return outputs + module.level * torch.arange(10)
+
+
+def _tallies(module, outputs):
+    module.tally["calls"] += 1
+    return outputs * (1 if module.tally["calls"] < 14 else 2)
+
+
+class CountingLoss(nn.CrossEntropyLoss):
+    calls = 0
+
+    def forward(self, outputs, targets):
+        self.calls += 1
+        return super().forward(outputs, targets) * (1 if self.calls < 14 else 2)
+
+
 HABITS = {
+    "carries_twice": _carries_twice,
+    "tallies": _tallies,
     "counts": _counts,
     "anneals": _anneals,
     "carries": _carries,
@@ -61,6 +83,7 @@ HABITS = {
 def unrepeatable(habit):
     model = small()
     model.calls = 0
+    model.tally = {"calls": 0}
     model.level = torch.zeros(())
     model.register_forward_hook(lambda module, _, outputs: HABITS[habit](module, outputs))
     return model
@@ -69,8 +92,12 @@ def unrepeatable(habit):
 def refused_by_cuda():
     def refuse(function):
         cpu_graph.capture(function)
-        raise RuntimeError("operation not permitted when stream is capturing")
+        try:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        finally:
+            raise RuntimeError("operation failed due to a previous error during capture")
 
+    TorchReplica.peak_device_bytes = lambda _: 1
     cuda.capture = refuse
     return small()
 

@@ -101,6 +101,8 @@ def test_an_update_that_cannot_be_captured_follows_the_graph_eagerly(replayed, k
         ("counts", "it changes model.calls"),
         ("anneals", "change from step to step, at aten.div"),
         ("carries", "change from step to step, at aten.mul"),
+        ("carries_twice", "change from step to step, at aten.mul"),
+        ("tallies", "it changes model.tally"),
         ("branches", "reads a tensor's value"),
         ("selects", "depends on the data"),
         ("draws", "Python's random"),
@@ -112,6 +114,11 @@ def test_a_model_that_a_graph_would_train_wrongly_runs_eagerly(replayed, habit, 
     assert result["execution"] == "eager"
     assert why in result["execution_note"]
     assert result["execution_note"] in result["notes"]
+
+
+def test_a_loss_that_counts_its_calls_runs_eagerly(replayed):
+    result = replayed(model("small"), factory("loss.torch", "captured", "CountingLoss"))
+    assert "it changes loss.calls" in result["execution_note"]
 
 
 def test_a_capture_that_cuda_refuses_costs_no_step(replayed):

@@ -29,7 +29,7 @@ def test_a_formula_takes_its_rate_and_step_number_as_tensors(name):
         second.param_groups[0]["lr"] = rate
         recording = Recording(torch.device("cpu"))
         with patch.object(second, "count_update", return_value=number):
-            recording.run(second.step, fed)
+            recording.run(second.step, {})
         assert recording.obstacle is None
     torch.testing.assert_close(fed.state_dict(), plain.state_dict(), rtol=1e-13, atol=0)
 
@@ -44,7 +44,7 @@ def test_a_tensor_on_the_host_rules_a_graph_out():
         (lambda: inputs * on_host.to(device), True),
     ]:
         recording = Recording(device)
-        recording.run(function, nn.Identity())
+        recording.run(function, {})
         assert ("on the host" in str(recording.obstacle)) == rules_out
 
 
@@ -52,5 +52,13 @@ def test_a_sparse_gradient_rules_a_graph_out():
     table = nn.Embedding(4, 2, sparse=True)
     tokens = torch.tensor([1, 1])
     recording = Recording(torch.device("cpu"))
-    recording.run(lambda: table(tokens).sum().backward(), table)
+    recording.run(lambda: table(tokens).sum().backward(), {})
     assert "sparse" in recording.obstacle
+
+
+def test_a_view_by_storage_repeats_as_cudnns_recurrent_layers_make_it():
+    weights = torch.ones(1000)
+    first, second = (Recording(torch.device("cpu")) for _ in range(2))
+    for recording in (first, second):
+        recording.run(lambda: torch.empty(0).set_(weights.untyped_storage()) * 2, {})
+    assert (second.obstacle, second.difference(first)) == (None, None)

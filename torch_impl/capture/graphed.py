@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 import torch
-from torch import nn
 
 from torch_impl.capture import cuda
-from torch_impl.capture.recording import Recording
+from torch_impl.capture.recording import Holders, Recording
 
 T = TypeVar("T")
 _MAX_RECORDINGS = 4
@@ -20,13 +19,14 @@ class Graphed(Generic[T]):
     From then on it returns the same tensors each time, with new values.
     """
 
-    def __init__(self, function: Callable[[], T], model: nn.Module, device: torch.device) -> None:
+    def __init__(self, function: Callable[[], T], holders: Holders, device: torch.device) -> None:
         self.obstacle: str | None = None
         """Why it stays eager."""
         self._function = function
-        self._model = model
+        self._holders = holders
         self._device = device
-        self._recordings: list[Recording] = []
+        self._recordings = 0
+        self._last: Recording | None = None
         self._repeats = False
         self._graph: tuple[T, Callable[[], None]] | None = None
 
@@ -45,17 +45,18 @@ class Graphed(Generic[T]):
 
     def _record(self) -> T:
         recording = Recording(self._device)
-        result = recording.run(self._function, self._model)
-        if self._recordings:
-            obstacle = recording.obstacle or recording.difference(self._recordings[-1])
+        result = recording.run(self._function, self._holders)
+        self._recordings += 1
+        if self._last:
+            obstacle = recording.obstacle or recording.difference(self._last)
             self._repeats = not obstacle
-            if len(self._recordings) + 1 == _MAX_RECORDINGS:
-                self.obstacle = obstacle
-        self._recordings.append(recording)
+            self.obstacle = obstacle if self._recordings == _MAX_RECORDINGS else None
+        self._last = None if self._repeats or self.obstacle else recording
         return result
 
     def _capture(self) -> None:
         try:
             self._graph = cuda.capture(self._function)
         except RuntimeError as error:  # An operator waits for the device inside its own code.
-            self.obstacle = f"CUDA refused it: {str(error).splitlines()[0]}"
+            cause = error.__context__ or error  # Ending a broken capture raises anew.
+            self.obstacle = f"CUDA refused it: {str(cause).splitlines()[0]}"

@@ -6,18 +6,22 @@ raises nothing if those have changed since, and the model trains on stale ones.
 
 import pickle
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torch_impl.compat import flattened, observed_operators, tensors_in
 
 T = TypeVar("T")
+Holders = Mapping[str, object]
+"""By name, the objects whose attributes a call must leave as they are."""
 _ATEN: Any = torch.ops.aten
+_GENERATORS = random.Random, np.random.Generator, np.random.RandomState
+_VALUES = int, float, str, np.number, np.ndarray, *_GENERATORS
 
 
 @dataclass
@@ -29,12 +33,14 @@ class Recording:
     """Each operator's name and arguments. A tensor is its shape, and its address if it is older."""
     obstacle: str | None = None
     _made_here: set[int] = field(default_factory=set)
+    _older: list[torch.UntypedStorage] = field(default_factory=list)
+    """Kept alive, or a tensor that replaces one of them could get its address."""
 
-    def run(self, function: Callable[[], T], model: nn.Module) -> T:
-        before = _python_state(model)
+    def run(self, function: Callable[[], T], holders: Holders) -> T:
+        before = _python_state(holders)
         with observed_operators(self._add):
             result = function()
-        after = _python_state(model)
+        after = _python_state(holders)
         if changed := [name for name in after if after[name] != before.get(name)]:
             self.obstacle = self.obstacle or f"it changes {changed[0]}, which a replay would not"
         return result
@@ -56,13 +62,23 @@ class Recording:
             return
         leaves, _ = flattened([arguments, keywords])
         self.calls.append((str(operator), [self._described(each) for each in leaves]))
-        self._made_here |= set(map(_address, made)) - set(map(_address, given))
+        storages = (each for each in leaves if isinstance(each, torch.UntypedStorage))
+        aliased = {*map(_address, given), *(each.data_ptr() for each in storages)}
+        self._made_here |= set(map(_address, made)) - aliased
 
     def _described(self, value: Any) -> object:
+        if isinstance(value, torch.UntypedStorage):  # Its `repr` would read every byte.
+            return self._older_address(value)
         if not isinstance(value, Tensor):
             return repr(value)
-        address = None if _address(value) in self._made_here else value.data_ptr()
-        return value.shape, value.dtype, address
+        address = self._older_address(value.untyped_storage())
+        return value.shape, value.dtype, value.storage_offset(), address
+
+    def _older_address(self, storage: torch.UntypedStorage) -> int | None:
+        if storage.data_ptr() in self._made_here:
+            return None
+        self._older.append(storage)
+        return int(storage.data_ptr())
 
     def _obstacle_in(self, operator: Any, given: list[Tensor], made: list[Tensor]) -> str | None:
         if any(each.layout != torch.strided for each in given + made):
@@ -87,18 +103,16 @@ def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def _python_state(model: nn.Module) -> dict[str, object]:
+def _python_state(holders: Holders) -> dict[str, object]:
     """What a model may change now and act on only much later, such as a count of its calls."""
     state: dict[str, object] = {
         "the state of Python's random": random.getstate(),
         "the state of numpy.random": pickle.dumps(np.random.get_state()),
     }
-    for path, module in model.named_modules(prefix="model"):
-        for name, value in vars(module).items():
-            if isinstance(value, int | float | str | np.number):
-                state[f"{path}.{name}"] = repr(value)
-            elif isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
-                state[f"{path}.{name}"] = pickle.dumps(value)
-            elif isinstance(value, list | dict | set):
-                state[f"{path}.{name}"] = len(value)
+    for path, holder in holders.items():
+        for name, value in getattr(holder, "__dict__", {}).items():
+            leaves, _ = flattened(value)
+            state[f"{path}.{name}"] = [
+                pickle.dumps(each) if isinstance(each, _VALUES) else None for each in leaves
+            ]
     return state

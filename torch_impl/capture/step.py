@@ -4,18 +4,22 @@ import time
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torch_impl.capture import cuda
 from torch_impl.capture.graphed import Graphed
+from torch_impl.capture.recording import Holders
 from torch_impl.capture.update import CapturedUpdate, obstacle_to_update
 from torch_impl.compat import flattened, tensors_in
+from torch_impl.losses import UserLoss
+from torch_impl.objective import Objective
 from torch_impl.step import Pass, TrainStep
 from twinrun.shared.train.plan import Batch
 from twinrun.shared.train.replica import Execution
 from twinrun.shared.train.step import Intercept, PendingMetrics, Step
 
 _HOST = torch.device("cpu")
+_TOO_SHORT = "the run ended within its warm-up"
 
 
 def captured_if_asked(step: TrainStep) -> Step:
@@ -42,6 +46,15 @@ def _obstacle_to_step(step: TrainStep) -> str | None:
     return "Lightning's hooks run in it" if replica.runs_hooks else None
 
 
+def _holders(objective: Objective) -> Holders:
+    """The user's objects that take part in a pass."""
+    holders: dict[str, object] = dict(objective.model.named_modules(prefix="model"))
+    if isinstance(objective.loss, UserLoss):
+        holders["loss"] = loss = objective.loss.function
+        holders.update(loss.named_modules(prefix="loss") if isinstance(loss, nn.Module) else ())
+    return holders
+
+
 def _not_captured(execution: Execution, obstacle: str) -> Execution:
     return Execution(execution.mode, f"The step was not captured: {obstacle}.")
 
@@ -54,12 +67,12 @@ class CapturedStep:
         self._step = step
         self._replica = replica = step.replica
         self._full_size = len(replica.spec.plan.samples(1))
-        self._passes = Graphed(self._run_passes, replica.model, replica.device)
+        self._passes = Graphed(self._run_passes, _holders(replica.objective), replica.device)
         self._obstacle_to_update = obstacle_to_update(replica)
         self._update = None if self._obstacle_to_update else CapturedUpdate(replica)
         self._buffers: list[Tensor] = []
         self._eager = replica.execution
-        replica.execution = _not_captured(self._eager, "the run ended within its warm-up")
+        replica.execution = _not_captured(self._eager, _TOO_SHORT)
 
     def __call__(self, batch: Batch, intercept: Intercept | None) -> PendingMetrics:
         step = self._step
@@ -112,5 +125,5 @@ class CapturedStep:
             self._replica.execution = Execution("cuda graph")
         elif self._passes.is_captured:
             why = self._update.graphed.obstacle if self._update else self._obstacle_to_update
-            note = why and f"The update was not captured: {why}."
+            note = f"The update was not captured: {why or _TOO_SHORT}."
             self._replica.execution = Execution("cuda graph, eager update", note)

@@ -29,7 +29,7 @@ class CapturedUpdate:
 
     def __init__(self, replica: TorchReplica) -> None:
         self._updater = replica.updater
-        self.graphed = Graphed(self._apply, replica.model, replica.device)
+        self.graphed = Graphed(self._apply, {}, replica.device)
         size = 1 + len(self._updater.rates())
         self._scalars = torch.zeros(size, dtype=torch.float64, device=replica.device)
 

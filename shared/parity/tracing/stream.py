@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-import psutil
-
 from twinrun.shared.config.schema import Framework
 from twinrun.shared.distributed.job import Job
 from twinrun.shared.distributed.watchdog import Watchdog
+from twinrun.shared.memory import available_bytes
 from twinrun.shared.model.info import ModelInfo
 from twinrun.shared.parity.trace import Probes, TensorMap, Trace, TraceStep
 from twinrun.shared.records import load_record, save_record
@@ -66,7 +65,7 @@ class TraceStream:
         """Waits for the reference to end if its first step shows that both might not fit."""
         saved = self._read(_SavedStep, f"step-{number}")
         needed = saved.peak_memory_bytes * len(self._job.places) * _MEMORY_MARGIN
-        if number == 1 and needed > psutil.virtual_memory().available:
+        if number == 1 and needed > available_bytes():
             self._wait(None)
         return saved.step, saved.probes
 
@@ -82,7 +81,7 @@ class TraceStream:
         return load_record(kind, self._path(name))
 
     def _wait(self, file: Path | None) -> None:
-        running = self._job.runs_beside
+        running = self._job.reference_scratch
         watchdog = Watchdog(self._job.config.layout.timeout_seconds)
 
         def must_wait() -> bool:

@@ -56,7 +56,12 @@ def following(tmp_path):
     """A candidate's stream, beside a reference that ends after a moment. Gives its scratch too."""
     running = tmp_path / "running"
     running.mkdir()
-    paths = {"folder": tmp_path, "reference": tmp_path, "scratch": tmp_path, "runs_beside": running}
+    paths = {
+        "folder": tmp_path,
+        "reference": tmp_path,
+        "scratch": tmp_path,
+        "reference_scratch": running,
+    }
     ending = threading.Timer(0.5, running.rmdir)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stream.Watchdog, "allow_set_up", lambda _: None)  # It would end pytest.
@@ -81,7 +86,7 @@ def test_a_large_model_waits_for_the_reference_to_end(
     reader, running = following
     saved = SimpleNamespace(
         info=SimpleNamespace(description=SimpleNamespace(weight_count=weights)),
-        peak_memory_bytes=memory_share * psutil.virtual_memory().available,
+        peak_memory_bytes=memory_share * stream.available_bytes(),
         step=None,
         probes=None,
     )

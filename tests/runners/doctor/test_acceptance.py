@@ -173,7 +173,9 @@ def test_losses_that_differ_a_little_fail_and_the_benchmark_still_runs(machine, 
     assert result.verdict == "fail"
 
 
-@pytest.mark.parametrize(("name", "passed"), [("small", True), ("with_a_stale_step", False)])
+@pytest.mark.parametrize(
+    ("name", "passed"), [("small", True), ("with_a_stale_step", False), ("refused_by_cuda", False)]
+)
 def test_capture_passes_only_with_the_eager_losses(
     machine, doctor, launcher, monkeypatch, name, passed
 ):
@@ -185,7 +187,8 @@ def test_capture_passes_only_with_the_eager_losses(
     monkeypatch.setattr(acceptance, "TESTS", {"capture": acceptance.TESTS["capture"]})
     launcher.change = with_graphs
     (outcome,) = doctor(status=0 if passed else 2).tests
-    assert outcome.summary.startswith("cuda graph: float64 losses over 12 steps differ from eager")
+    compared = "cuda graph: float64 losses over 12 steps differ from eager"
+    assert ("CUDA refused it" if name == "refused_by_cuda" else compared) in outcome.summary
 
 
 def test_a_failure_brings_its_log_and_no_secret(machine, doctor, launcher, monkeypatch, tmp_path):
