@@ -1,6 +1,7 @@
 """The parts of `capture=true` that no built-in setting reaches. The rest is in tests/runners."""
 
 import copy
+import weakref
 from unittest.mock import patch
 
 import pytest
@@ -62,3 +63,13 @@ def test_a_view_by_storage_repeats_as_cudnns_recurrent_layers_make_it():
     for recording in (first, second):
         recording.run(lambda: torch.empty(0).set_(weights.untyped_storage()) * 2, {})
     assert (second.obstacle, second.difference(first)) == (None, None)
+
+
+def test_no_tensor_can_get_the_address_of_one_that_a_recording_has_read():
+    held = [torch.ones(1)]
+    storage = weakref.ref(held[0].untyped_storage())
+    recording = Recording(torch.device("cpu"))
+    recording.run(lambda: held.append(held.pop() * 2), {})
+    assert storage() is not None
+    del recording
+    assert storage() is None
