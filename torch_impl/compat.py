@@ -131,7 +131,9 @@ def observed_operators(on_call: Callable[..., None]) -> AbstractContextManager[A
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
             result = func(*args, **kwargs or {})
-            on_call(func, args, kwargs or {}, result)
+            self.on_call(func, args, kwargs or {}, result)
             return result
 
-    return Observer()
+    observer = Observer()
+    observer.on_call = on_call  # In a closure, it would live as long as the class.
+    return observer

@@ -33,7 +33,7 @@ class Recording:
     """Each operator's name and arguments. A tensor is its shape, and its address if it is older."""
     obstacle: str | None = None
     _made_here: set[int] = field(default_factory=set)
-    _older: list[torch.UntypedStorage] = field(default_factory=list)
+    older: list[torch.UntypedStorage] = field(default_factory=list)
     """Kept alive, or a tensor that replaces one of them could get its address."""
 
     def run(self, function: Callable[[], T], holders: Holders) -> T:
@@ -77,7 +77,7 @@ class Recording:
     def _older_address(self, storage: torch.UntypedStorage) -> int | None:
         if storage.data_ptr() in self._made_here:
             return None
-        self._older.append(storage)
+        self.older.append(storage)
         return int(storage.data_ptr())
 
     def _obstacle_in(self, operator: Any, given: list[Tensor], made: list[Tensor]) -> str | None:
