@@ -1,6 +1,7 @@
 """What limits `mnist_cnn` on the CPU: TensorFlow's kernels, and Horovod's allreduce."""
 
 import json
+import re
 import shutil
 import sys
 import tempfile
@@ -48,8 +49,8 @@ def _kernels(precision: str) -> list[str]:
         events = json.loads(Path(out, "timeline.json").read_text())["traceEvents"]
     microseconds = Counter[str]()
     for event in events:
-        node, _, op = event["name"].rpartition(":")
-        if event["ph"] == "X" and node and ":" not in node:
+        if event["ph"] == "X" and (kernel := re.fullmatch(r"[^:\s]+:(\w+)", event["name"])):
+            op = kernel[1]
             microseconds[next((k for k in ("Conv2D", "MatMul") if k in op), "rest")] += event["dur"]
     total = microseconds.total()
     shares = (f"{microseconds[kind] / total:.0%}" for kind in ("Conv2D", "MatMul", "rest"))
