@@ -190,6 +190,7 @@ class Chief(Worker):
     def _prepare(self) -> None:
         self._recorder = Recorder(self._job, self._spec, self._replica, SingleWorker())
         self._servers.initialize(self._replica.state(self._recorder.step))
+        self._recorder.clock.start()  # The others may take every step before it gets one.
         self._watchdog = self._recorder.watchdog
         self._missing = set(range(self._recorder.step + 1, self._spec.plan.steps + 1))
         self._by_worker: Counter[int] = Counter()

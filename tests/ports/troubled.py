@@ -100,3 +100,24 @@ def fed_from_the_device():
 
     ReplicaSpec.data_on_device = True
     return tiny()
+
+
+def has_a_late_chief():
+    """The other parameter-server workers take every step before the chief asks for one."""
+    from twinrun.shared.train.asynchronous import Chief
+
+    prepare = Chief._prepare
+
+    def late(self):
+        prepare(self)
+        take = self._servers.ticket
+
+        def ticket():
+            while not self._servers.tally("left"):
+                time.sleep(0.01)
+            return take()
+
+        self._servers.ticket = ticket
+
+    Chief._prepare = late
+    return tiny()

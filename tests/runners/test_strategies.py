@@ -161,3 +161,10 @@ def test_each_framework_in_an_environment_without_the_other(trained, tmp_path):
     for side, other in (("tf", "torch"), ("torch", "tensorflow")):
         assert losses_in(tmp_path / "out" / side) == losses_in(trained(side, *SMALL))
         assert other not in result_in(tmp_path / "out" / side)["versions"]
+
+
+def test_a_chief_that_gets_no_step_records_the_others(trained):
+    result = result_in(
+        trained("torch_ps", *PLAIN, factory("model.torch", "troubled", "has_a_late_chief"))
+    )
+    assert (result["steps"], result["asynchronous"]["shares"]) == (5, [0, 1])
