@@ -70,7 +70,7 @@ def _spec(job: Job, rank: int) -> ReplicaSpec:
         keras_recipe=job.keras_recipe,
         guide=job.guide,
     )
-    return spec.for_check() if job.task in ("record", "replay") else spec
+    return spec.for_check() if job.checks else spec
 
 
 def _in_group(job: Job, strategy: Strategy[Any, Any], group: Group, rank: int) -> object:

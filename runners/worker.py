@@ -82,8 +82,7 @@ def _set_environment(job: Job, rank: int) -> None:
         os.environ["HOROVOD_TIMELINE"] = "DYNAMIC"
     # In ms. Horovod's polling shares the worker's core.
     os.environ.setdefault("HOROVOD_CYCLE_TIME", "0.2" if place.gpus else "5")
-    checks = job.task in ("record", "replay")
-    if checks:
+    if job.checks:
         # An idle thread would spin on the core that the other side needs.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         # Else TensorFlow keeps a pool of its own, from which NumPy gets nothing back.
@@ -91,7 +90,7 @@ def _set_environment(job: Job, rank: int) -> None:
     if job.config.compile:
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder("inductor")))
     if not place.gpus:
-        allocator.retain_freed_memory(release_large=checks)
+        allocator.retain_freed_memory(release_large=job.checks)
         # TensorFlow turns oneDNN on only for CPUs with VNNI or AMX, but it wins with AVX2 too.
         if platform.machine() == "x86_64":
             os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")

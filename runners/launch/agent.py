@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from runners.launch import requirements
+from runners.launch import allocator, requirements
 from runners.launch.host_info import Gpu, HostInfo, local_host_info, visible_gpus
 from twinrun.shared.config.schema import Config, Framework, uses_horovod
 from twinrun.shared.data.dataset import Dataset
@@ -109,6 +109,8 @@ class Agent:
         """Starts `ranks`. `shares_files` says whether this host sees the launcher's files."""
         job = self._prepare(job, ranks, shares_files)
         env = {k: v for k, v in os.environ.items() if not k.startswith(_LAUNCHER_VARIABLES)}
+        if job.checks:
+            env = allocator.with_huge_pages(env)
         # -P keeps the user's folder, which may have a `runners` of its own, off the import path.
         python = [requirements.interpreter(job.config, job.config.framework), "-P", "-m"]
         worker = [*python, "runners.worker", str(job.scratch)]

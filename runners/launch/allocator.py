@@ -10,6 +10,13 @@ _M_MMAP_MAX = -4
 _M_ARENA_MAX = -8
 
 
+def with_huge_pages(env: dict[str, str]) -> dict[str, str]:
+    """A new process's environment, in which its large tensors fault in 2 MB at a time."""
+    # Of two values for one tunable the last holds, and that is the user's.
+    tunables = filter(None, ["glibc.malloc.hugetlb=1", env.get("GLIBC_TUNABLES")])
+    return env | {"GLIBC_TUNABLES": ":".join(tunables)}
+
+
 def retain_freed_memory(*, release_large: bool) -> None:
     """Stops malloc from returning each step's activations to the kernel, to fault in again.
 

@@ -86,6 +86,10 @@ class Job:
         return bool(self.places[0].gpus)
 
     @property
+    def checks(self) -> bool:
+        return self.task in ("record", "replay")
+
+    @property
     def rpc_timeout(self) -> float:
         """How long the launcher and an agent wait for each other, with a margin over a step's."""
         return self.config.layout.timeout_seconds + 30

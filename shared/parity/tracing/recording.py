@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -122,15 +123,16 @@ class Recording(Tracer):
             return self.observer.observe(batch.arrays, gradients=gradients).tensors
 
         batch = self._batch
-        large = probing.amplified(self.description, weights)
+        # Made anew for each pass, since a check's memory peaks here.
+        large = partial(probing.amplified, self.description, weights)
         with np.errstate(all="ignore"):
-            values = values_at(large)
-            moved = values_at(perturbed(large, self._rounding.perturbation))
+            values = values_at(large())
+            moved = values_at(perturbed(large(), self._rounding.perturbation))
             noise = self._rounding.noise(values, moved)
         amplified = ForwardPass(values=self.files.local("amplified", values), noise=noise)
         del values, moved  # Before the next passes make as many again.
         if runs_train_step(self.replica.recipe):
-            self.observer.set_weights(large)
+            self.observer.set_weights(large())
             seen = self.observer.observe(batch.arrays, gradients=True)
             self._large_gradient_sizes = sizes_of(seen.gradients)
         confident = None
